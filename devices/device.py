@@ -1,0 +1,61 @@
+"""What a trial needs to know about its device, as plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .units import GIB, MIB
+
+Kind = Literal["cuda", "virtual", "cpu"]
+
+# A real card's context is measured only once CUDA has started, and grows as kernels and library handles load.
+_MOST_CONTEXT_BYTES = 768 * MIB
+_LAZY_LOAD_BYTES = 256 * MIB
+REAL_CONTEXT_ALLOWANCE_BYTES = _MOST_CONTEXT_BYTES + _LAZY_LOAD_BYTES
+
+MOST_VIRTUAL_BYTES = 2048 * GIB
+
+
+class DeviceError(RuntimeError):
+    """The device cannot be used here. The message says what to do."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """What is left for the allocator once the context is paid for."""
+
+    card_bytes: int  # on the whole card
+    cap_bytes: int  # within the budget
+
+
+@dataclass(frozen=True)
+class Device:
+    kind: Kind
+    name: str
+    total_bytes: int = 0
+    context_bytes: int = 0  # held outside the allocator; on a real card, the allowance that sizing assumes
+    # Virtual cards only: what PyTorch reads when it picks kernels and workspaces.
+    capability: tuple[int, int] = (0, 0)
+    sms: int = 0
+    threads_per_sm: int = 0
+    shared_bytes_per_sm: int = 0
+    l2_bytes: int = 0
+
+    @property
+    def torch_name(self) -> str:
+        return "cpu" if self.kind == "cpu" else "cuda"
+
+    @property
+    def label(self) -> str:
+        return {"cuda": f"{self.name} (real GPU)", "virtual": f"{self.name} (virtual GPU)", "cpu": "CPU"}[self.kind]
+
+    def room(self, budget_bytes: int, free_bytes: int) -> Room:
+        """Split the budget, given the free memory that CUDA reports just after it starts."""
+        context, card = self.context_bytes, free_bytes
+        if self.kind == "cuda":  # what is in use beyond a context's worth belongs to other processes
+            context = min(self.total_bytes - free_bytes, _MOST_CONTEXT_BYTES) + _LAZY_LOAD_BYTES
+            card -= _LAZY_LOAD_BYTES
+        page = 2 * MIB
+        card = max(card, 0) // page * page
+        return Room(card, min(card, max(budget_bytes - context, 0) // page * page))

@@ -1,0 +1,101 @@
+// The card's identity, and the runtime's error state.
+#include <cstdio>
+#include <cstring>
+#include <utility>
+
+#include "state.hpp"
+
+namespace vgpu {
+Card card;
+Counters counters;
+std::mutex mutex;
+static thread_local cudaError_t last_error = cudaSuccess;
+
+cudaError_t fail(cudaError_t error) { return last_error = error; }
+
+int unknown(const char* call) {
+  static_assert(int{cudaErrorNotSupported} == int{CUDA_ERROR_NOT_SUPPORTED});
+  ++counters.unknown_calls;
+  std::fprintf(stderr, "alloclab: the virtual GPU does not support %s\n", call);
+  return std::strncmp(call, "cuda", 4) == 0 ? fail(cudaErrorNotSupported) : cudaErrorNotSupported;
+}
+}  // namespace vgpu
+
+using namespace vgpu;
+
+static int shared_bytes_per_block() { return card.shared_bytes_per_sm - 1024; }
+static cudaError_t only_device(int device) { return device == 0 ? cudaSuccess : fail(cudaErrorInvalidDevice); }
+
+template <class T, class V>
+static cudaError_t answer(T* out, V value) {
+  *out = value;
+  return cudaSuccess;
+}
+
+extern "C" {
+
+void vgpu_configure(const Card* next) { card = *next; }
+const Counters* vgpu_counters() { return &counters; }
+
+cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
+cudaError_t cudaPeekAtLastError() { return last_error; }
+cudaError_t cudaGetDeviceCount(int* count) { return answer(count, 1); }
+cudaError_t cudaGetDevice(int* device) { return answer(device, 0); }
+cudaError_t cudaSetDevice(int device) { return only_device(device); }
+cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
+cudaError_t cudaRuntimeGetVersion(int* version) { return answer(version, CUDART_VERSION); }
+cudaError_t cudaProfilerStart() { return cudaSuccess; }
+cudaError_t cudaProfilerStop() { return cudaSuccess; }
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int device) {
+  std::memset(p, 0, sizeof *p);
+  std::snprintf(p->name, sizeof p->name, "%s", card.name);
+  p->totalGlobalMem = card.total_bytes;
+  p->major = card.major;
+  p->minor = card.minor;
+  p->multiProcessorCount = card.sms;
+  p->maxThreadsPerMultiProcessor = card.threads_per_sm;
+  p->maxBlocksPerMultiProcessor = card.threads_per_sm == 2048 ? 32 : 16;
+  p->sharedMemPerMultiprocessor = card.shared_bytes_per_sm;
+  p->sharedMemPerBlockOptin = shared_bytes_per_block();
+  p->sharedMemPerBlock = 48 << 10;
+  p->l2CacheSize = static_cast<int>(card.l2_bytes);
+  p->warpSize = 32;
+  p->regsPerBlock = p->regsPerMultiprocessor = 65536;
+  p->maxThreadsPerBlock = p->maxThreadsDim[0] = p->maxThreadsDim[1] = 1024;
+  p->maxThreadsDim[2] = 64;
+  p->maxGridSize[0] = INT32_MAX;
+  p->maxGridSize[1] = p->maxGridSize[2] = 65535;
+  p->unifiedAddressing = p->canMapHostMemory = p->concurrentKernels = 1;
+  return only_device(device);
+}
+
+cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {
+  cudaDeviceProp p;
+  if (cudaError_t error = cudaGetDeviceProperties(&p, device)) return error;
+  switch (attribute) {
+    case cudaDevAttrComputeCapabilityMajor: return answer(value, p.major);
+    case cudaDevAttrComputeCapabilityMinor: return answer(value, p.minor);
+    case cudaDevAttrMultiProcessorCount: return answer(value, p.multiProcessorCount);
+    case cudaDevAttrMaxThreadsPerMultiProcessor: return answer(value, p.maxThreadsPerMultiProcessor);
+    case cudaDevAttrMaxBlocksPerMultiprocessor: return answer(value, p.maxBlocksPerMultiProcessor);
+    case cudaDevAttrMaxSharedMemoryPerMultiprocessor: return answer(value, p.sharedMemPerMultiprocessor);
+    case cudaDevAttrMaxSharedMemoryPerBlockOptin: return answer(value, p.sharedMemPerBlockOptin);
+    case cudaDevAttrMaxSharedMemoryPerBlock: return answer(value, p.sharedMemPerBlock);
+    case cudaDevAttrL2CacheSize: return answer(value, p.l2CacheSize);
+    case cudaDevAttrWarpSize: return answer(value, p.warpSize);
+    case cudaDevAttrMaxRegistersPerBlock:
+    case cudaDevAttrMaxRegistersPerMultiprocessor: return answer(value, p.regsPerBlock);
+    case cudaDevAttrMaxThreadsPerBlock:
+    case cudaDevAttrMaxBlockDimX:
+    case cudaDevAttrMaxBlockDimY: return answer(value, p.maxThreadsPerBlock);
+    case cudaDevAttrMaxBlockDimZ: return answer(value, p.maxThreadsDim[2]);
+    case cudaDevAttrMaxGridDimX: return answer(value, p.maxGridSize[0]);
+    case cudaDevAttrMaxGridDimY:
+    case cudaDevAttrMaxGridDimZ: return answer(value, p.maxGridSize[1]);
+    case cudaDevAttrUnifiedAddressing: return answer(value, 1);
+    default: return answer(value, 0);  // optional features are absent, and no clock rate is claimed
+  }
+}
+
+}  // extern "C"

@@ -1,0 +1,274 @@
+// Device memory: reserved host address space and a capacity counter. Also pinned host memory, and copies.
+#include <sys/mman.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <functional>
+#include <map>
+
+#include "state.hpp"
+
+namespace vgpu {
+namespace {
+
+constexpr int kUntouched = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+constexpr size_t kReadBack = 4096;  // a copy to the host this small is a value that the program will look at
+
+size_t whole_pages(size_t bytes) { return (bytes + kPage - 1) / kPage * kPage; }
+
+// Addresses go from the top down and freed ranges are reused, as on a card. They are the same in every run,
+// which matters because PyTorch's allocator breaks ties by address.
+class AddressSpace {
+ public:
+  AddressSpace() {
+    for (size_t bytes = size_t{32} << 40; bytes >= size_t{64} << 30; bytes /= 2) {
+      void* base = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kUntouched, -1, 0);
+      if (base == MAP_FAILED) continue;
+      madvise(base, bytes, MADV_DONTDUMP);
+      madvise(base, bytes, MADV_NOHUGEPAGE);
+      low_ = whole_pages(reinterpret_cast<uintptr_t>(base));
+      high_ = low_ + bytes - kPage;
+      gaps_[high_] = high_ - low_;
+      return;
+    }
+    std::fputs("alloclab: the virtual GPU cannot reserve address space; check ulimit -v and vm.overcommit_memory\n",
+               stderr);
+    std::abort();
+  }
+
+  uintptr_t take(size_t bytes) {
+    for (auto [end, gap] : gaps_) {
+      if (gap < bytes) continue;
+      gaps_.erase(end);
+      if (gap > bytes) gaps_[end - bytes] = gap - bytes;
+      return end - bytes;
+    }
+    return 0;
+  }
+
+  void give_back(uintptr_t start, size_t bytes) {
+    madvise(reinterpret_cast<void*>(start), bytes, MADV_DONTNEED);
+    const uintptr_t end = start + bytes;
+    if (auto below = gaps_.extract(start)) bytes += below.mapped();
+    auto next = gaps_.lower_bound(end);
+    if (next != gaps_.begin() && std::prev(next)->first - std::prev(next)->second == end) {
+      std::prev(next)->second += bytes;
+    } else {
+      gaps_[end] = bytes;
+    }
+  }
+
+  bool holds(uintptr_t address) const { return low_ <= address && address < high_; }
+
+ private:
+  uintptr_t low_ = 0, high_ = 0;
+  std::map<uintptr_t, size_t, std::greater<>> gaps_;  // end -> bytes, highest first
+};
+
+struct Memory {
+  AddressSpace space;
+  size_t used_bytes = 0;
+  std::map<uintptr_t, size_t> allocations, pinned;
+  std::map<CUmemGenericAllocationHandle, size_t> physical;
+  CUmemGenericAllocationHandle last_handle = 0;
+};
+
+// Never destroyed: PyTorch frees memory from its own static destructors.
+Memory& memory() {
+  static auto* instance = new Memory;
+  return *instance;
+}
+
+size_t free_bytes() {
+  const size_t held = card.context_bytes + memory().used_bytes;
+  return card.total_bytes > held ? card.total_bytes - held : 0;
+}
+
+bool has_room(size_t bytes) { return bytes <= free_bytes() && whole_pages(bytes) <= free_bytes(); }
+
+void copy(void* to, const void* from, size_t bytes) {
+  bool to_device, from_device;
+  {
+    Lock lock(mutex);
+    to_device = is_device(reinterpret_cast<uintptr_t>(to));
+    from_device = is_device(reinterpret_cast<uintptr_t>(from));
+  }
+  if (to_device && !from_device) counters.h2d_bytes += bytes;
+  if (from_device && !to_device) counters.d2h_bytes += bytes;
+  if (to_device && from_device) ++counters.launches;
+  if (card.real_numbers || !(to_device || from_device)) {
+    std::memmove(to, from, bytes);
+  } else if (!to_device && bytes <= kReadBack) {
+    std::memset(to, 0, bytes);  // nobody computed it; zero is at least a valid index
+  }
+}
+
+}  // namespace
+
+bool is_device(uintptr_t address) { return memory().space.holds(address); }
+
+bool is_pinned(uintptr_t address) {
+  auto after = memory().pinned.upper_bound(address);
+  return after != memory().pinned.begin() && address < std::prev(after)->first + std::prev(after)->second;
+}
+
+}  // namespace vgpu
+
+using namespace vgpu;
+
+extern "C" {
+
+cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  Lock lock(mutex);
+  *free = free_bytes();
+  *total = card.total_bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  Lock lock(mutex);
+  *pointer = nullptr;
+  if (bytes == 0) return cudaSuccess;
+  const uintptr_t address = has_room(bytes) ? memory().space.take(whole_pages(bytes)) : 0;
+  if (!address) return fail(cudaErrorMemoryAllocation);
+  memory().used_bytes += memory().allocations[address] = whole_pages(bytes);
+  *pointer = reinterpret_cast<void*>(address);
+  return cudaSuccess;
+}
+
+cudaError_t cudaFree(void* pointer) {
+  Lock lock(mutex);
+  if (!pointer) return cudaSuccess;
+  auto found = memory().allocations.extract(reinterpret_cast<uintptr_t>(pointer));
+  if (!found) return fail(cudaErrorInvalidValue);
+  host_waits_for_device();
+  memory().space.give_back(found.key(), found.mapped());
+  memory().used_bytes -= found.mapped();
+  return cudaSuccess;
+}
+
+// The driver's virtual memory calls, which expandable segments are built on.
+
+CUresult cuMemAddressReserve(CUdeviceptr* pointer, size_t bytes, size_t, CUdeviceptr, unsigned long long) {
+  Lock lock(mutex);
+  *pointer = memory().space.take(whole_pages(bytes));
+  return *pointer ? CUDA_SUCCESS : CUDA_ERROR_OUT_OF_MEMORY;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr pointer, size_t bytes) {
+  Lock lock(mutex);
+  memory().space.give_back(pointer, whole_pages(bytes));
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t bytes, const CUmemAllocationProp*,
+                     unsigned long long) {
+  Lock lock(mutex);
+  if (!has_room(bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  *handle = ++memory().last_handle;
+  memory().used_bytes += memory().physical[*handle] = whole_pages(bytes);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+  Lock lock(mutex);
+  auto found = memory().physical.extract(handle);
+  if (!found) return CUDA_ERROR_INVALID_VALUE;
+  memory().used_bytes -= found.mapped();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemMap(CUdeviceptr, size_t, size_t, CUmemGenericAllocationHandle, unsigned long long) {
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemUnmap(CUdeviceptr pointer, size_t bytes) {
+  madvise(reinterpret_cast<void*>(pointer), bytes, MADV_DONTNEED);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) { return CUDA_SUCCESS; }
+
+CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp*, CUmemAllocationGranularity_flags) {
+  *bytes = kPage;
+  return CUDA_SUCCESS;
+}
+
+// Pinned host memory.
+
+cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned) {
+  Lock lock(mutex);
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  if (!pointer || !bytes) return fail(cudaErrorInvalidValue);
+  if (is_pinned(address)) return fail(cudaErrorHostMemoryAlreadyRegistered);
+  memory().pinned[address] = bytes;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostUnregister(void* pointer) {
+  Lock lock(mutex);
+  auto found = memory().pinned.extract(reinterpret_cast<uintptr_t>(pointer));
+  if (!found) return fail(cudaErrorHostMemoryNotRegistered);
+  host_releases(found.key(), found.mapped());
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
+  *pointer = bytes ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kUntouched, -1, 0) : nullptr;
+  if (*pointer == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
+  return bytes ? cudaHostRegister(*pointer, bytes, flags) : cudaSuccess;
+}
+
+cudaError_t cudaMallocHost(void** pointer, size_t bytes) { return cudaHostAlloc(pointer, bytes, 0); }
+
+cudaError_t cudaFreeHost(void* pointer) {
+  Lock lock(mutex);
+  if (!pointer) return cudaSuccess;
+  auto found = memory().pinned.extract(reinterpret_cast<uintptr_t>(pointer));
+  if (!found) return fail(cudaErrorInvalidValue);
+  host_waits_for_device();
+  munmap(pointer, found.mapped());
+  return cudaSuccess;
+}
+
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+  Lock lock(mutex);
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  *attributes = {};
+  if (is_device(address)) {
+    attributes->type = cudaMemoryTypeDevice;
+    attributes->devicePointer = const_cast<void*>(pointer);
+  } else if (is_pinned(address)) {
+    attributes->type = cudaMemoryTypeHost;
+    attributes->devicePointer = attributes->hostPointer = const_cast<void*>(pointer);
+  }
+  return cudaSuccess;
+}
+
+// Copies and fills happen at once. The stream check is what holds programs to their real ordering.
+
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
+  copy(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
+  copy(to, from, bytes);
+  return cudaStreamSynchronize(nullptr);
+}
+
+cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t bytes, cudaStream_t) {
+  copy(to, from, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void* pointer, int value, size_t bytes, cudaStream_t) {
+  ++counters.launches;
+  if (card.real_numbers) std::memset(pointer, value, bytes);
+  return cudaSuccess;
+}
+
+cudaError_t cudaMemset(void* pointer, int value, size_t bytes) { return cudaMemsetAsync(pointer, value, bytes, 0); }
+
+}  // extern "C"

@@ -1,0 +1,58 @@
+// What the files of the virtual GPU share.
+#pragma once
+
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <atomic>
+#include <cstdint>
+#include <mutex>
+#include <vector>
+
+namespace vgpu {
+
+constexpr size_t kPage = size_t{2} << 20;  // the driver hands out memory in these units
+
+// Mirrors _Card in virtual.py.
+struct Card {
+  char name[64];
+  uint64_t total_bytes, context_bytes, l2_bytes;
+  int32_t major, minor, sms, threads_per_sm, shared_bytes_per_sm;
+  int32_t real_numbers;  // copies and fills move bytes
+};
+
+// Mirrors Counters in virtual.py.
+struct Counters {
+  std::atomic<uint64_t> launches, h2d_bytes, d2h_bytes, unknown_calls;
+};
+
+extern Card card;
+extern Counters counters;
+extern std::mutex mutex;  // guards memory, clocks and the race record
+using Lock = std::lock_guard<std::mutex>;
+
+// Sets the thread's last error, as every failing runtime call does.
+cudaError_t fail(cudaError_t error);
+// Reports a call that has no answer here, and returns the "not supported" code that runtime and driver share.
+int unknown(const char* call);
+
+template <class Handle>
+Handle new_handle() {
+  static std::atomic<uintptr_t> next{0x1000};
+  return reinterpret_cast<Handle>(next += 16);
+}
+
+// Stream checking. Each stream, and the host, is a lane; clock[lane] is how much of that lane is known to be done.
+using Clock = std::vector<uint64_t>;
+constexpr uint32_t kHostLane = 0;
+extern std::atomic<bool> checking;
+
+// These need the lock.
+uint32_t lane_of(cudaStream_t stream);
+Clock& clock_of(uint32_t lane);
+void host_waits_for_device();
+bool is_device(uintptr_t address);
+bool is_pinned(uintptr_t address);
+void host_releases(uintptr_t address, size_t bytes);
+
+}  // namespace vgpu

@@ -1,0 +1,168 @@
+// Streams and events. Work is done the moment it is issued, except while checking: then each stream keeps a
+// vector clock, and work stays pending until something waits for it.
+#include <algorithm>
+#include <deque>
+#include <unordered_map>
+
+#include "state.hpp"
+
+namespace vgpu {
+std::atomic<bool> checking{false};
+
+namespace {
+
+struct Clocks {
+  std::unordered_map<cudaStream_t, uint32_t> lanes;
+  std::deque<Clock> by_lane{1};
+  std::unordered_map<cudaEvent_t, Clock> by_event;
+};
+
+Clocks& clocks() {
+  static auto* instance = new Clocks;
+  return *instance;
+}
+
+void join(Clock& clock, const Clock& other) {
+  clock.resize(std::max(clock.size(), other.size()));
+  for (size_t lane = 0; lane < other.size(); ++lane) clock[lane] = std::max(clock[lane], other[lane]);
+}
+
+bool host_has_seen(const Clock& clock) {
+  Clock joined = clock_of(kHostLane), host = joined;
+  join(joined, clock);
+  host.resize(joined.size());
+  return joined == host;
+}
+
+template <class Body>
+cudaError_t if_checking(Body body) {
+  if (!checking.load(std::memory_order_relaxed)) return cudaSuccess;
+  Lock lock(mutex);
+  return body() ? cudaSuccess : cudaErrorNotReady;
+}
+
+cudaError_t host_waits_for(const Clock& (*find)(void*), void* handle) {
+  return if_checking([&] {
+    join(clock_of(kHostLane), Clock(find(handle)));
+    return true;
+  });
+}
+
+const Clock& stream_clock(void* stream) { return clock_of(lane_of(static_cast<cudaStream_t>(stream))); }
+const Clock& event_clock(void* event) { return clocks().by_event[static_cast<cudaEvent_t>(event)]; }
+
+}  // namespace
+
+uint32_t lane_of(cudaStream_t stream) {
+  auto [entry, added] = clocks().lanes.try_emplace(stream == cudaStreamLegacy ? nullptr : stream,
+                                                   static_cast<uint32_t>(clocks().by_lane.size()));
+  if (added) clocks().by_lane.emplace_back();
+  return entry->second;
+}
+
+// Whatever is issued now comes after all that the host has seen finish.
+Clock& clock_of(uint32_t lane) {
+  Clock& clock = clocks().by_lane[lane];
+  clock.resize(clocks().by_lane.size());
+  if (lane != kHostLane) join(clock, clocks().by_lane[kHostLane]);
+  return clock;
+}
+
+void host_waits_for_device() {
+  for (size_t lane = 1; lane < clocks().by_lane.size(); ++lane) join(clock_of(kHostLane), clocks().by_lane[lane]);
+}
+
+}  // namespace vgpu
+
+using namespace vgpu;
+
+extern "C" {
+
+cudaError_t cudaStreamCreate(cudaStream_t* stream) {
+  *stream = new_handle<cudaStream_t>();
+  return cudaSuccess;
+}
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return cudaStreamCreate(stream); }
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return cudaStreamCreate(stream); }
+cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
+
+cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long* id) {
+  *id = reinterpret_cast<uintptr_t>(stream ? stream : cudaStreamLegacy);
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) {
+  *priority = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  *event = new_handle<cudaEvent_t>();
+  return cudaSuccess;
+}
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  return if_checking([&] {
+    clocks().by_event.erase(event);
+    return true;
+  });
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  return if_checking([&] {
+    clocks().by_event[event] = stream_clock(stream);
+    return true;
+  });
+}
+
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+  return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  return if_checking([&] {
+    join(clock_of(lane_of(stream)), event_clock(event));
+    return true;
+  });
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return host_waits_for(stream_clock, stream); }
+cudaError_t cudaEventSynchronize(cudaEvent_t event) { return host_waits_for(event_clock, event); }
+
+cudaError_t cudaDeviceSynchronize() {
+  return if_checking([] {
+    host_waits_for_device();
+    return true;
+  });
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+  return if_checking([&] { return host_has_seen(stream_clock(stream)); });
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event) {
+  return if_checking([&] { return host_has_seen(event_clock(event)); });
+}
+
+// Graph capture is not supported, so no stream is ever capturing.
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t, cudaStreamCaptureStatus* status) {
+  *status = cudaStreamCaptureStatusNone;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long*,
+                                     cudaGraph_t*, const cudaGraphNode_t**, const cudaGraphEdgeData**, size_t*) {
+  return cudaStreamIsCapturing(stream, status);
+}
+
+}  // extern "C"

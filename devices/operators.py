@@ -1,0 +1,55 @@
+"""What the dispatch modes need to know about an ATen operator and its arguments."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_BOOKKEEPING = {"record_stream", "is_pinned", "set_", "resize_", "_unsafe_view", "is_same_size", "lift_fresh"}
+
+
+@functools.cache
+def moves_no_data(operator: Any) -> bool:
+    name = operator._schema.name.partition("::")[2]
+    changes_shape_only = torch.Tag.inplace_view in operator.tags
+    return operator.is_view or changes_shape_only or name in _BOOKKEEPING or name.startswith(("empty", "new_empty"))
+
+
+@functools.cache
+def _is_composite(operator: Any) -> bool:
+    has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
+    return operator.namespace == "aten" and has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA")
+
+
+def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
+    """Run a composite operator as its parts, or return NotImplemented."""
+    if not _is_composite(operator):
+        return NotImplemented
+    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
+    if isinstance(value, dict):
+        value = list(value.values())
+    return [tensor for item in value for tensor in tensors_in(item)] if isinstance(value, list | tuple) else []
+
+
+def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, dict):
+        return {key: map_tensors(function, item) for key, item in value.items()}
+    return [map_tensors(function, item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
+    """The arguments that the operator changes."""
+    given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
+    changed = [a.name for a in operator._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
+    return tensors_in([given.get(name) for name in changed])

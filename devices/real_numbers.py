@@ -1,0 +1,126 @@
+"""Real numbers on the virtual GPU: each CUDA operator runs and allocates, then the CPU writes its result.
+
+The CPU reads and writes at the addresses that the allocator gave out, so overlapping tensors corrupt the output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from .operators import decompose, map_tensors, moves_no_data, tensors_in
+
+aten = torch.ops.aten
+_CPU = torch.device("cpu")
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """The same bytes as a CPU tensor: virtual device memory is host memory."""
+    if not tensor.is_cuda:
+        return tensor
+    storage = tensor.untyped_storage()
+    alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
+    return torch.empty(0, dtype=tensor.dtype).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def _attention(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, diagonal: int | None, scale: float | None
+) -> tuple[Tensor, Tensor]:
+    """[batch, heads, tokens, size] in and out. Query i sees keys up to i + diagonal."""
+    if diagonal is not None and (diagonal or bias is not None):
+        causal = torch.full((q.shape[2], k.shape[2]), -torch.inf, dtype=q.dtype).triu_(diagonal + 1)
+        bias, diagonal = causal if bias is None else causal + bias, None
+    return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, diagonal == 0, attn_mask=bias, scale=scale)
+
+
+def _flash(
+    q: Tensor, k: Tensor, v: Tensor, dropout: float = 0.0, causal: bool = False, *_: Any, scale: float | None = None
+) -> tuple[Tensor, Tensor]:
+    _refuse(dropout, "attention dropout")
+    return _attention(q, k, v, None, k.shape[2] - q.shape[2] if causal else None, scale)  # aligned lower right
+
+
+def _efficient(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    bias: Tensor | None,
+    _want_lse: bool,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    _refuse(dropout, "attention dropout")
+    return _attention(q, k, v, bias, 0 if causal else None, scale)  # aligned top left
+
+
+def _efficient_forward(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, *rest: Any, scale: float | None = None, **options: Any
+) -> tuple[Tensor, Tensor]:
+    packed_queries, _, _, _, dropout, mask_type = rest[:6]
+    _refuse(dropout or packed_queries is not None or any(options.values()), "dropout, packing or windows in attention")
+    diagonal = (None, 0, k.shape[1] - q.shape[1])[mask_type]
+    out, lse = _attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), bias, diagonal, scale)
+    return out.transpose(1, 2), lse
+
+
+def _rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> tuple[Tensor, Tensor]:
+    exact = x.to(torch.promote_types(x.dtype, torch.float32))
+    mean_square = exact.square().mean(tuple(range(-len(shape), 0)), keepdim=True)
+    scale = (mean_square + (torch.finfo(exact.dtype).eps if eps is None else eps)).rsqrt()
+    return exact * scale if weight is None else exact * scale * weight, scale
+
+
+def _refuse(condition: object, what: str) -> None:
+    if condition:
+        raise NotImplementedError(f"the virtual GPU cannot compute real numbers for {what}")
+
+
+# Operators that exist only for CUDA. Each returns the leading outputs; the rest are kernel bookkeeping.
+_CUDA_ONLY: dict[Any, Callable[..., Any]] = {
+    aten._scaled_dot_product_flash_attention.default: _flash,
+    aten._scaled_dot_product_efficient_attention.default: _efficient,
+    aten._efficient_attention_forward.default: _efficient_forward,
+    aten._fused_rms_norm.default: _rms_norm,
+}
+
+
+def compute_on_host(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    kwargs = map_tensors(on_host, kwargs)
+    if "device" in kwargs:
+        kwargs["device"] = _CPU
+    return _CUDA_ONLY.get(operator, operator)(*map_tensors(on_host, args), **kwargs)
+
+
+def fill(outputs: Any, values: Any) -> None:
+    for output, value in zip(tensors_in(outputs), tensors_in(values), strict=False):
+        target = on_host(output)
+        if not target.numel():
+            continue
+        if target.dim() == value.dim() > 0:
+            target = target[..., : value.shape[-1]]  # the efficient kernel pads its log-sum-exp
+        target.copy_(value.reshape(target.shape))
+
+
+class RealNumbers(TorchDispatchMode):
+    """Enter it on a `VirtualGPU(..., real_numbers=True)`."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        # Inference mode hands over composite operators whole; their parts are what allocates.
+        with self:
+            if (parts := decompose(func, args, kwargs)) is not NotImplemented:
+                return parts
+        outputs = func(*args, **kwargs)
+        if moves_no_data(func) or not any(tensor.is_cuda for tensor in tensors_in((args, kwargs, outputs))):
+            return outputs
+        values = compute_on_host(func, args, kwargs)
+        if func._schema.is_mutable:
+            return outputs
+        fill(outputs, values)
+        return outputs if tensors_in(outputs) else values

@@ -1,0 +1,62 @@
+"""Loads the virtual GPU into this process. From then on `torch.cuda` talks to it as to a card."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import sys
+from ctypes import c_char, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_p
+
+from .device import Device, DeviceError
+from .discover import require_virtual_host
+from .libraries import library_path
+
+
+class _Card(ctypes.Structure):
+    _fields_ = (
+        ("name", c_char * 64),
+        *((field, c_uint64) for field in ("total_bytes", "context_bytes", "l2_bytes")),
+        *((field, c_int32) for field in ("major", "minor", "sms", "threads_per_sm", "shared_bytes_per_sm")),
+        ("real_numbers", c_int32),
+    )
+
+
+class Counters(ctypes.Structure):
+    """Running totals of the work issued. A view of the library's own, so always current."""
+
+    _fields_ = tuple((field, c_uint64) for field in ("launches", "h2d_bytes", "d2h_bytes", "unknown_calls"))
+
+
+class VirtualGPU:
+    """One to a process, made before torch is imported."""
+
+    def __init__(self, device: Device, *, real_numbers: bool = False) -> None:
+        require_virtual_host()
+        if "torch" in sys.modules:
+            raise DeviceError("the virtual GPU must be loaded before torch is imported")
+        os.environ.update(
+            CUDA_VISIBLE_DEVICES="0",
+            TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC="0",
+            TORCH_DISABLE_NATIVE_JIT="1",  # these operator overrides compile for, and launch on, a real driver
+        )
+        self._nvml = ctypes.CDLL(str(library_path("virtual_nvml")))
+        self.library = ctypes.CDLL(str(library_path("virtual_gpu")), mode=ctypes.RTLD_GLOBAL)
+        if not hasattr(ctypes.CDLL("libcuda.so.1"), "vgpu_configure"):
+            raise DeviceError("the real CUDA driver is already loaded in this process; start a fresh one")
+        self.library.vgpu_counters.restype = ctypes.POINTER(Counters)
+        self.library.vgpu_races.restype = c_char_p
+        self.library.vgpu_begin_operation.argtypes = (c_void_p, c_int, c_char_p)
+        self.library.vgpu_touch.argtypes = (c_void_p, c_size_t, c_size_t, c_int)
+        self.counters: Counters = self.library.vgpu_counters().contents
+        self.configure(device, real_numbers=real_numbers)
+
+    def configure(self, device: Device, *, real_numbers: bool = False) -> None:
+        """PyTorch reads the card's identity once, when CUDA starts; capacity and `real_numbers` can change later."""
+        card = _Card(
+            f"virtual {device.name}".encode()[:63],
+            *(device.total_bytes, device.context_bytes, device.l2_bytes),
+            *(*device.capability, device.sms, device.threads_per_sm, device.shared_bytes_per_sm),
+            real_numbers,
+        )
+        self.library.vgpu_configure(ctypes.byref(card))
+        self.device = device
