@@ -1,0 +1,110 @@
+"""PyTorch's own caching allocator."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+from .interface import Allocator, AllocatorError, Oom, Stats
+
+
+def set_torch_options(options: str) -> None:
+    """Replace whatever allocator settings were inherited. Releases differ in which variable they read."""
+    for inherited in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"):
+        os.environ.pop(inherited, None)
+    if options:
+        os.environ["PYTORCH_CUDA_ALLOC_CONF"] = options
+    if (torch := sys.modules.get("torch")) is not None:
+        if torch.cuda.is_initialized():
+            raise AllocatorError("CUDA has already started: an allocator must be installed before the first CUDA call")
+        if "backend" not in options:
+            torch._C._accelerator_setAllocatorSettings(options)
+
+
+@dataclass
+class Caching(Allocator):
+    """The fields are options of PYTORCH_CUDA_ALLOC_CONF; None leaves PyTorch's default."""
+
+    name = "caching"
+    expandable_segments: ClassVar[bool] = False
+
+    max_split_size_mb: int | None = None
+    max_non_split_rounding_mb: int | None = None
+    garbage_collection_threshold: float | None = None
+    roundup_power2_divisions: int | str | None = None
+
+    def __post_init__(self) -> None:
+        for key in ("max_split_size_mb", "max_non_split_rounding_mb"):
+            if (value := getattr(self, key)) is not None and (type(value) is not int or not 20 < value < 1 << 30):
+                raise ValueError(f"{key} must be a whole number of MiB above 20, not {value!r}")
+        value = self.garbage_collection_threshold
+        if value is not None and (type(value) is not float or not 0 < value < 1):
+            raise ValueError(f"garbage_collection_threshold must be above 0 and below 1, not {value!r}")
+        value, count = self.roundup_power2_divisions, r"(0|1|2|4|8|16|32|64|128|256|512|1024)"
+        if value is not None and not re.fullmatch(rf"{count}|\[((\d+|>):{count},)*(\d+|>):{count}\]", str(value)):
+            raise ValueError(
+                f"roundup_power2_divisions must be a power of two up to 1024, or a quoted table such as "
+                f"'[256:1,1024:4,>:8]', not {value!r}"
+            )
+        self._oom: Oom | None = None
+
+    def torch_options(self) -> str:
+        chosen = {field.name: getattr(self, field.name) for field in fields(self)}
+        chosen["expandable_segments"] = self.expandable_segments
+        return ",".join(f"{key}:{value}" for key, value in chosen.items() if value is not None)
+
+    def _install(self) -> None:
+        set_torch_options(self.torch_options())
+
+    def _overshoot_bytes(self) -> int:
+        """How far past its limit PyTorch can go."""
+        return 0
+
+    def _open(self, cap_bytes: int) -> None:
+        import torch
+
+        limit = max(cap_bytes - self._overshoot_bytes(), 0) + 0.5  # half a byte, since PyTorch rounds down
+        torch.cuda.set_per_process_memory_fraction(min(limit / torch.cuda.mem_get_info()[1], 1.0))
+        torch._C._cuda_attach_out_of_memory_observer(self._observe_oom)
+
+    def _observe_oom(self, device: int, requested_bytes: int, *_: int) -> None:
+        import torch
+
+        blocks = (block for segment in torch.cuda.memory_snapshot() for block in segment["blocks"])
+        largest = max((block["size"] for block in blocks if block["state"] == "inactive"), default=0)
+        stats = self.stats()
+        self._oom = Oom(requested_bytes, stats.live_bytes, stats.reserved_bytes, largest)
+
+    def _prove_active(self) -> None:
+        import torch
+
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            raise AllocatorError(f"{self.name} is not the active allocator: PyTorch reports {backend!r}")
+        probe = torch.empty(1, dtype=torch.uint8, device="cuda")
+        snapshot: Any = torch.cuda.memory._snapshot()
+        active = [segment["is_expandable"] for segment in snapshot["segments"]]
+        if active != [self.expandable_segments]:
+            raise AllocatorError(f"{self.name} is not the active allocator: its segments are expandable={active}")
+        if (split := self.max_split_size_mb) and snapshot["allocator_settings"]["max_split_size"] != split << 20:
+            raise AllocatorError("PyTorch ignored max_split_size_mb")
+        del probe
+        torch.cuda.empty_cache()
+
+    def stats(self) -> Stats:
+        import torch
+
+        stats = torch.cuda.memory_stats_as_nested_dict()
+        live, reserved = stats["requested_bytes"]["all"], stats["reserved_bytes"]["all"]
+        allocations = stats["allocation"]["all"]["allocated"]
+        return Stats(live["current"], live["peak"], reserved["current"], reserved["peak"], allocations)
+
+    def reset_peak(self) -> None:
+        import torch
+
+        torch.cuda.reset_peak_memory_stats()
+
+    def last_oom(self) -> Oom | None:
+        return self._oom

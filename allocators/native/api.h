@@ -1,0 +1,43 @@
+// The C interface of liballocators.so. core.py mirrors it.
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+extern "C" {
+
+// A backend is a pair of functions with the signatures of PyTorch's pluggable allocator. When it is full, `allocate`
+// returns NULL or throws std::bad_alloc. The wrapper makes one call at a time, so a backend needs no lock.
+typedef void* (*allocate_fn)(size_t bytes, int device, void* stream);
+typedef void (*deallocate_fn)(void* pointer, size_t bytes, int device, void* stream);
+typedef size_t (*measure_fn)(void);
+
+struct wrapper_stats {
+  uint64_t live_bytes, peak_live_bytes, allocations;
+  uint64_t ooms, oom_requested_bytes, oom_live_bytes, oom_largest_free_bytes;  // of the latest OOM
+};
+
+// `largest_free` may be NULL.
+void wrapper_open(allocate_fn allocate, deallocate_fn deallocate, measure_fn largest_free, size_t cap_bytes);
+void wrapper_close(void);
+void* wrapper_allocate(size_t bytes, int device, void* stream);      // throws torch.OutOfMemoryError when full
+void* wrapper_try_allocate(size_t bytes, int device, void* stream);  // returns NULL instead
+void wrapper_deallocate(void* pointer, size_t bytes, int device, void* stream);
+void wrapper_record_stream(void* pointer, void* stream);
+void wrapper_read_stats(struct wrapper_stats* out);
+void wrapper_reset_peak(void);
+
+// The open calls return 0 if the card cannot supply the memory.
+int arena_open(size_t bytes);
+void arena_close(void);
+void* arena_allocate(size_t bytes, int device, void* stream);
+void arena_deallocate(void* pointer, size_t bytes, int device, void* stream);
+size_t arena_largest_free(void);
+
+int rmm_model_open(size_t initial_bytes, size_t maximum_bytes);
+void rmm_model_close(void);
+void* rmm_model_allocate(size_t bytes, int device, void* stream);
+void rmm_model_deallocate(void* pointer, size_t bytes, int device, void* stream);
+size_t rmm_model_largest_free(void);
+size_t rmm_model_pool_size(void);
+}

@@ -1,0 +1,153 @@
+// A model of the policy of RMM's pool_memory_resource, for the virtual GPU, which RMM's wheels cannot see.
+//
+// Each stream has its own free list, searched best fit. A stream that finds nothing takes a block from another
+// stream's list; then merges the other lists into its own, one at a time; then grows the pool.
+#include <algorithm>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "api.h"
+#include "cuda.hpp"
+
+using namespace alloclab;
+
+namespace {
+
+constexpr size_t kAlignment = 256;
+
+using Chunks = std::set<char*>;  // the starts of what cudaMalloc gave; blocks never merge across one
+
+class FreeList {
+ public:
+  char* take(size_t bytes) {
+    const auto best = by_size_.lower_bound({bytes, nullptr});
+    if (best == by_size_.end()) return nullptr;
+    const auto [size, start] = *best;
+    remove(start, size);
+    if (size > bytes) add(start + bytes, size - bytes);
+    return start;
+  }
+
+  void put(char* start, size_t bytes, const Chunks& chunks) {
+    if (const auto above = by_start_.find(start + bytes); above != by_start_.end() && !chunks.count(above->first)) {
+      bytes += above->second;
+      remove(above->first, above->second);
+    }
+    if (auto below = by_start_.lower_bound(start); below != by_start_.begin() && !chunks.count(start)) {
+      if (const auto [lower, size] = *--below; lower + size == start) {
+        remove(lower, size);
+        start = lower;
+        bytes += size;
+      }
+    }
+    add(start, bytes);
+  }
+
+  void drain_into(FreeList& other, const Chunks& chunks) {
+    for (const auto& [start, bytes] : by_start_) other.put(start, bytes, chunks);
+    *this = {};
+  }
+
+  size_t largest() const { return by_size_.empty() ? 0 : by_size_.rbegin()->first; }
+
+ private:
+  void add(char* start, size_t bytes) {
+    by_start_.emplace(start, bytes);
+    by_size_.emplace(bytes, start);
+  }
+
+  void remove(char* start, size_t bytes) {
+    by_start_.erase(start);
+    by_size_.erase({bytes, start});
+  }
+
+  std::map<char*, size_t> by_start_;
+  std::set<std::pair<size_t, char*>> by_size_;
+};
+
+struct Lane {
+  Stream stream;
+  Event last_free;
+  FreeList blocks;
+  bool listed = true;  // a list that was merged away is not visited again until its stream next calls
+};
+
+struct Pool {
+  size_t maximum_bytes, bytes = 0;
+  Chunks chunks{};
+  std::vector<Lane> lanes{};  // RMM orders them by event handle; here that is the order of first use
+
+  Lane& lane_of(Stream stream) {
+    if (reinterpret_cast<uintptr_t>(stream) == 1) stream = nullptr;  // two names for the default stream
+    auto found = std::find_if(lanes.begin(), lanes.end(), [&](const Lane& lane) { return lane.stream == stream; });
+    Lane& lane = found != lanes.end() ? *found : lanes.emplace_back(Lane{stream, cuda::create_event(), {}});
+    lane.listed = true;
+    return lane;
+  }
+
+  // Asks for `wanted`, halving down to `least` while the card refuses. The part past `keep` joins the free list.
+  char* grow(Lane& lane, size_t wanted, size_t least, size_t keep) {
+    for (;; wanted = std::max(least, wanted / 2)) {
+      if (char* start = cuda::try_malloc(wanted)) {
+        bytes += wanted;
+        chunks.insert(start);
+        if (wanted > keep) lane.blocks.put(start + keep, wanted - keep, chunks);
+        return start;
+      }
+      if (wanted == least) return nullptr;
+    }
+  }
+};
+
+Pool* pool = nullptr;
+
+}  // namespace
+
+int rmm_model_open(size_t initial_bytes, size_t maximum_bytes) {
+  pool = new Pool{maximum_bytes};
+  return initial_bytes == 0 || pool->grow(pool->lane_of(nullptr), initial_bytes, initial_bytes, 0);
+}
+
+void rmm_model_close() {
+  if (!pool) return;
+  for (char* chunk : pool->chunks) cuda::free(chunk);
+  for (const Lane& lane : pool->lanes) cuda::destroy_event(lane.last_free);
+  delete pool;
+  pool = nullptr;
+}
+
+void* rmm_model_allocate(size_t bytes, int, void* stream) {
+  bytes = align_up(bytes, kAlignment);
+  Lane& own = pool->lane_of(stream);
+  if (char* start = own.blocks.take(bytes)) return start;
+  for (const bool merge : {false, true}) {
+    for (Lane& other : pool->lanes) {
+      if (&other == &own || !other.listed) continue;
+      if (merge) {
+        other.blocks.drain_into(own.blocks, pool->chunks);
+        other.listed = false;
+      }
+      char* start = (merge ? own : other).blocks.take(bytes);
+      if (start || merge) cuda::wait(stream, other.last_free);
+      if (start) return start;
+    }
+  }
+  const size_t room = pool->maximum_bytes - pool->bytes;
+  if (bytes > align_up(room, kAlignment)) return nullptr;
+  return pool->grow(own, std::max(bytes, align_up(room, kAlignment) / 2), bytes, bytes);
+}
+
+void rmm_model_deallocate(void* pointer, size_t bytes, int, void* stream) {
+  Lane& own = pool->lane_of(stream);
+  cuda::record(own.last_free, stream);
+  own.blocks.put(static_cast<char*>(pointer), align_up(bytes, kAlignment), pool->chunks);
+}
+
+size_t rmm_model_largest_free() {
+  size_t largest = 0;
+  for (const Lane& lane : pool->lanes) largest = std::max(largest, lane.blocks.largest());
+  return largest;
+}
+
+size_t rmm_model_pool_size() { return pool->bytes; }

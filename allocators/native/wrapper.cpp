@@ -1,0 +1,160 @@
+// Sits between PyTorch and any backend. It holds the lock, the cap and the statistics, honours record_stream,
+// and turns every way of being full into one OOM.
+#include <algorithm>
+#include <cstdio>
+#include <mutex>
+#include <stdexcept>
+#include <unordered_map>
+#include <vector>
+
+#include "api.h"
+#include "cuda.hpp"
+#include "torch_oom.hpp"
+
+using namespace alloclab;
+
+namespace {
+
+// Freed by the program, but still in use on streams named by record_stream.
+struct Deferred {
+  void* pointer;
+  size_t bytes;
+  Stream stream;
+  std::vector<Event> events;
+};
+
+struct Wrapper {
+  allocate_fn allocate = nullptr;
+  deallocate_fn deallocate = nullptr;
+  measure_fn largest_free = nullptr;
+  size_t cap_bytes = 0;
+  wrapper_stats stats{};
+  std::unordered_map<void*, std::vector<Stream>> other_streams{};
+  std::vector<Deferred> deferred{};
+
+  void release(void* pointer, size_t bytes, Stream stream) {
+    deallocate(pointer, bytes, 0, stream);
+    stats.live_bytes -= bytes;
+  }
+
+  void release_deferred(bool wait) {
+    const auto released = [&](const Deferred& block) {
+      if (wait) std::for_each(block.events.begin(), block.events.end(), cuda::synchronize_event);
+      if (!std::all_of(block.events.begin(), block.events.end(), cuda::is_done)) return false;
+      std::for_each(block.events.begin(), block.events.end(), cuda::destroy_event);
+      release(block.pointer, block.bytes, block.stream);
+      return true;
+    };
+    deferred.erase(std::remove_if(deferred.begin(), deferred.end(), released), deferred.end());
+  }
+
+  bool defer(void* pointer, size_t bytes, Stream stream) {
+    auto users = other_streams.extract(pointer);
+    if (!users) return false;
+    Deferred block{pointer, bytes, stream, {}};
+    for (Stream user : users.mapped()) {
+      if (user != stream) cuda::record(block.events.emplace_back(cuda::create_event()), user);
+    }
+    if (block.events.empty()) return false;
+    deferred.push_back(std::move(block));
+    return true;
+  }
+
+  void* ask_backend(size_t bytes, Stream stream) {
+    if (bytes > cap_bytes - stats.live_bytes) return nullptr;
+    try {
+      return allocate(bytes, 0, stream);
+    } catch (const std::bad_alloc&) {
+      return nullptr;
+    }
+  }
+
+  void* take(size_t bytes, int device, Stream stream) {
+    if (!allocate) throw std::runtime_error("alloclab's allocator is installed but has not been started");
+    if (device != 0) throw std::runtime_error("alloclab's allocators serve cuda:0 only; set CUDA_VISIBLE_DEVICES");
+    if (!deferred.empty()) release_deferred(false);
+    void* pointer = ask_backend(bytes, stream);
+    if (!pointer && !deferred.empty()) {
+      release_deferred(true);
+      pointer = ask_backend(bytes, stream);
+    }
+    if (!pointer) {
+      ++stats.ooms;
+      stats.oom_requested_bytes = bytes;
+      stats.oom_live_bytes = stats.live_bytes;
+      stats.oom_largest_free_bytes = largest_free ? largest_free() : 0;
+      return nullptr;
+    }
+    ++stats.allocations;
+    stats.peak_live_bytes = std::max(stats.peak_live_bytes, stats.live_bytes += bytes);
+    return pointer;
+  }
+};
+
+std::mutex mutex;
+using Lock = std::lock_guard<std::mutex>;
+Wrapper& wrapper = *new Wrapper;  // never destroyed: tensors are freed during exit
+
+void report(const std::exception& error) { std::fprintf(stderr, "alloclab: %s\n", error.what()); }
+
+}  // namespace
+
+void wrapper_open(allocate_fn allocate, deallocate_fn deallocate, measure_fn largest_free, size_t cap_bytes) {
+  Lock lock(mutex);
+  wrapper = {allocate, deallocate, largest_free, cap_bytes};
+}
+
+void wrapper_close() {
+  Lock lock(mutex);
+  wrapper.release_deferred(true);
+  wrapper = {};
+}
+
+void* wrapper_allocate(size_t bytes, int device, void* stream) {
+  if (bytes == 0) return nullptr;
+  char message[200];
+  {
+    Lock lock(mutex);
+    if (void* pointer = wrapper.take(bytes, device, stream)) return pointer;
+    constexpr double kMiB = 1 << 20;
+    std::snprintf(message, sizeof message,
+                  "CUDA out of memory. Tried to allocate %.2f MiB. alloclab's allocator has a cap of %.2f MiB, "
+                  "of which %.2f MiB is live.",
+                  bytes / kMiB, wrapper.cap_bytes / kMiB, wrapper.stats.live_bytes / kMiB);
+  }
+  throw_torch_oom(message);
+}
+
+void* wrapper_try_allocate(size_t bytes, int device, void* stream) try {
+  Lock lock(mutex);
+  return bytes ? wrapper.take(bytes, device, stream) : nullptr;
+} catch (const std::exception& error) {
+  report(error);
+  return nullptr;
+}
+
+// Called from destructors, where a throw would end the process and hide the error that is unwinding.
+void wrapper_deallocate(void* pointer, size_t bytes, int, void* stream) try {
+  Lock lock(mutex);
+  if (!pointer || !wrapper.deallocate) return;
+  if (wrapper.other_streams.empty() || !wrapper.defer(pointer, bytes, stream)) wrapper.release(pointer, bytes, stream);
+} catch (const std::exception& error) {
+  report(error);
+}
+
+void wrapper_record_stream(void* pointer, void* stream) {
+  if (!pointer) return;
+  Lock lock(mutex);
+  std::vector<Stream>& users = wrapper.other_streams[pointer];
+  if (std::find(users.begin(), users.end(), stream) == users.end()) users.push_back(stream);
+}
+
+void wrapper_read_stats(wrapper_stats* out) {
+  Lock lock(mutex);
+  *out = wrapper.stats;
+}
+
+void wrapper_reset_peak() {
+  Lock lock(mutex);
+  wrapper.stats.peak_live_bytes = wrapper.stats.live_bytes;
+}

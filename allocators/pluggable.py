@@ -1,0 +1,82 @@
+"""The base of every allocator that reaches PyTorch as a pair of C functions, through the native wrapper."""
+
+from __future__ import annotations
+
+import ctypes
+from abc import abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+from ..devices.libraries import library_path
+from .caching import set_torch_options
+from .core import WrapperStats, address_of, core
+from .interface import Allocator, AllocatorError, Oom, Stats
+
+
+@dataclass(frozen=True)
+class Functions:
+    """ctypes functions with the signatures in native/api.h."""
+
+    allocate: Any
+    deallocate: Any
+    largest_free: Any = None
+
+
+class Pluggable(Allocator):
+    _peak_reserved_bytes = 0
+
+    @abstractmethod
+    def open_pool(self, cap_bytes: int) -> Functions:
+        """Set up a pool that never takes more than the cap from the device."""
+
+    @abstractmethod
+    def close_pool(self) -> None:
+        """Give everything back to the device."""
+
+    @abstractmethod
+    def reserved_bytes(self) -> int: ...
+
+    def _install(self) -> None:
+        set_torch_options("")
+        import torch
+
+        path = str(library_path("allocators"))
+        plugin = torch.cuda.memory.CUDAPluggableAllocator(path, "wrapper_allocate", "wrapper_deallocate")
+        hooks: Any = plugin.allocator()
+        hooks.set_record_stream_fn(address_of(core().wrapper_record_stream))
+        torch.cuda.memory.change_current_allocator(plugin)
+
+    def _open(self, cap_bytes: int) -> None:
+        self._functions = functions = self.open_pool(cap_bytes)  # kept, since Python callbacks die with their object
+        self._peak_reserved_bytes = 0
+        addresses = map(address_of, (functions.allocate, functions.deallocate, functions.largest_free))
+        core().wrapper_open(*addresses, cap_bytes)
+
+    def _prove_active(self) -> None:
+        import torch
+
+        before = self.stats().live_bytes
+        probe = torch.empty(1, dtype=torch.uint8, device="cuda")
+        if self.stats().live_bytes != before + probe.nbytes:
+            raise AllocatorError(f"{self.name} is not the active allocator: a new tensor did not come from it")
+
+    def _wrapper_stats(self) -> WrapperStats:
+        stats = WrapperStats()
+        core().wrapper_read_stats(ctypes.byref(stats))
+        return stats
+
+    def stats(self) -> Stats:
+        native, reserved = self._wrapper_stats(), self.reserved_bytes()
+        self._peak_reserved_bytes = max(self._peak_reserved_bytes, reserved)
+        return Stats(native.live_bytes, native.peak_live_bytes, reserved, self._peak_reserved_bytes, native.allocations)
+
+    def reset_peak(self) -> None:
+        core().wrapper_reset_peak()
+        self._peak_reserved_bytes = 0
+
+    def last_oom(self) -> Oom | None:
+        native = self._wrapper_stats()
+        if not native.ooms:
+            return None
+        largest = native.oom_largest_free_bytes if self._functions.largest_free else None
+        return Oom(native.oom_requested_bytes, native.oom_live_bytes, self.reserved_bytes(), largest)
