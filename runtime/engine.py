@@ -1,0 +1,95 @@
+"""Prefill a prompt, then decode greedily."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from . import concat, layerwise, streaming
+from .job import Job
+from .kv_cache import KVCache
+from .layer import Halves
+from .model import Model
+from .settings import Settings
+
+_PREFILL = {
+    "layerwise": layerwise.prefill,
+    "streaming": streaming.prefill,
+    "concat": concat.prefill,
+    "gpu_only": streaming.prefill,
+}
+
+
+class Engine:
+    """One sequence of at most `max_tokens` tokens. All KV memory is taken here, once."""
+
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        max_tokens: int,
+        progress: Callable[[float], None] = lambda share: None,
+    ) -> None:
+        if max_tokens < 1:
+            raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
+        self.model, self.max_tokens = model, max_tokens
+        with torch.inference_mode():
+            self.cache = KVCache(model, settings, max_tokens)
+        self._job = Job(model, self.cache, settings, Halves.compiled() if settings.compile else Halves(), progress)
+        self._logits: Tensor | None = None
+        self._unfed: Tensor | None = None  # the last token that `generate` chose
+
+    @torch.inference_mode()
+    def prefill(self, ids: Sequence[int] | Tensor) -> Tensor:
+        """Starts a new sequence. Returns the logits [vocabulary] that follow its last token."""
+        ids = self._checked(ids)
+        self.cache.clear()
+        self._logits = self._unfed = None
+        self._make_room(len(ids))
+        self._logits = self.model.logits(_PREFILL[self._job.settings.schedule](self._job, ids))
+        return self._logits
+
+    @torch.inference_mode()
+    def decode(self, token: int) -> Tensor:
+        """Appends one token of the caller's choice, and returns the logits that follow it."""
+        self._next_logits()
+        return self._feed(self._checked([token]))
+
+    @torch.inference_mode()
+    def generate(self, new_tokens: int, stop_ids: Collection[int] = ()) -> list[int]:
+        """Greedy tokens, up to and including a stop token. Without `stop_ids` the host never waits for the card."""
+        chosen = torch.empty(new_tokens, dtype=torch.long, device=self.model.device)
+        for index in range(new_tokens):
+            self._unfed = torch.argmax(self._next_logits(), 0, keepdim=True, out=chosen[index : index + 1])
+            if stop_ids and self._unfed.item() in stop_ids:
+                return chosen[: index + 1].tolist()
+        return chosen.tolist()
+
+    def _next_logits(self) -> Tensor:
+        if self._logits is None:
+            raise RuntimeError("call prefill first")
+        return self._logits if self._unfed is None else self._feed(self._unfed)
+
+    def _feed(self, token: Tensor) -> Tensor:
+        self._make_room(1)
+        self._logits = self._unfed = None
+        self._logits = self.model.logits(streaming.step(self._job, token))
+        return self._logits
+
+    def _make_room(self, tokens: int) -> None:
+        length = self.cache.length + tokens
+        if length > self.max_tokens:
+            raise ValueError(f"the sequence would have {length} tokens, and this engine has max_tokens={self.max_tokens}")
+        self.model.rope.set_length(length)
+
+    def _checked(self, ids: Sequence[int] | Tensor) -> Tensor:
+        tensor, vocabulary = torch.as_tensor(ids).cpu(), self.model.architecture.vocabulary
+        if tensor.dim() == 2 and len(tensor) == 1:
+            tensor = tensor[0]
+        if tensor.dim() != 1 or not len(tensor) or tensor.is_floating_point():
+            raise ValueError(f"ids must be one sequence of whole numbers, not {tensor.dtype} {list(tensor.shape)}")
+        if tensor.min() < 0 or tensor.max() >= vocabulary:
+            raise ValueError(f"token ids must be from 0 to {vocabulary - 1}")
+        return tensor.long()

@@ -1,0 +1,61 @@
+"""Turns a hub id or a folder into a folder, or says why it cannot."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download, snapshot_download
+
+_PRETRAINED_FILES = ["*.json", "model*.safetensors", "tokenizer*", "merges.txt", "*.jinja"]
+
+
+class ModelNotFound(ValueError):
+    pass
+
+
+def fetch(name: str, *, weights: bool) -> Path:
+    """Without `weights`, only config.json is needed."""
+    path = Path(name).expanduser()
+    if path.name == "config.json" and path.is_file():
+        return path.parent
+    if path.is_dir():
+        if not (path / "config.json").is_file():
+            raise ModelNotFound(f"the folder {name} has no config.json")
+        return path
+    if name.startswith(("/", ".", "~")) or path.exists():
+        raise ModelNotFound(f"there is no folder {name}")
+    try:
+        folder = Path(hf_hub_download(name, "config.json")).parent
+        return Path(snapshot_download(name, allow_patterns=_PRETRAINED_FILES)) if weights else folder
+    except errors.GatedRepoError as error:
+        raise ModelNotFound(
+            f"{name} is gated: accept its licence at https://huggingface.co/{name}, then run `hf auth login`"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelNotFound(
+            f"{name} was not found, as a folder or on the hub. Check the spelling; if it is private, `hf auth login`"
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise ModelNotFound(f"{name} was not found on the hub, or has no config.json") from error
+    except (OSError, errors.HfHubHTTPError) as error:
+        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        raise ModelNotFound(f"{name} is not a folder, is not cached, and the hub did not supply it: {reason}") from error
+
+
+def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
+    try:
+        config = json.loads((folder / name).read_bytes())  # from bytes, json allows a BOM and UTF-16
+    except (OSError, ValueError) as error:
+        raise ModelNotFound(f"cannot read {folder / name}: {error}") from error
+    if not isinstance(config, dict):
+        raise ModelNotFound(f"{folder / name} does not hold a JSON object")
+    return config
+
+
+def stop_ids(folder: Path) -> frozenset[int]:
+    """The tokens that end generation."""
+    name = "generation_config.json" if (folder / "generation_config.json").is_file() else "config.json"
+    ids = read_config(folder, name).get("eos_token_id")
+    return frozenset([] if ids is None else ids if isinstance(ids, list) else [ids])

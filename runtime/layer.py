@@ -1,0 +1,87 @@
+"""The arithmetic of one decoder layer. Every schedule calls this, on a chunk or on a whole sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .architecture import Architecture
+from .rope import Angles, rotate
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One layer's weights; `Architecture.layer_shapes` has their shapes."""
+
+    shapes: Architecture
+    qkv: Tensor
+    out: Tensor
+    gate_up: Tensor
+    down: Tensor
+    attention_norm: Tensor
+    mlp_norm: Tensor
+    qkv_bias: Tensor | None = None
+    out_bias: Tensor | None = None
+    gate_up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+
+    def norm(self, x: Tensor, weight: Tensor) -> Tensor:
+        return F.rms_norm(x, weight.shape, weight, self.shapes.norm_eps)
+
+    def project(self, normed: Tensor) -> Tensor:
+        """[n, hidden] -> [n, heads + 2 * kv_heads, size]: queries, keys, values."""
+        heads, kv_heads = self.shapes.heads, self.shapes.kv_heads
+        qkv = F.linear(normed, self.qkv, self.qkv_bias).unflatten(1, (-1, self.shapes.head_size))
+        if self.q_norm is not None and self.k_norm is not None:
+            qkv[:, :heads] = self.norm(qkv[:, :heads], self.q_norm)
+            qkv[:, heads:-kv_heads] = self.norm(qkv[:, heads:-kv_heads], self.k_norm)
+        return qkv
+
+    def split(self, qkv: Tensor) -> tuple[Tensor, Tensor]:
+        """Views: q [n, heads, size] and kv [n, 2, kv_heads, size]."""
+        return qkv[:, : self.shapes.heads], qkv[:, self.shapes.heads :].unflatten(1, (2, -1))
+
+    def output(self, attended: Tensor, add_to: Tensor | None = None) -> Tensor:
+        return _linear(attended, self.out, self.out_bias, add_to)
+
+    def mlp(self, normed: Tensor, add_to: Tensor | None = None) -> Tensor:
+        gate, up = F.linear(normed, self.gate_up, self.gate_up_bias).chunk(2, -1)
+        return _linear(F.silu(gate, inplace=True).mul_(up), self.down, self.down_bias, add_to)
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+    if add_to is None:
+        return F.linear(x, weight, bias)
+    add_to.addmm_(x, weight.T)
+    return add_to if bias is None else add_to.add_(bias)
+
+
+def before_attention(layer: Layer, x: Tensor, angles: Angles) -> Tensor:
+    """x [n, hidden] -> qkv, with queries and keys rotated."""
+    qkv = layer.project(layer.norm(x, layer.attention_norm))
+    rotate(qkv[:, : -layer.shapes.kv_heads], angles, in_place=True)
+    return qkv
+
+
+def after_attention(layer: Layer, x: Tensor, attended: Tensor) -> None:
+    """Adds the rest of the layer to x, in place."""
+    layer.output(attended, add_to=x)
+    layer.mlp(layer.norm(x, layer.mlp_norm), add_to=x)
+
+
+class Halves(NamedTuple):
+    """The two functions above, as they are or compiled. Attention, between them, is one fused kernel already."""
+
+    before_attention: Callable[[Layer, Tensor, Angles], Tensor] = before_attention
+    after_attention: Callable[[Layer, Tensor, Tensor], None] = after_attention
+
+    @classmethod
+    def compiled(cls) -> Halves:
+        return cls(torch.compile(before_attention, fullgraph=True), torch.compile(after_attention, fullgraph=True))

@@ -1,0 +1,58 @@
+"""Rotary position embedding. transformers supplies the frequencies of each scaling."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+
+class Angles(NamedTuple):
+    cos: Tensor  # [tokens, 1, 1, size / 2]
+    sin: Tensor  # [tokens, 1, 2, size / 2]: negative for the first half of a head, positive for the second
+
+    @classmethod
+    def of(cls, cos: Tensor, sin: Tensor) -> Angles:
+        return cls(cos[:, None, None], torch.stack((-sin, sin), 1)[:, None])
+
+    def rows(self, start: int, stop: int) -> Angles:
+        return Angles(self.cos[start:stop], self.sin[start:stop])
+
+
+class Rope:
+    def __init__(self, config: Any, head_size: int, device: torch.device) -> None:
+        self._config, self._head_size, self._device = config, head_size, device
+        self._type = config.rope_parameters["rope_type"]
+        self._frequencies, self._scale = self._for_length(1)
+
+    def _for_length(self, length: int) -> tuple[Tensor, float]:
+        if self._type == "default":
+            exponents = torch.arange(0, self._head_size, 2, dtype=torch.float32) / self._head_size
+            frequencies, scale = 1.0 / self._config.rope_parameters["rope_theta"] ** exponents, 1.0
+        else:
+            frequencies, scale = ROPE_INIT_FUNCTIONS[self._type](self._config, seq_len=length)
+        return frequencies.to(self._device, non_blocking=True), scale
+
+    def set_length(self, length: int) -> None:
+        """Two scalings choose their frequencies by the sequence's length: the prompt's, then each new token's."""
+        if self._type in ("dynamic", "longrope"):
+            self._frequencies, self._scale = self._for_length(length)
+
+    def cos_sin(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+        """Each [tokens, size / 2], in fp32."""
+        phase = torch.outer(torch.arange(start, stop, device=self._device).float(), self._frequencies)
+        cos, sin = phase.cos(), phase.sin_()
+        return (cos, sin) if self._scale == 1 else (cos.mul_(self._scale), sin.mul_(self._scale))
+
+    def angles(self, start: int, stop: int, dtype: torch.dtype) -> Angles:
+        return Angles.of(*(part.to(dtype) for part in self.cos_sin(start, stop)))
+
+
+def rotate(x: Tensor, angles: Angles, *, in_place: bool = False) -> Tensor:
+    """x [tokens, heads, size]. The arithmetic, and the result, are in the dtype of the angles."""
+    halves = x.unflatten(-1, (2, -1)).to(angles.cos.dtype)
+    swapped = halves.flip(-2)
+    turned = halves.mul_(angles.cos) if in_place else halves * angles.cos
+    return turned.addcmul_(swapped, angles.sin).flatten(-2)
