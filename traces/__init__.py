@@ -1,0 +1,1 @@
+"""Allocation traces and what they show."""

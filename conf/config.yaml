@@ -1,0 +1,55 @@
+defaults:
+  - _self_
+  - allocator: caching
+  - device: auto
+  - model: llama3_8b
+  - runtime: layerwise
+  - workload: inference
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+chunk_size: 4096  # tokens a step
+chunk: ${chunk_size}  # the same key under its short name
+num_kv_buffers: 4
+num_gpu_blocks: auto
+block_size: 1024
+
+utilization: 0.9  # the share of the card this process may hold, context included
+budget: null  # the same in bytes, such as 20GiB
+
+tokens: ${model.tokens}
+new_tokens: 16
+dtype: bfloat16
+prompt: null
+prompt_file: null
+allow_untrained_length: false
+seed: 0
+
+warmup: 1  # untimed passes on a real GPU or the CPU; the first is the one whose memory is reported
+repeats: 3  # timed passes after them; 0 turns timing off
+
+timeout_s: 3600  # for each trial
+jobs: auto  # trials at once
+mlflow:
+  experiment: alloclab
+
+hydra:
+  job:
+    name: alloclab
+  run:
+    dir: outputs/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  sweep:
+    dir: multirun/${now:%Y-%m-%d}/${now:%H-%M-%S-%f}
+  help:
+    app_name: alloclab
+    template: |
+      Does this job fit on this GPU, under which allocator and settings, and if not, why?
+
+        alloclab KEY=VALUE ...          one trial
+        alloclab -m KEY=A,B,C ...       a sweep
+        alloclab ui                     browse the runs in MLflow
+
+      == Groups ==
+      $APP_CONFIG_GROUPS
+      == Keys ==
+      $CONFIG

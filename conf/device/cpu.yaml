@@ -1,0 +1,2 @@
+kind: cpu
+threads: null  # PyTorch chooses

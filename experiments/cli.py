@@ -1,0 +1,25 @@
+"""`alloclab ARGS`: Hydra overrides, or one of the commands below with its own arguments."""
+
+from __future__ import annotations
+
+import importlib
+import signal
+import sys
+
+from .errors import BadInput
+from .summary import say
+
+_COMMANDS = ("ui",)
+
+
+def main() -> None:
+    arguments, module = sys.argv[1:], "command"
+    if arguments and arguments[0] in _COMMANDS:
+        module, *arguments = arguments
+    try:
+        sys.exit(importlib.import_module(f".{module}", __package__).main(arguments))
+    except BadInput as error:
+        say(("error: ", "bold red"), str(error), stderr=True)
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,90 @@
+"""Has Hydra compose every trial of a command, before any of them runs."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, cast
+
+import hydra
+from hydra.core.hydra_config import HydraConfig
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import DictConfig, OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from .errors import BadInput
+from .keys import unknown_key
+from .overrides import GROUPS, key_of, prepare, refusal, top_level_keys
+
+
+@dataclass
+class Composed:
+    """One trial's config as plain data."""
+
+    config: dict[str, Any]
+    choices: dict[str, str]  # group -> the option chosen
+    given: list[str]  # the keys that were overridden
+    folder: Path
+    sweep_folder: Path | None
+    declared: set[str] = field(default_factory=set)  # the options that its choices have
+    stray: set[str] = field(default_factory=set)  # options that were given and that they lack
+
+
+@functools.cache
+def _options_of(group: str, choice: str) -> frozenset[str]:
+    return frozenset(hydra.compose(f"{group}/{choice}")[group])
+
+
+def _tidy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _tidy(item) for key, item in value.items()}
+    return float(f"{value:.12g}") if isinstance(value, float) else value  # range() yields 0.7999999999999999
+
+
+def current_job(config: DictConfig) -> Composed:
+    """Call inside a Hydra job."""
+    run = HydraConfig.get()
+    job = Composed(
+        config=_tidy(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)),
+        choices={group: str(run.runtime.choices.get(group)) for group in GROUPS},
+        given=[key_of(override) for override in run.overrides.task],
+        folder=Path(run.runtime.output_dir),
+        sweep_folder=Path(run.sweep.dir).absolute() if run.mode == RunMode.MULTIRUN else None,
+    )
+    for group, choice in job.choices.items():
+        if not isinstance(job.config.get(group), dict):
+            raise BadInput(f"{group} cannot be removed: choose one of its options, which --help lists")
+        options = _options_of(group, choice)
+        job.declared |= {f"{group}.{key}" for key in options}
+        for key in job.config[group].keys() - options:
+            job.stray.add(f"{group}.{key}")
+            del job.config[group][key]
+    for key in job.config.keys() - top_level_keys() - {"mlflow"}:
+        raise unknown_key(key, top_level_keys())
+    return job
+
+
+def run_hydra(task: Any, arguments: Sequence[str]) -> None:
+    before, sys.argv = sys.argv, [sys.argv[0], *prepare(arguments)]
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, instead of printing and exiting with 1
+    try:
+        cast(Any, hydra.main("pkg://alloclab.conf", "config", version_base="1.3")(task))()
+    except (HydraException, OmegaConfBaseException) as error:
+        raise refusal(error) from error
+    finally:
+        sys.argv = before
+
+
+def compose_all(arguments: Sequence[str]) -> list[Composed]:
+    """Empty if Hydra answered the command itself, as for --help."""
+    jobs: list[Composed] = []
+    run_hydra(lambda config: jobs.append(current_job(config)), arguments)
+    declared = {key for job in jobs for key in job.declared}
+    for key in sorted({key for job in jobs for key in job.stray} - declared):
+        raise unknown_key(key, (each for each in declared if each.partition(".")[0] == key.partition(".")[0]))
+    return jobs

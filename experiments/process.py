@@ -1,0 +1,78 @@
+"""One trial's process, seen from the parent. However the process ends, the trial gets a result."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from .files import LOG, PROGRESS, RESULT, SPEC, Result, read_progress, read_result, write_json, write_result
+from .session import first_fields
+from .spec import TrialSpec
+from .trial import PARENT_VARIABLE
+
+INTERRUPTED = "interrupted"
+
+
+class TrialProcess:
+    """Start it from the main thread: the trial dies with the thread that started it."""
+
+    def __init__(self, spec: TrialSpec, folder: Path, environment: dict[str, str] | None = None) -> None:
+        self._spec, self._folder = spec, folder
+        self.phase, self.share, self._offset = "start", 0.0, 0
+        folder.mkdir(parents=True, exist_ok=True)
+        for stale in (RESULT, PROGRESS):  # the user may have named a folder that was used before
+            (folder / stale).unlink(missing_ok=True)
+        write_json(folder / SPEC, spec.to_json())
+        self._deadline = time.monotonic() + spec.timeout_s
+        with (folder / LOG).open("wb") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", f"{__package__}.trial", str(folder)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={**os.environ, PARENT_VARIABLE: str(os.getpid()), "PYTHONFAULTHANDLER": "1", **(environment or {})},
+                start_new_session=True,  # so that its own children can be ended with it
+            )
+
+    def poll(self) -> Result | None:
+        samples, self._offset = read_progress(self._folder, self._offset)
+        if samples:
+            self.phase, self.share = samples[-1]["phase"], samples[-1]["share"]
+        if (code := self._process.poll()) is not None:
+            return self._end("failed", _describe_exit(code))
+        if time.monotonic() > self._deadline:
+            return self._end("timeout", f"stopped after timeout_s={self._spec.timeout_s}, in phase {self.phase}")
+        return None
+
+    def wait(self) -> Result:
+        try:
+            while (result := self.poll()) is None:
+                time.sleep(0.02)
+        except BaseException:
+            self.interrupt()
+            raise
+        return result
+
+    def interrupt(self) -> Result:
+        return self._end("failed", INTERRUPTED)
+
+    def _end(self, status: str, reason: str) -> Result:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        written = read_result(self._folder)
+        return written or write_result(self._folder, {"status": status, "reason": reason, **first_fields(self._spec)})
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"the trial process exited with code {code} and no result"
+    if code == -signal.SIGKILL:
+        return "the trial process was killed (SIGKILL), perhaps by the kernel for lack of host RAM"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return f"the trial process was ended by {name} ({signal.strsignal(-code)})"

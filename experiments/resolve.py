@@ -1,0 +1,106 @@
+"""From a composed config to a trial's spec. All checking of user input happens here and in the workloads' `resolve`."""
+
+from __future__ import annotations
+
+import re
+
+from ..allocators import AllocatorError
+from ..devices import Device, DeviceError, discover
+from ..devices.device import MOST_VIRTUAL_BYTES
+from ..devices.units import GIB, KIB, MIB, format_bytes
+from . import workloads
+from .compose import Composed
+from .errors import BadInput
+from .keys import Keys
+from .spec import AllocatorSpec, TrialSpec
+
+
+def resolve(job: Composed) -> TrialSpec:
+    keys = Keys(job.config, job.given)
+    notes = [f"{key} is ignored: this trial's {key.partition('.')[0]} has no such option" for key in sorted(job.stray)]
+    _unify_chunk(keys)
+    keys.whole_or_auto("jobs", 1, 1024)
+    keys.text("mlflow.experiment", "a name")
+    device = _device(keys, notes)
+    spec = TrialSpec(
+        device=device,
+        allocator=_allocator(keys, job.choices["allocator"]),
+        budget_bytes=_budget(keys, device, notes),
+        workload=keys.choice("workload.kind", workloads.NAMES),
+        options={},
+        threads=None if keys.get("device.threads") is None else keys.whole("device.threads", 1, 1024),
+        timeout_s=keys.positive("timeout_s", 10**7),
+        notes=notes,
+    )
+    return workloads.load(spec.workload).resolve(keys, spec)
+
+
+def _unify_chunk(keys: Keys) -> None:
+    short, long = keys.get("chunk"), keys.get("chunk_size")
+    if short != long and "chunk_size" in keys.given:
+        raise BadInput(f"chunk={short} and chunk_size={long} are one key with two values: give only one")
+    chunk = keys.whole("chunk_size" if "chunk_size" in keys.given else "chunk", 1, 1 << 24)
+    keys.config["chunk"] = keys.config["chunk_size"] = chunk
+
+
+def _device(keys: Keys, notes: list[str]) -> Device:
+    kind = keys.choice("device.kind", ("auto", "cuda", "cpu", "virtual"))
+    if kind == "cpu":
+        return Device("cpu", "cpu")
+    may_be_real = kind == "auto" and not any(key.startswith("device.") for key in keys.given)
+    try:
+        if kind == "cuda" or (may_be_real and discover.real_gpus()):
+            return discover.require_real_gpu()
+        discover.require_virtual_host()
+    except DeviceError as error:
+        raise BadInput(f"device={keys.get('device.name') if kind == 'virtual' else kind}: {error}") from error
+    if may_be_real:
+        notes.append("no real GPU was found, so device=auto is the virtual rtx3090")
+    return _virtual_card(keys)
+
+
+def _virtual_card(keys: Keys) -> Device:
+    if not (capability := re.fullmatch(r"([89])\.(\d)", str(keys.get("device.capability")))):
+        raise keys.refuse("device.capability", "from 8.0 to 9.0")
+    context = keys.size("device.context", 0, 64 * GIB)
+    return Device(
+        kind="virtual",
+        name=keys.text("device.name", "a name"),
+        total_bytes=keys.size("device.memory", context + 2 * MIB, MOST_VIRTUAL_BYTES),
+        context_bytes=context,
+        capability=(int(capability[1]), int(capability[2])),
+        sms=keys.whole("device.sms", 1, 1024),
+        threads_per_sm=keys.whole("device.threads_per_sm", 1024, 2048),
+        shared_bytes_per_sm=keys.size("device.shared_memory_per_sm", 64 * KIB, MIB),
+        l2_bytes=keys.size("device.l2_cache", KIB, GIB),
+    )
+
+
+def _budget(keys: Keys, device: Device, notes: list[str]) -> int | None:
+    utilization = keys.positive("utilization", 1)
+    if keys.get("budget") is not None and "utilization" in keys.given:
+        raise BadInput("budget and utilization set the same cap: give only one")
+    if device.kind == "cpu":
+        if keys.get("budget") is not None:
+            keys.size("budget", 1, MOST_VIRTUAL_BYTES)
+        notes.append("on the CPU no CUDA allocator takes part, and there is no budget")
+        return None
+    least = device.context_bytes + 2 * MIB
+    if keys.get("budget") is not None:
+        return keys.size("budget", least, device.total_bytes)
+    if (budget := int(utilization * device.total_bytes)) < least:
+        context = format_bytes(device.context_bytes)
+        raise keys.refuse("utilization", f"above {least / device.total_bytes:.3f}, since the context takes {context}")
+    return budget
+
+
+def _allocator(keys: Keys, name: str) -> AllocatorSpec:
+    options = {key: value for key, value in keys.config["allocator"].items() if key != "backend"}
+    spec = AllocatorSpec(name, keys.text("allocator.backend", "a class, as package.module.Class"), options)
+    try:
+        spec.create()
+    except ValueError as error:
+        raise BadInput(f"allocator.{error}") from error
+    except (AllocatorError, TypeError) as error:
+        raise BadInput(f"allocator={name}: {error}") from error
+    return spec

@@ -1,0 +1,129 @@
+"""The inside of a trial process: its device and allocator, its progress, and the result so far."""
+
+from __future__ import annotations
+
+import json
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..allocators import Allocator, AllocatorError
+from ..devices.virtual import VirtualGPU
+from ..traces.verdict import judge
+from .errors import Unsupported
+from .files import PROGRESS, Result
+from .spec import TrialSpec
+
+_STEPS = 128  # samples of memory a phase, at most
+
+
+def first_fields(spec: TrialSpec) -> Result:
+    """What is known of a result before the trial starts."""
+    return {
+        "workload": spec.workload,
+        "device": spec.device.name,
+        "device_kind": spec.device.kind,
+        "device_bytes": spec.device.total_bytes or None,
+        "budget_bytes": spec.budget_bytes,
+        "real_numbers": spec.real_numbers,
+        "notes": list(spec.notes),
+    }
+
+
+class Session:
+    def __init__(self, spec: TrialSpec, folder: Path) -> None:
+        self.spec, self.folder, self.device = spec, folder, spec.device
+        self.result = first_fields(spec)
+        self.allocator: Allocator | None = None
+        self.gpu: VirtualGPU | None = None
+        self._progress = (folder / PROGRESS).open("w", buffering=1)
+        self._phase, self._step, self._measuring = "start", 0, False
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """Starts the device and the allocator, so torch must not be imported before. Memory is reported for the
+        work inside, however it ends."""
+        self._start()
+        with ExitStack() as stack:
+            if self.gpu and self.spec.real_numbers:
+                from ..devices.real_numbers import RealNumbers
+
+                stack.enter_context(RealNumbers())
+            self._measuring = True
+            try:
+                yield
+            finally:
+                self._measuring = False
+                self._record_totals()
+
+    def _start(self) -> None:
+        if self.spec.budget_bytes is None:
+            import torch
+
+            torch.set_num_threads(self.spec.threads or torch.get_num_threads())
+            self.result["threads"] = torch.get_num_threads()
+            return
+        allocator = self.spec.allocator.create()
+        try:
+            allocator.check(self.device)
+        except AllocatorError as error:
+            raise Unsupported(str(error)) from error
+        if self.device.kind == "virtual":
+            self.gpu = VirtualGPU(self.device, real_numbers=self.spec.real_numbers)
+        allocator.start(self.device, self.spec.budget_bytes)
+        self.allocator = allocator
+        self.result |= {
+            "allocator": allocator.name,
+            "allocator_source": allocator.source(self.device),
+            "cap_bytes": allocator.room.cap_bytes,
+        }
+
+    def _record_totals(self) -> None:
+        if self.allocator:
+            stats = self.allocator.stats()
+            self.result |= {
+                "peak_live_bytes": stats.peak_live_bytes,
+                "peak_reserved_bytes": stats.peak_reserved_bytes,
+                "allocations": stats.allocations,
+            }
+        if self.gpu:
+            self.result["launches"] = self.gpu.counters.launches
+
+    def report(self, phase: str, share: float = 0) -> None:
+        """Says how far the trial is, and samples its memory."""
+        self._phase, self._step = phase, int(share * _STEPS)
+        sample: dict[str, Any] = {"phase": phase, "share": round(share, 4), "time_s": time.time()}
+        if self.allocator and self._measuring:
+            stats = self.allocator.stats()
+            sample |= {key: getattr(stats, key) for key in ("live_bytes", "peak_live_bytes", "reserved_bytes")}
+        self._progress.write(json.dumps(sample) + "\n")
+
+    def advance(self, phase: str, share: float) -> None:
+        """`report`, cheap enough to call for every chunk."""
+        if self._measuring and int(share * _STEPS) > self._step:
+            self.report(phase, share)
+
+    def synchronize(self) -> None:
+        if self.allocator:
+            sys.modules["torch"].cuda.synchronize()
+
+    def describe_oom(self, error: BaseException) -> dict[str, Any] | None:
+        """The result's `oom` field, if this error is the device running out of memory or came of that."""
+        torch, cause = sys.modules.get("torch"), error
+        while torch and cause and not isinstance(cause, torch.OutOfMemoryError):
+            cause = cause.__cause__
+        if not (torch and cause and self.allocator):
+            return None
+        if not (oom := self.allocator.last_oom()):  # it never reached the allocator
+            return {"verdict": "unknown", "phase": self._phase}
+        room = self.allocator.room
+        return {
+            **vars(oom),
+            "card_bytes": room.card_bytes,
+            "cap_bytes": room.cap_bytes,
+            "verdict": judge(oom.requested_bytes, oom.live_bytes, room.card_bytes, room.cap_bytes),
+            "phase": self._phase,
+        }

@@ -1,0 +1,67 @@
+"""Everything a trial needs, checked and resolved. It crosses to the trial process as JSON."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from ..allocators import Allocator, load_backend
+from ..devices import Device
+
+
+@dataclass(frozen=True)
+class AllocatorSpec:
+    name: str
+    backend: str  # package.module.Class
+    options: dict[str, Any]
+
+    def create(self) -> Allocator:
+        return load_backend(self.backend)(**self.options)
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A model, and the text it is to continue."""
+
+    model: str  # as the user knows it
+    folder: str | None  # None for a preset with random weights
+    config: dict[str, Any]
+    pretrained: bool
+    dtype: str
+    tokens: int
+    new_tokens: int
+    prompt: str | None
+    allow_untrained_length: bool
+    seed: int
+    warmup: int
+    repeats: int
+
+
+@dataclass(frozen=True)
+class TrialSpec:
+    device: Device
+    allocator: AllocatorSpec
+    budget_bytes: int | None  # None on the CPU
+    workload: str
+    options: dict[str, Any]  # the workload's own
+    generation: Generation | None = None
+    threads: int | None = None
+    timeout_s: float = 3600
+    notes: list[str] = field(default_factory=list)  # what the user should know about how the config was read
+
+    @property
+    def real_numbers(self) -> bool:
+        """Whether tensors hold values, and so take up memory that is really there."""
+        return self.device.kind != "virtual" or bool(self.generation and self.generation.pretrained)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> TrialSpec:
+        parts = {
+            "device": Device(**data["device"] | {"capability": tuple(data["device"]["capability"])}),
+            "allocator": AllocatorSpec(**data["allocator"]),
+            "generation": Generation(**data["generation"]) if data.get("generation") else None,
+        }
+        return cls(**data | parts)

@@ -1,0 +1,69 @@
+"""Which MLflow store is in use, how to open it, and links into its UI."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+UI_PORT = 5000
+_SQLITE = "sqlite:///"
+
+
+def tracking_uri() -> str:
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"{_SQLITE}{Path('mlflow.db').absolute()}"
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"://[^/@\s]*@", "://", text)
+
+
+def is_served(uri: str) -> bool:
+    return uri.startswith(("http://", "https://"))
+
+
+def ui_address(uri: str) -> str:
+    return without_password(uri).rstrip("/") if is_served(uri) else f"http://127.0.0.1:{UI_PORT}"
+
+
+def runs_link(address: str, experiment_id: str, run_id: str | None = None) -> str:
+    table = f"{address}/#/experiments/{experiment_id}/runs"
+    return f"{table}/{run_id}" if run_id else f"{table}?workflowType=machine_learning"  # or it opens a GenAI page
+
+
+def quiet_environment() -> None:
+    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true")
+    # MLflow's defaults spend minutes on a store that is down.
+    for name, value in (("HTTP_REQUEST_MAX_RETRIES", "2"), ("HTTP_REQUEST_BACKOFF_FACTOR", "1")):
+        os.environ.setdefault(f"MLFLOW_{name}", value)
+    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+
+
+def open_store(uri: str, experiment: str) -> tuple[Any, str]:
+    """A client, and the experiment's id."""
+    quiet_environment()
+    from mlflow import MlflowClient
+    from mlflow.exceptions import MlflowException
+    from mlflow.store.db import utils as database
+
+    database.MAX_RETRY_COUNT = 1
+    for name in ("mlflow", "alembic", "urllib3"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    # Processes that create one store at once crash in its migration.
+    with FileLock(f"{uri.removeprefix(_SQLITE)}.lock") if uri.startswith(_SQLITE) else contextlib.nullcontext():
+        client = MlflowClient(uri)
+        if (found := client.get_experiment_by_name(experiment)) is None:
+            try:
+                kind = {"mlflow.experimentKind": "custom_model_development"}
+                return client, client.create_experiment(experiment, tags=kind)
+            except MlflowException:
+                if (found := client.get_experiment_by_name(experiment)) is None:  # else another machine was first
+                    raise
+    if found.lifecycle_stage != "active":
+        raise RuntimeError(f"the experiment {experiment!r} was deleted: restore it, or set mlflow.experiment")
+    return client, found.experiment_id

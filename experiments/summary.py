@@ -1,0 +1,101 @@
+"""What the terminal says about a result. Every string from a user or a model is printed as plain text."""
+
+from __future__ import annotations
+
+import re
+
+from rich.console import Console
+from rich.text import Text
+
+from ..devices.units import format_bytes
+from .files import Result
+
+_HEADLINES = {
+    "ok": ("ok: fits", "green"),
+    "oom": ("oom: does not fit", "red"),
+    "unsupported": ("unsupported", "yellow"),
+    "timeout": ("timeout", "yellow"),
+    "failed": ("failed", "red"),
+}
+_KINDS = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}
+
+
+def say(*parts: str | tuple[str, str], stderr: bool = False) -> None:
+    """Each part is text, or text and a style."""
+    text = Text.assemble(*parts)
+    text.plain = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text.plain)
+    Console(stderr=stderr, soft_wrap=True, highlight=False).print(text)
+
+
+def row(label: str, text: str) -> None:
+    say((f"  {label:<10} ", "dim"), text.replace("\n", "\n" + " " * 13))
+
+
+def print_line(name: str, result: Result) -> None:
+    """For a trial of a sweep."""
+    detail = result.get("reason", "").partition("\n")[0]
+    if "oom" in result:
+        detail = f"{result['oom']['verdict']}; {_memory(result)}"
+    elif result["status"] == "ok":
+        detail = "; ".join(filter(None, (_memory(result), _speed(result))))
+    say((f"{result['status']:<11} ", _HEADLINES[result["status"]][1]), name, (f"  {detail}", "dim"))
+
+
+def device_of(result: Result) -> str:
+    text = "CPU" if result["device_kind"] == "cpu" else f"{result['device']} ({_KINDS[result['device_kind']]})"
+    if result["device_kind"] == "virtual":
+        text += ", real numbers" if result.get("real_numbers") else ", shapes only"
+    return text + (f", {format_bytes(result['device_bytes'])}" if "device_bytes" in result else "")
+
+
+def print_summary(name: str, result: Result) -> None:
+    headline, colour = _HEADLINES[result["status"]]
+    say((headline, f"bold {colour}"), f"  {name}")
+    modelled = "a model of its policy" if result.get("allocator_source") == "model" else "the real allocator"
+    rows = {
+        "device": device_of(result),
+        "allocator": "allocator" in result and f"{result['allocator']} ({modelled})",
+        "memory": _memory(result),
+        "KV": _kv(result),
+        "speed": _speed(result),
+        "text": "text" in result and repr(result["text"]),
+        "needle": {True: "found", False: "not found"}.get(result.get("needle_found", "")),
+        "why": _oom(result["oom"]) if "live_bytes" in result.get("oom", {}) else result.get("reason"),
+    }
+    for label, text in (*rows.items(), *(("note", note) for note in result.get("notes", ()))):
+        if text:
+            row(label, text)
+
+
+def _memory(result: Result) -> str:
+    labels = {"peak_live_bytes": "live", "peak_reserved_bytes": "reserved", "budget_bytes": "budget"}
+    return ", ".join(f"{label} {format_bytes(result[key])}" for key, label in labels.items() if key in result)
+
+
+def _kv(result: Result) -> str | None:
+    if result["status"] != "ok" or "host_pinned_bytes" not in result:
+        return None
+    resident = result["resident_kv_bytes"]
+    return (
+        f"{format_bytes(resident)} on the card, num_gpu_blocks={result['num_gpu_blocks']} "
+        f"(live without it: {format_bytes(result['peak_live_bytes'] - resident)}); "
+        f"{format_bytes(result['host_pinned_bytes'])} pinned; {format_bytes(result['h2d_bytes'])} copied to the card"
+    )
+
+
+def _speed(result: Result) -> str:
+    parts = []
+    for phase in ("prefill", "decode"):
+        if (rate := result.get(f"{phase}_tokens_per_s")) is not None:
+            spread = f" (spread {result[f'{phase}_spread']:.0%})" if f"{phase}_spread" in result else ""
+            parts.append(f"{phase} {rate:,.1f} tokens/s{spread}")
+    return ", ".join(parts) + ", measured" if parts else ""
+
+
+def _oom(oom: Result) -> str:
+    needed = format_bytes(oom["live_bytes"] + oom["requested_bytes"])
+    return (
+        f"{oom['verdict']}: {format_bytes(oom['live_bytes'])} live + {format_bytes(oom['requested_bytes'])} requested "
+        f"= {needed}, of {format_bytes(oom['cap_bytes'])} within the budget and {format_bytes(oom['card_bytes'])} "
+        "on the card, after the context"
+    )

@@ -1,0 +1,117 @@
+"""Sends trials to MLflow. Results are on disk first, so nothing here can lose one or stop a sweep."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from . import store
+from .files import CONFIG, LOG, RESULT, Result, read_progress
+from .plan import Plan, Trial
+from .process import INTERRUPTED
+
+_BATCH = 800  # MLflow takes 1,000 entries a call, of which 100 params and 100 tags
+_LONGEST_VALUE = 5000
+_TAGS = ("status", "reason", "device_kind", "allocator_source", "text")
+_KNOBS = ("chunk_size", "num_kv_buffers", "block_size", "utilization", "tokens", "new_tokens")
+
+
+def numbers_of(trial: Trial, result: Result) -> dict[str, float]:
+    """Knobs are metrics too, because MLflow sorts params as strings."""
+    fields = {key: trial.params.get(key) for key in _KNOBS} | result
+    fields |= {f"oom_{key}": value for key, value in result.get("oom", {}).items()}
+    if result["status"] in ("ok", "oom"):
+        fields["fits"] = result["status"] == "ok"
+    if result["status"] == "ok" and "peak_live_bytes" in result and "resident_kv_bytes" in result:
+        fields["peak_without_resident_kv_bytes"] = result["peak_live_bytes"] - result["resident_kv_bytes"]
+    return {key: float(v) for key, v in fields.items() if isinstance(v, int | float) and key != "format_version"}
+
+
+class Tracker:
+    """MLflow takes seconds to import and to create a store, so its calls run in order on a thread of their own."""
+
+    def __init__(self, plan: Plan, command: str) -> None:
+        self.uri, self._plan, self._command = store.tracking_uri(), plan, command
+        self.error: str | None = None  # the first thing that went wrong
+        self.parent_id: str | None = None
+        self.run_ids: dict[Path, str] = {}  # by trial folder
+        self.recorded: set[Path] = set()
+        self._client: Any = None
+        self._thread = ThreadPoolExecutor(1)
+        self._submit(self._open)
+
+    def trial_started(self, trial: Trial) -> None:
+        self._submit(lambda: self._client and self._run_of(trial))
+
+    def trial_ended(self, trial: Trial, result: Result) -> None:
+        self._submit(lambda: self._client and self._record(trial, result))
+
+    def close(self, status: str) -> None:
+        self._submit(lambda: self.parent_id and self._client.set_terminated(self.parent_id, status))
+        self._thread.shutdown()
+
+    def link(self, run_id: str | None) -> str:
+        return store.runs_link(store.ui_address(self.uri), self._experiment_id, run_id)
+
+    def _submit(self, call: Callable[[], object]) -> None:
+        def guarded() -> None:
+            try:
+                call()
+            except Exception as error:  # each kind of store has its own
+                reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+                self.error = self.error or store.without_password(reason)[:300]
+
+        self._thread.submit(guarded)
+
+    def _open(self) -> None:
+        client, self._experiment_id = store.open_store(self.uri, self._plan.experiment)
+        if self._plan.sweep_folder:
+            name = "sweep over " + (", ".join(self._plan.varying) or "nothing")
+            tags = {"command": self._command[:_LONGEST_VALUE], "folder": str(self._plan.sweep_folder)}
+            self.parent_id = client.create_run(self._experiment_id, tags=tags, run_name=name).info.run_id
+        self._client = client
+
+    def _run_of(self, trial: Trial) -> str:
+        if trial.folder not in self.run_ids:
+            tags = {"folder": str(trial.folder), "mlflow.source.name": "alloclab"}
+            tags |= {"mlflow.parentRunId": self.parent_id} if self.parent_id else {}
+            run = self._client.create_run(self._experiment_id, tags=tags, run_name=trial.name[:250])
+            self.run_ids[trial.folder] = run.info.run_id
+        return self.run_ids[trial.folder]
+
+    def _record(self, trial: Trial, result: Result) -> None:
+        run_id, status = self._run_of(trial), "FAILED"
+        try:
+            self._log(run_id, trial, result)
+            if result["status"] in ("ok", "oom"):
+                status = "FINISHED"
+            elif result["status"] == "timeout" or result["reason"] == INTERRUPTED:
+                status = "KILLED"
+        finally:
+            self._client.set_terminated(run_id, status)
+        self.recorded.add(trial.folder)
+
+    def _log(self, run_id: str, trial: Trial, result: Result) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        tags = {key: result.get(key) for key in _TAGS} | {"verdict": result.get("oom", {}).get("verdict")}
+        tags |= {f"version.{package}": version for package, version in result.get("versions", {}).items()}
+        self._client.log_batch(
+            run_id,
+            params=[Param(key, str(value)[:_LONGEST_VALUE]) for key, value in trial.params.items()],
+            tags=[RunTag(key, value[:_LONGEST_VALUE]) for key, value in tags.items() if value],
+        )
+        now = int(time.time() * 1000)
+        metrics = [Metric(key, value, now, 0) for key, value in numbers_of(trial, result).items()]
+        samples = (sample for sample in read_progress(trial.folder)[0] if "live_bytes" in sample)
+        for step, sample in enumerate(samples):
+            when = int(sample["time_s"] * 1000)
+            metrics += [Metric(f"memory/{key}", sample[key], when, step) for key in sample if key.endswith("_bytes")]
+        for start in range(0, len(metrics), _BATCH):
+            self._client.log_batch(run_id, metrics=metrics[start : start + _BATCH])
+        for name in (RESULT, CONFIG, LOG):
+            if (path := trial.folder / name).is_file() and path.stat().st_size:
+                self._client.log_artifact(run_id, str(path))

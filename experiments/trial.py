@@ -1,0 +1,79 @@
+"""The trial process: `python -m alloclab.experiments.trial FOLDER` reads spec.json there and writes result.json.
+
+It needs neither Hydra nor MLflow.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.metadata
+import json
+import os
+import platform
+import resource
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from ..runtime import UnsupportedModel
+from . import workloads
+from .errors import Unsupported
+from .files import SPEC, Result, write_result
+from .session import Session
+from .spec import TrialSpec
+
+PARENT_VARIABLE = "ALLOCLAB_PARENT_PID"
+_PACKAGES = ("alloclab", "torch", "transformers", "safetensors", "rmm-cu13", "rmm-cu12")
+
+
+def versions() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        for distribution in importlib.metadata.distributions(name=package):
+            found.setdefault(package, distribution.version)
+    return found
+
+
+def run_trial(spec: TrialSpec, folder: Path) -> Result:
+    start, session = time.monotonic(), Session(spec, folder)
+    session.report("start")
+    outcome: Result = {"status": "ok"}
+    try:
+        workloads.load(spec.workload).run(spec, session)
+    except (Unsupported, UnsupportedModel) as error:
+        outcome = {"status": "unsupported", "reason": str(error)}
+    except Exception as error:
+        traceback.print_exc()
+        if oom := session.describe_oom(error):
+            outcome = {"status": "oom", "reason": str(error).splitlines()[0], "oom": oom}
+        else:
+            outcome = {"status": "failed", "reason": f"{type(error).__name__}: {error}"[:2000]}
+    costs = {
+        "wall_s": round(time.monotonic() - start, 3),
+        "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
+    }
+    return write_result(folder, outcome | session.result | costs | {"versions": versions()})
+
+
+def _die_with_parent() -> None:
+    """Even a parent that is killed outright leaves no trial behind."""
+    if parent := os.environ.pop(PARENT_VARIABLE, None):
+        set_parent_death_signal = 1
+        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
+        if os.getppid() != int(parent):
+            sys.exit(1)
+
+
+def main() -> None:
+    _die_with_parent()
+    folder = Path(sys.argv[1]).absolute()
+    result = run_trial(TrialSpec.from_json(json.loads((folder / SPEC).read_bytes())), folder)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(0 if result["status"] in ("ok", "oom") else 1)  # tearing down torch takes a second and gains nothing
+
+
+if __name__ == "__main__":
+    main()

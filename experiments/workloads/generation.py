@@ -1,0 +1,114 @@
+"""Checks the model and prompt of a workload that generates text."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.utils.tqdm import disable_progress_bars
+from tokenizers import Tokenizer
+
+from ...devices import discover
+from ...devices.units import GIB, format_bytes
+from ...runtime import hub
+from ..errors import BadInput
+from ..keys import Keys
+from ..spec import Generation
+from ..text_files import read_text
+
+ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+MOST_TOKENS = 1 << 24  # positions are exact in fp32 up to here
+_MOST_PROMPT_BYTES = 16 << 20
+_PROCESS_BYTES = GIB  # torch and transformers, before any tensor
+
+
+@functools.cache
+def _fetch(name: str, *, weights: bool) -> Path:
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    return hub.fetch(name, weights=weights)
+
+
+def resolve_generation(keys: Keys, notes: list[str]) -> Generation:
+    pretrained = keys.choice("model.weights", ("random", "pretrained")) == "pretrained"
+    name = keys.text("model.name", "a hub id or a folder")
+    settings: dict[str, Any] = {
+        "dtype": keys.choice("dtype", ELEMENT_BYTES),
+        "new_tokens": keys.whole("new_tokens", 1, MOST_TOKENS),
+        "allow_untrained_length": keys.flag("allow_untrained_length"),
+        "seed": keys.whole("seed", 0, 2**32 - 1),
+        "warmup": keys.whole("warmup", 1, 1000),
+        "repeats": keys.whole("repeats", 0, 1000),
+    }
+    tokens, prompt = keys.whole("tokens", 1, MOST_TOKENS), _prompt(keys, pretrained, notes)
+    folder, config = None, keys.get("model.config")
+    if pretrained or not isinstance(config, dict) or "model.name" in keys.given:
+        try:
+            folder = _fetch(name, weights=pretrained).absolute()
+            config = hub.read_config(folder)
+        except hub.ModelNotFound as error:
+            raise BadInput(f"model.name: {error}") from error
+    if folder and pretrained:
+        tokenizer = _tokenizer(folder)
+        if prompt is not None:
+            if "tokens" in keys.given:
+                notes.append("tokens is ignored: a given prompt is used as it is")
+            tokens = keys.config["tokens"] = len(tokenizer.encode(prompt))
+    return Generation(name, folder and str(folder), config, pretrained, tokens=tokens, prompt=prompt, **settings)
+
+
+@functools.cache
+def _tokenizer(folder: Path) -> Tokenizer:
+    try:
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # the library raises nothing narrower
+        raise BadInput(
+            f"model.name: cannot read {folder / 'tokenizer.json'} ({error}). Pretrained weights need it; "
+            "model.weights=random does not"
+        ) from error
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _prompt(keys: Keys, pretrained: bool, notes: list[str]) -> str | None:
+    given = [key for key in ("prompt", "prompt_file") if keys.get(key) is not None]
+    if not given:
+        return None
+    if len(given) == 2:
+        raise BadInput("prompt and prompt_file are both set: give only one")
+    if given == ["prompt"]:
+        text = keys.text("prompt", "some text")
+        if any("\ud800" <= character <= "\udfff" for character in text):
+            raise BadInput("prompt is not valid UTF-8: check the terminal's encoding, or use prompt_file")
+    else:
+        path = keys.text("prompt_file", "the path of a text file")
+        if not (text := read_text(path, "prompt_file", _MOST_PROMPT_BYTES, notes)):
+            raise BadInput(f"prompt_file: {path} is empty")
+    if not pretrained:
+        raise BadInput(f"{given[0]} needs real weights: use model.weights=pretrained, or model=smollm2_135m")
+    return text
+
+
+def check_length(generation: Generation, trained_tokens: int, notes: list[str]) -> None:
+    if generation.tokens + generation.new_tokens - 1 <= trained_tokens:
+        return
+    past = (
+        f"tokens={generation.tokens} with new_tokens={generation.new_tokens} goes past the {trained_tokens} "
+        "that the model was trained for"
+    )
+    if generation.pretrained and not generation.allow_untrained_length:
+        raise BadInput(f"{past}: shorten it, or set allow_untrained_length=true")
+    notes.append(f"warning: {past}. The memory figures hold, but real text would degrade")
+
+
+def check_host_memory(weight_bytes: int, kv_bytes: int) -> None:
+    available = discover.available_host_bytes() - _PROCESS_BYTES
+    if weight_bytes + kv_bytes > available:
+        raise BadInput(
+            f"tokens: this trial would keep {format_bytes(kv_bytes)} of KV and {format_bytes(weight_bytes)} of weights "
+            f"in host RAM, and {format_bytes(max(available, 0))} is available. Lower tokens, or use a virtual card "
+            "with model.weights=random, which stores nothing"
+        )

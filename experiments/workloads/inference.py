@@ -1,0 +1,118 @@
+"""Our runtime: prefill a prompt, then decode."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from ...runtime import Architecture, Settings, UnsupportedModel
+from ...runtime.settings import SCHEDULES
+from ...runtime.sizing import Sizing
+from ...runtime.tensor_index import TensorIndex
+from ..errors import BadInput, Unsupported
+from ..keys import Keys
+from ..session import Session
+from ..spec import TrialSpec
+from .generation import ELEMENT_BYTES, MOST_TOKENS, check_host_memory, check_length, resolve_generation
+from .timing import measure_speed
+
+
+def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
+    settings = Settings(
+        schedule=keys.choice("runtime.schedule", SCHEDULES),
+        chunk=keys.get("chunk"),
+        num_kv_buffers=keys.whole("num_kv_buffers", 1, 64),
+        block_size=keys.whole("block_size", 1, MOST_TOKENS),
+        preallocate_output=keys.flag("runtime.preallocate_output"),
+        chunk_rope=keys.flag("runtime.chunk_rope"),
+        compile=keys.flag("runtime.compile"),
+    )
+    if settings.schedule == "streaming":
+        settings = replace(settings, slot_tokens=keys.whole("runtime.slot_tokens", 1, MOST_TOKENS))
+    blocks = keys.whole_or_auto("num_gpu_blocks", 0, MOST_TOKENS)
+    layers = keys.whole_or_auto("runtime.num_gpu_layers", 0, 4096)
+    offload = keys.flag("runtime.offload_weights")
+    if layers is not None and not offload:
+        spec.notes.append("runtime.num_gpu_layers is ignored without runtime.offload_weights=true")
+
+    generation = resolve_generation(keys, spec.notes)
+    spec = replace(spec, generation=generation)
+    try:
+        shapes = Architecture.from_config(generation.config)
+        if spec.device.kind != "cpu":
+            shapes.require_cuda_head_size()
+        if generation.pretrained and generation.folder:
+            TensorIndex(Path(generation.folder), shapes)
+    except UnsupportedModel as error:
+        raise BadInput(f"model.name={generation.model}: {error}") from error
+    check_length(generation, shapes.trained_tokens, spec.notes)
+
+    max_tokens = generation.tokens + generation.new_tokens - 1  # the last new token is never fed back
+    sizing = Sizing(shapes, settings, max_tokens, ELEMENT_BYTES[generation.dtype]).with_blocks(blocks or 0)
+    room = 1 << 62 if spec.budget_bytes is None else spec.budget_bytes - spec.device.context_bytes
+    if offload and layers is None:
+        sizing = sizing.with_most_layers(room)
+    elif offload and layers is not None:
+        sizing = replace(sizing, num_gpu_layers=min(layers, shapes.layers))
+    if blocks is None:
+        sizing = sizing.with_most_blocks(room)
+
+    if spec.device.kind == "cuda":
+        check_host_memory(sizing.host_weight_bytes, sizing.host_kv_bytes)
+    elif spec.real_numbers:  # the device's memory is host memory too
+        weights = sizing.host_weight_bytes + sizing.device_weight_bytes
+        check_host_memory(weights, sizing.host_kv_bytes + sizing.resident_kv_bytes)
+    return replace(spec, options={"settings": asdict(sizing.settings), "num_gpu_layers": sizing.num_gpu_layers})
+
+
+def run(spec: TrialSpec, session: Session) -> None:
+    generation, settings, result = spec.generation, Settings(**spec.options["settings"]), session.result
+    assert generation is not None
+    if settings.compile and spec.device.kind == "virtual":
+        raise Unsupported("runtime.compile=true needs device=cuda or device=cpu: compiled kernels need a real driver")
+    result["num_gpu_blocks"] = settings.num_gpu_blocks
+    with session.measuring():
+        import torch
+
+        from ...runtime import Engine, load_model
+        from .prompts import Prompt
+
+        session.report("load")
+        model = load_model(
+            generation.folder or generation.config,
+            device=spec.device.torch_name,
+            dtype=getattr(torch, generation.dtype),
+            random_weights=not generation.pretrained,
+            num_gpu_layers=spec.options["num_gpu_layers"],
+            seed=generation.seed,
+        )
+        shapes, prompt = model.architecture, Prompt(generation, model.architecture.vocabulary)
+        max_tokens = len(prompt.ids) + generation.new_tokens - 1
+        sizing = Sizing(shapes, settings, max_tokens, model.dtype.itemsize, spec.options["num_gpu_layers"])
+        result["tokens"] = len(prompt.ids)
+        result["weight_bytes"] = sizing.device_weight_bytes
+        result["num_gpu_layers"] = shapes.layers if sizing.num_gpu_layers is None else sizing.num_gpu_layers
+        result["resident_kv_bytes"] = sizing.resident_kv_bytes
+        session.report("load", 1)
+
+        engine = Engine(model, settings, max_tokens, lambda share: session.advance("prefill", share))
+        if spec.device.kind != "cpu":
+            result["host_pinned_bytes"] = model.host_bytes + engine.cache.host_bytes
+        session.report("prefill")
+        engine.prefill(prompt.ids)
+        session.report("decode")
+        token_ids = engine.generate(generation.new_tokens, prompt.stop_ids)
+        session.report("decode", 1)
+    if spec.device.kind != "cpu":
+        result.update(asdict(model.traffic))
+    if spec.real_numbers:
+        result.update(prompt.answer(token_ids))
+    result.update(
+        measure_speed(
+            session,
+            generation,
+            len(prompt.ids),
+            lambda: engine.prefill(prompt.ids),
+            lambda: engine.generate(generation.new_tokens, prompt.stop_ids),
+        )
+    )

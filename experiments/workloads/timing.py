@@ -1,0 +1,43 @@
+"""Speed on a real GPU or the CPU: warm-up, then repeats with nothing else recorded, prefill and decode apart."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..session import Session
+from ..spec import Generation
+
+
+def measure_speed(
+    session: Session, generation: Generation, tokens: int, prefill: Callable[[], object], decode: Callable[[], list[int]]
+) -> dict[str, Any]:
+    """Fields of the result. The pass that the caller has already made counts as the first warm-up."""
+    if session.device.kind == "virtual" or not generation.repeats:
+        return {}
+    rates: dict[str, list[float]] = {"prefill": [], "decode": []}
+    passes = generation.warmup - 1 + generation.repeats
+    for index in range(passes):
+        session.report("timing", index / passes)
+        start = _now(session)
+        prefill()
+        middle = _now(session)
+        steps = len(decode()) - 1  # the first new token comes from the prefill
+        end = _now(session)
+        if index >= generation.warmup - 1:
+            rates["prefill"].append(tokens / (middle - start))
+            rates["decode"] += [steps / (end - middle)] if steps else []
+    fields: dict[str, Any] = {"timing": {"warmup": generation.warmup, "repeats": generation.repeats}}
+    for phase, samples in rates.items():
+        if samples:
+            median = fields[f"{phase}_tokens_per_s"] = statistics.median(samples)
+            fields[f"{phase}_spread"] = (max(samples) - min(samples)) / median if len(samples) > 1 else None
+            fields["timing"][f"{phase}_tokens_per_s"] = samples
+    return fields
+
+
+def _now(session: Session) -> float:
+    session.synchronize()
+    return time.perf_counter()
