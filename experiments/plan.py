@@ -59,4 +59,6 @@ def make_plan(jobs: Sequence[Composed]) -> Plan:
         name = " ".join(f"{key}={_show(flat[key])}" for key in varying or given if key in flat)
         trials.append(Trial(name or "defaults", spec, job.folder, job.config, flat))
     keys = Keys(jobs[0].config)
-    return Plan(trials, varying, jobs[0].sweep_folder, keys.get("mlflow.experiment"), keys.whole_or_auto("jobs", 1, 1024))
+    return Plan(
+        trials, varying, jobs[0].sweep_folder, keys.get("mlflow.experiment"), keys.whole_or_auto("jobs", 1, 1024)
+    )

@@ -37,7 +37,9 @@ def runs_link(address: str, experiment_id: str, run_id: str | None = None) -> st
 
 
 def quiet_environment() -> None:
-    os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true")
+    os.environ.update(
+        MLFLOW_DISABLE_TELEMETRY="true", DO_NOT_TRACK="true", MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT="true"
+    )
     # MLflow's defaults spend minutes on a store that is down.
     for name, value in (("HTTP_REQUEST_MAX_RETRIES", "2"), ("HTTP_REQUEST_BACKOFF_FACTOR", "1")):
         os.environ.setdefault(f"MLFLOW_{name}", value)

@@ -33,7 +33,9 @@ def deferred_signals() -> Iterator[list[int]]:
         if len(received) > 2:
             os._exit(128 + number)
 
-    heard = [number for number in _STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN]
+    heard = [
+        number for number in _STOP_SIGNALS if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN
+    ]
     before = {number: signal.signal(number, note) for number in heard}
     try:
         yield received

@@ -64,7 +64,9 @@ class Architecture:
 
     def require_cuda_head_size(self) -> None:
         if self.head_size % 8 or self.head_size > 256:
-            raise UnsupportedModel(f"head_dim={self.head_size} is not supported on a GPU, only multiples of 8 up to 256")
+            raise UnsupportedModel(
+                f"head_dim={self.head_size} is not supported on a GPU, only multiples of 8 up to 256"
+            )
 
     @property
     def kv_shape(self) -> tuple[int, int, int]:

@@ -81,7 +81,9 @@ class Engine:
     def _make_room(self, tokens: int) -> None:
         length = self.cache.length + tokens
         if length > self.max_tokens:
-            raise ValueError(f"the sequence would have {length} tokens, and this engine has max_tokens={self.max_tokens}")
+            raise ValueError(
+                f"the sequence would have {length} tokens, and this engine has max_tokens={self.max_tokens}"
+            )
         self.model.rope.set_length(length)
 
     def _checked(self, ids: Sequence[int] | Tensor) -> Tensor:

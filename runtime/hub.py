@@ -41,7 +41,9 @@ def fetch(name: str, *, weights: bool) -> Path:
         raise ModelNotFound(f"{name} was not found on the hub, or has no config.json") from error
     except (OSError, errors.HfHubHTTPError) as error:
         reason = str(error.__cause__ or error).strip().splitlines()[0]
-        raise ModelNotFound(f"{name} is not a folder, is not cached, and the hub did not supply it: {reason}") from error
+        raise ModelNotFound(
+            f"{name} is not a folder, is not cached, and the hub did not supply it: {reason}"
+        ) from error
 
 
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:

@@ -54,7 +54,9 @@ class Model:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[1, hidden] -> [vocabulary]"""
-        return self._apply_head(F.rms_norm(hidden, self._final_norm.shape, self._final_norm, self.architecture.norm_eps))
+        return self._apply_head(
+            F.rms_norm(hidden, self._final_norm.shape, self._final_norm, self.architecture.norm_eps)
+        )
 
     def _apply_head(self, normed: Tensor) -> Tensor:
         return F.linear(normed, self._head)[0]

@@ -52,7 +52,10 @@ class TensorIndex:
         for path in weight_files(folder):
             self._read_header(path)
         table = shapes.vocabulary, shapes.hidden
-        wanted: list[tuple[str, int | None, tuple[int, ...]]] = [(EMBEDDING, None, table), (FINAL_NORM, None, table[1:])]
+        wanted: list[tuple[str, int | None, tuple[int, ...]]] = [
+            (EMBEDDING, None, table),
+            (FINAL_NORM, None, table[1:]),
+        ]
         if not shapes.tied_head:
             wanted.append((HEAD, None, table))
         wanted += [(name, i, dims) for i in range(shapes.layers) for name, dims in shapes.layer_shapes().items()]

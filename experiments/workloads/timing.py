@@ -12,7 +12,11 @@ from ..spec import Generation
 
 
 def measure_speed(
-    session: Session, generation: Generation, tokens: int, prefill: Callable[[], object], decode: Callable[[], list[int]]
+    session: Session,
+    generation: Generation,
+    tokens: int,
+    prefill: Callable[[], object],
+    decode: Callable[[], list[int]],
 ) -> dict[str, Any]:
     """Fields of the result. The pass that the caller has already made counts as the first warm-up."""
     if session.device.kind == "virtual" or not generation.repeats:

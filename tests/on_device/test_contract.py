@@ -1,0 +1,148 @@
+"""What every allocator must do, through PyTorch."""
+
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import rig
+import torch
+
+from alloclab.allocators import AllocatorError
+from alloclab.devices.stream_check import StreamRace
+from alloclab.devices.units import MIB
+
+allocator = rig.allocator
+needs_stream_check = pytest.mark.skipif(not rig.gpu, reason="the stream check runs on the virtual GPU")
+
+
+def take(size):
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def any_size(rng):
+    return rng.randint(1, rng.choice([600, 70_000, 3 * MIB, 40 * MIB]))
+
+
+def assert_disjoint(tensors):
+    spans = sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors)
+    assert all(start % 256 == 0 for start, _ in spans)
+    assert all(start + size <= following for (start, size), (following, _) in itertools.pairwise(spans))
+
+
+@pytest.fixture(autouse=True)
+def nothing_leaks():
+    def settled_live_bytes():
+        torch.cuda.synchronize()
+        take(1)  # frees that waited for another stream complete at the next request
+        return allocator.stats().live_bytes
+
+    before = settled_live_bytes()
+    yield
+    assert settled_live_bytes() == before
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_live_blocks_are_aligned_disjoint_and_counted_exactly(seed):
+    rng, live, base = random.Random(seed), [], allocator.stats()
+    allocator.reset_peak()
+    total = peak = taken = 0
+    for _ in range(1500):
+        if len(live) > rng.randrange(120):
+            total -= live.pop(rng.randrange(len(live))).nbytes
+        else:
+            live.append(take(any_size(rng)))
+            total, taken = total + live[-1].nbytes, taken + 1
+            assert_disjoint(live)
+        peak = max(peak, total)
+    stats = allocator.stats()
+    assert (stats.live_bytes, stats.peak_live_bytes) == (base.live_bytes + total, base.live_bytes + peak)
+    assert stats.allocations == base.allocations + taken
+    assert stats.peak_live_bytes <= stats.peak_reserved_bytes
+
+
+@pytest.mark.parametrize("size", [MIB // 2 + 1, 11 * MIB, 101 * MIB])
+def test_the_cap_is_hard_and_an_oom_can_be_recovered_from(size):
+    live, before = [], allocator.stats().live_bytes
+    with pytest.raises(torch.OutOfMemoryError, match="CUDA out of memory"):
+        while len(live) * size < 2 * rig.BUDGET_BYTES:
+            live.append(take(size))
+    oom, cap = allocator.last_oom(), allocator.room.cap_bytes
+    assert allocator.stats().peak_reserved_bytes <= cap < rig.BUDGET_BYTES
+    assert oom.live_bytes == before + len(live) * size > 0.7 * cap
+    assert oom.requested_bytes >= size
+    if rig.gpu:
+        free, total = torch.cuda.mem_get_info()
+        assert total - free <= rig.BUDGET_BYTES
+    live.clear()
+    assert take(cap * 3 // 4).nbytes  # the freed blocks have coalesced, or gone back to the device
+
+
+def test_zero_bytes():
+    before = allocator.stats()
+    assert take(0).data_ptr() == 0
+    assert allocator.stats() == before
+
+
+def test_threads():
+    def churn(seed):
+        rng, live = random.Random(seed), []
+        for _ in range(2000):
+            live.append(take(rng.randint(1, MIB)))
+            if len(live) > 30:
+                live.pop(rng.randrange(len(live)))
+        return live
+
+    with ThreadPoolExecutor(4) as pool:
+        assert_disjoint(list(itertools.chain.from_iterable(pool.map(churn, range(4)))))
+
+
+def test_values_survive_their_neighbours():
+    rng, live = random.Random(0), []
+    with rig.computing():
+        for value in range(200):
+            live.append((take(rng.randint(1, 200_000)).fill_(value), value))
+            if len(live) > 20:
+                tensor, expected = live.pop(rng.randrange(len(live)))
+                assert tensor.cpu().unique().tolist() == [expected]
+
+
+@needs_stream_check
+@pytest.mark.parametrize("seed", range(3))
+def test_memory_freed_on_one_stream_is_safe_on_another(seed):
+    rng, live = random.Random(seed), []
+    streams = [torch.cuda.default_stream(), *(torch.cuda.Stream() for _ in range(3))]
+    with rig.stream_check():
+        for _ in range(400):
+            with torch.cuda.stream(rng.choice(streams)):
+                live.append(take(any_size(rng)).fill_(1))
+                if len(live) > 12:
+                    live.pop(rng.randrange(len(live)))
+    assert_disjoint(live)
+
+
+@needs_stream_check
+def test_record_stream_is_what_keeps_a_shared_tensor_safe():
+    def share(record):
+        side = torch.cuda.Stream()
+        with rig.stream_check():
+            for _ in range(12):  # more than the cap in all, so the allocator must wait for the side stream too
+                shared = take(300 * MIB).fill_(1)
+                side.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(side):
+                    shared.fill_(2)
+                if record:
+                    shared.record_stream(side)
+                del shared
+
+    share(record=True)
+    with pytest.raises(StreamRace):
+        share(record=False)
+
+
+def test_another_allocator_cannot_take_over_or_pass_for_active():
+    other = rig.BACKENDS["expandable" if allocator.name == "caching" else "caching"]()
+    with pytest.raises(AllocatorError, match="CUDA has already started"):
+        other.start(allocator.device, rig.BUDGET_BYTES)
+    with pytest.raises(AllocatorError, match="not the active allocator"):
+        other._prove_active()

@@ -1,0 +1,37 @@
+"""The device and allocator of this test process, named by ALLOCLAB_TEST_ON as DEVICE or DEVICE:ALLOCATOR."""
+
+import contextlib
+import os
+
+from alloclab.allocators.arena import Arena
+from alloclab.allocators.caching import Caching
+from alloclab.allocators.expandable import Expandable
+from alloclab.allocators.rmm_pool import RmmPool
+from alloclab.devices import Device, discover
+from alloclab.devices.units import GIB, KIB, MIB
+from alloclab.devices.virtual import VirtualGPU
+
+BACKENDS = {backend.name: backend for backend in (Caching, Expandable, RmmPool, Arena)}
+CARD = Device("virtual", "test", 8 * GIB, 371 * MIB, (8, 6), 82, 1536, 100 * KIB, 6 * MIB)
+BUDGET_BYTES = 3 * GIB
+
+kind, _, allocator_name = os.environ.get("ALLOCLAB_TEST_ON", "cpu").partition(":")
+gpu = VirtualGPU(CARD, real_numbers=True) if kind == "virtual" else None
+allocator = None
+if kind != "cpu":
+    allocator = BACKENDS[allocator_name]()
+    allocator.start(CARD if gpu else discover.require_real_gpu(), BUDGET_BYTES)
+device = "cpu" if kind == "cpu" else "cuda"
+
+
+def computing():
+    """Inside, tensors on `device` hold real values."""
+    from alloclab.devices.real_numbers import RealNumbers
+
+    return RealNumbers() if gpu else contextlib.nullcontext()
+
+
+def stream_check():
+    from alloclab.devices.stream_check import StreamCheck
+
+    return StreamCheck(gpu)

@@ -1,0 +1,42 @@
+"""Runs the suites in on_device/. A process has one device and one allocator for life, so each gets its own."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ALLOCATORS = ("caching", "expandable", "rmm", "arena")
+
+
+def run_suites(rig, *suites):
+    folder = Path(__file__).parent / "on_device"
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *(str(folder / s) for s in suites)]
+    environment = os.environ | {"ALLOCLAB_TEST_ON": rig, "OMP_NUM_THREADS": "1"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
+    assert rig.startswith("cuda") or "skipped" not in done.stdout
+
+
+def test_cpu():
+    run_suites("cpu", "test_logits.py", "test_attention.py")
+
+
+def test_virtual_gpu_computes():
+    run_suites("virtual:arena", "test_logits.py", "test_attention.py", "test_virtual_gpu.py")
+
+
+def test_virtual_gpu_checks_streams():
+    run_suites("virtual:caching", "test_streams.py")
+
+
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_virtual_gpu_allocator(allocator):
+    run_suites(f"virtual:{allocator}", "test_contract.py", "test_logits.py::test_chunks_buffers_and_resident_blocks")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("allocator", ALLOCATORS)
+def test_real_gpu(allocator):
+    run_suites(f"cuda:{allocator}", "test_contract.py", "test_logits.py", "test_attention.py")

@@ -1,0 +1,58 @@
+"""Tiny random models of each family, saved as transformers saves them."""
+
+from pathlib import Path
+
+VOCABULARY = 211
+BASE = {
+    "model_type": "llama",
+    "num_hidden_layers": 3,
+    "hidden_size": 64,
+    "intermediate_size": 88,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "vocab_size": VOCABULARY,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.15,  # sharp enough attention that a wrong mask or position moves the logits
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **parameters}}
+
+
+MODELS = {
+    "llama3": rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+    | {"num_hidden_layers": 5},
+    "llama2": {"num_key_value_heads": 4, **rope("linear", factor=2.0)},
+    "llama_biased": {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True},
+    "llama_dynamic": {"max_position_embeddings": 32, **rope("dynamic", factor=4.0)},
+    "llama_longrope": rope(
+        "longrope", short_factor=[1.0] * 8, long_factor=[3.0] * 8, original_max_position_embeddings=48, factor=4.0
+    ),
+    "mistral": {"model_type": "mistral", "sliding_window": 13, "num_key_value_heads": 1},
+    "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
+    "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True}
+    | rope("yarn", factor=4.0, original_max_position_embeddings=512),
+}
+
+
+def save(name: str, folder: Path, **changes):
+    """Writes sharded weights and a tokenizer of one token a word, and returns transformers' model."""
+    import torch
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**BASE | MODELS[name] | changes)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
+    for parameter in model.parameters():
+        if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder, max_shard_size="150KB")
+    words = Tokenizer(models.WordLevel({f"w{i}": i for i in range(VOCABULARY)}, unk_token="w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+    return model
