@@ -68,7 +68,7 @@ class Caching(Allocator):
 
         limit = max(cap_bytes - self._overshoot_bytes(), 0) + 0.5  # half a byte, since PyTorch rounds down
         torch.cuda.set_per_process_memory_fraction(min(limit / torch.cuda.mem_get_info()[1], 1.0))
-        torch._C._cuda_attach_out_of_memory_observer(self._observe_oom)
+        torch._C._cuda_attach_out_of_memory_observer(self._observe_oom)  # pyright: ignore[reportAttributeAccessIssue]
 
     def _observe_oom(self, device: int, requested_bytes: int, *_: int) -> None:
         import torch

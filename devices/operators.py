@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _BOOKKEEPING = {"record_stream", "is_pinned", "set_", "resize_", "_unsafe_view", "is_same_size", "lift_fresh"}
 
@@ -22,14 +23,26 @@ def moves_no_data(operator: Any) -> bool:
 @functools.cache
 def _is_composite(operator: Any) -> bool:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
-    return operator.namespace == "aten" and has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA")
+    if operator.namespace != "aten" or not torch._C._dispatch_has_kernel(operator.name()):
+        return False
+    return has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA")
 
 
-def decompose(operator: Any, args: Any, kwargs: Any) -> Any:
-    """Run a composite operator as its parts, or return NotImplemented."""
-    if not _is_composite(operator):
-        return NotImplemented
-    return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+class OperatorMode(TorchDispatchMode):
+    """Calls `run` for each operator that has a kernel of its own and moves data."""
+
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if _is_composite(func):  # inference mode hands these over whole; their parts are what allocates
+            TorchDispatchMode.__enter__(self)
+            try:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+            finally:
+                TorchDispatchMode.__exit__(self, None, None, None)
+        return func(*args, **kwargs) if moves_no_data(func) else self.run(func, args, kwargs)
 
 
 def tensors_in(value: Any) -> list[Tensor]:
@@ -50,6 +63,8 @@ def map_tensors(function: Callable[[Tensor], Tensor], value: Any) -> Any:
 
 def written_by(operator: Any, args: Any, kwargs: Any) -> list[Tensor]:
     """The arguments that the operator changes."""
+    if not operator._schema.is_mutable:
+        return []
     given = dict(zip((argument.name for argument in operator._schema.arguments), args, strict=False)) | kwargs
     changed = [a.name for a in operator._schema.arguments if a.alias_info is not None and a.alias_info.is_write]
     return tensors_in([given.get(name) for name in changed])

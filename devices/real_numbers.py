@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .operators import decompose, map_tensors, moves_no_data, tensors_in
+from .operators import OperatorMode, map_tensors, tensors_in
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
+_INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default)
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -24,7 +24,9 @@ def on_host(tensor: Tensor) -> Tensor:
         return tensor
     storage = tensor.untyped_storage()
     alias = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), _CPU, storage.nbytes())
-    return torch.empty(0, dtype=tensor.dtype).set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return torch.empty(0, dtype=tensor.dtype, device=_CPU).set_(
+        alias, tensor.storage_offset(), tensor.shape, tensor.stride()
+    )
 
 
 def _attention(
@@ -94,7 +96,9 @@ def compute_on_host(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     kwargs = map_tensors(on_host, kwargs)
     if "device" in kwargs:
         kwargs["device"] = _CPU
-    return _CUDA_ONLY.get(operator, operator)(*map_tensors(on_host, args), **kwargs)
+    kwargs.pop("generator", None)  # a CUDA one; the host draws from its own
+    function: Any = _CUDA_ONLY.get(operator, operator)
+    return function(*map_tensors(on_host, args), **kwargs)
 
 
 def fill(outputs: Any, values: Any) -> None:
@@ -107,20 +111,44 @@ def fill(outputs: Any, values: Any) -> None:
         target.copy_(value.reshape(target.shape))
 
 
-class RealNumbers(TorchDispatchMode):
+def has_dynamic_shape(operator: Any) -> bool:
+    """Whether values decide the size of the output. The CUDA kernel would read a count that nobody computed."""
+    return torch.Tag.dynamic_output_shape in operator.tags and operator not in _INDEXING
+
+
+def run_dynamic_shape(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    values = compute_on_host(operator, args, kwargs)
+    if operator._schema.is_mutable:
+        raise NotImplementedError(f"the virtual GPU does not support {operator}: call it without out=")
+    outputs = map_tensors(lambda value: torch.empty(value.shape, dtype=value.dtype, device="cuda"), values)
+    fill(outputs, values)
+    return tuple(outputs) if isinstance(outputs, list) else outputs
+
+
+def expand_masks(operator: Any, args: Any, nonzero: Callable[[Tensor], Tensor]) -> Any:
+    """Turns `x[mask]` into `x[mask.nonzero()]`, as the CUDA kernel would out of sight."""
+    if operator not in _INDEXING or (operator is not aten.index.Tensor and len(args[1]) == 1 and not args[2].dim()):
+        return args  # one mask and one value is a masked fill
+    indices: list[Tensor | None] = []
+    for index in args[1]:
+        is_mask = index is not None and index.is_cuda and index.dtype == torch.bool and index.dim()
+        indices += nonzero(index).unbind(1) if is_mask else [index]
+    return args[0], indices, *args[2:]
+
+
+class RealNumbers(OperatorMode):
     """Enter it on a `VirtualGPU(..., real_numbers=True)`."""
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        # Inference mode hands over composite operators whole; their parts are what allocates.
-        with self:
-            if (parts := decompose(func, args, kwargs)) is not NotImplemented:
-                return parts
-        outputs = func(*args, **kwargs)
-        if moves_no_data(func) or not any(tensor.is_cuda for tensor in tensors_in((args, kwargs, outputs))):
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        on_card = any(tensor.is_cuda for tensor in tensors_in((args, kwargs)))
+        if on_card and has_dynamic_shape(operator):
+            return run_dynamic_shape(operator, args, kwargs)
+        args = expand_masks(operator, args, lambda mask: run_dynamic_shape(aten.nonzero.default, (mask,), {}))
+        outputs = operator(*args, **kwargs)
+        if not (on_card or any(tensor.is_cuda for tensor in tensors_in(outputs))):
             return outputs
-        values = compute_on_host(func, args, kwargs)
-        if func._schema.is_mutable:
+        values = compute_on_host(operator, args, kwargs)
+        if operator._schema.is_mutable:
             return outputs
         fill(outputs, values)
         return outputs if tensors_in(outputs) else values

@@ -11,9 +11,8 @@ from typing import Any, Self
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from .operators import decompose, moves_no_data, tensors_in, written_by
+from .operators import OperatorMode, tensors_in, written_by
 from .virtual import VirtualGPU
 
 
@@ -33,7 +32,7 @@ def _byte_runs(tensor: Tensor) -> tuple[np.ndarray, int]:
     return starts, length
 
 
-class StreamCheck(TorchDispatchMode):
+class StreamCheck(OperatorMode):
     """`with StreamCheck(gpu): ...` raises StreamRace on leaving. Not for use together with `RealNumbers`."""
 
     def __init__(self, gpu: VirtualGPU) -> None:
@@ -50,21 +49,14 @@ class StreamCheck(TorchDispatchMode):
         if exception[0] is None and (races := self._library.vgpu_races()):
             raise StreamRace(races.decode())
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        TorchDispatchMode.__enter__(self)
-        try:
-            if (parts := decompose(func, args, kwargs)) is not NotImplemented:
-                return parts
-        finally:
-            TorchDispatchMode.__exit__(self, None, None, None)
-        if moves_no_data(func):
-            return func(*args, **kwargs)
+    def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         inputs = tensors_in((args, kwargs))
         on_device = any(tensor.is_cuda for tensor in inputs) or getattr(kwargs.get("device"), "type", "") == "cuda"
-        self._library.vgpu_begin_operation(torch.cuda.current_stream().cuda_stream, not on_device, str(func).encode())
-        outputs = func(*args, **kwargs)
-        for writes, tensors in ((False, inputs), (True, written_by(func, args, kwargs) or tensors_in(outputs))):
+        self._library.vgpu_begin_operation(
+            torch.cuda.current_stream().cuda_stream, not on_device, str(operator).encode()
+        )
+        outputs = operator(*args, **kwargs)
+        for writes, tensors in ((False, inputs), (True, written_by(operator, args, kwargs) or tensors_in(outputs))):
             for tensor in filter(Tensor.numel, tensors):
                 starts, length = _byte_runs(tensor)
                 self._library.vgpu_touch(starts.ctypes.data, len(starts), length, writes)

@@ -41,17 +41,22 @@ class Session:
         self.gpu: VirtualGPU | None = None
         self._progress = (folder / PROGRESS).open("w", buffering=1)
         self._phase, self._step, self._measuring = "start", 0, False
+        self._launches_before = 0
 
     @contextmanager
-    def measuring(self) -> Iterator[None]:
+    def measuring(self, *, foreign_code: bool = False) -> Iterator[None]:
         """Starts the device and the allocator, so torch must not be imported before. Memory is reported for the
-        work inside, however it ends."""
+        work inside, however it ends. `foreign_code` is for programs that may steer by the values of tensors."""
         self._start()
         with ExitStack() as stack:
             if self.gpu and self.spec.real_numbers:
                 from ..devices.real_numbers import RealNumbers
 
                 stack.enter_context(RealNumbers())
+            if self.gpu and foreign_code:
+                from .inexact import watching
+
+                stack.enter_context(watching(self.gpu, self.result, shapes_only=not self.spec.real_numbers))
             self._measuring = True
             try:
                 yield
@@ -94,6 +99,10 @@ class Session:
 
     def report(self, phase: str, share: float = 0) -> None:
         """Says how far the trial is, and samples its memory."""
+        if self.gpu and phase != self._phase:
+            if self._phase == "prefill":
+                self.result["prefill_launches"] = self.gpu.counters.launches - self._launches_before
+            self._launches_before = self.gpu.counters.launches
         self._phase, self._step = phase, int(share * _STEPS)
         sample: dict[str, Any] = {"phase": phase, "share": round(share, 4), "time_s": time.time()}
         if self.allocator and self._measuring:

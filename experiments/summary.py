@@ -62,7 +62,10 @@ def print_summary(name: str, result: Result) -> None:
         "needle": {True: "found", False: "not found"}.get(result.get("needle_found", "")),
         "why": _oom(result["oom"]) if "live_bytes" in result.get("oom", {}) else result.get("reason"),
     }
-    for label, text in (*rows.items(), *(("note", note) for note in result.get("notes", ()))):
+    remarks = [
+        (label, text) for label, key in (("inexact", "inexact"), ("note", "notes")) for text in result.get(key, ())
+    ]
+    for label, text in (*rows.items(), *remarks):
         if text:
             row(label, text)
 

@@ -28,10 +28,11 @@ def prefill(job: Job, ids: Tensor) -> Tensor:
         qkv_chunks = [layer.project(chunk) for chunk in normed.split(settings.chunk)]  # 1.5
         qkv = torch.cat(qkv_chunks)  # 1.5
         q, kv = layer.split(qkv)
+        k, v = kv.unbind(1)
         q = _rotate(q, table, settings)  # 1
-        k = _rotate(kv[:, 0], table, settings)  # 0.25
+        k = _rotate(k, table, settings)  # 0.25
         with job.cache.whole_layer(index, tokens) as stored:
-            stored[:, 0], stored[:, 1] = k, kv[:, 1]
+            stored[:, 0], stored[:, 1] = k, v
             attended = attend(q, stored, shapes.windows[index])  # 1
         hidden = layer.output(attended)  # 1
         inputs = hidden, residual  # keeps both past the lines that rebind them

@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-NAMES = ("inference",)
+NAMES = ("inference", "transformers")
 
 
 def load(name: str) -> ModuleType:

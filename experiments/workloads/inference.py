@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -98,21 +99,17 @@ def run(spec: TrialSpec, session: Session) -> None:
         engine = Engine(model, settings, max_tokens, lambda share: session.advance("prefill", share))
         if spec.device.kind != "cpu":
             result["host_pinned_bytes"] = model.host_bytes + engine.cache.host_bytes
+
+        def generate(prefilled: Callable[[], None]) -> list[int]:
+            engine.prefill(prompt.ids)
+            prefilled()
+            return engine.generate(generation.new_tokens, prompt.stop_ids)
+
         session.report("prefill")
-        engine.prefill(prompt.ids)
-        session.report("decode")
-        token_ids = engine.generate(generation.new_tokens, prompt.stop_ids)
+        token_ids = generate(lambda: session.report("decode"))
         session.report("decode", 1)
     if spec.device.kind != "cpu":
         result.update(asdict(model.traffic))
     if spec.real_numbers:
         result.update(prompt.answer(token_ids))
-    result.update(
-        measure_speed(
-            session,
-            generation,
-            len(prompt.ids),
-            lambda: engine.prefill(prompt.ids),
-            lambda: engine.generate(generation.new_tokens, prompt.stop_ids),
-        )
-    )
+    result.update(measure_speed(session, generation, len(prompt.ids), generate))

@@ -11,13 +11,10 @@ from ..session import Session
 from ..spec import Generation
 
 
-def measure_speed(
-    session: Session,
-    generation: Generation,
-    tokens: int,
-    prefill: Callable[[], object],
-    decode: Callable[[], list[int]],
-) -> dict[str, Any]:
+Pass = Callable[[Callable[[], None]], list[int]]  # generates; calls its argument once the prefill has been issued
+
+
+def measure_speed(session: Session, generation: Generation, tokens: int, generate: Pass) -> dict[str, Any]:
     """Fields of the result. The pass that the caller has already made counts as the first warm-up."""
     if session.device.kind == "virtual" or not generation.repeats:
         return {}
@@ -25,11 +22,9 @@ def measure_speed(
     passes = generation.warmup - 1 + generation.repeats
     for index in range(passes):
         session.report("timing", index / passes)
-        start = _now(session)
-        prefill()
-        middle = _now(session)
-        steps = len(decode()) - 1  # the first new token comes from the prefill
-        end = _now(session)
+        times = [_now(session)]
+        steps = len(generate(lambda times=times: times.append(_now(session)))) - 1  # the prefill gives the first token
+        start, middle, end = *times, _now(session)
         if index >= generation.warmup - 1:
             rates["prefill"].append(tokens / (middle - start))
             rates["decode"] += [steps / (end - middle)] if steps else []

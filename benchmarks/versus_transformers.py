@@ -1,0 +1,96 @@
+"""Our runtime beside transformers, in one run: memory and launches on the virtual GPU, speed on the CPU or a card."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import tempfile
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from alloclab.devices.units import GIB
+from alloclab.experiments.api import run
+from alloclab.experiments.files import Result
+
+SCHEDULES = ("layerwise", "streaming")
+
+
+def show(title: str, columns: list[str], rows: list[list[str]]) -> None:
+    table = Table(*columns, box=box.MARKDOWN)
+    for row in rows:
+        table.add_row(*row)
+    Console(width=160).print(f"\n{title}", table)
+
+
+def above_weights(result: Result) -> float:
+    return (result["peak_live_bytes"] - result["weight_bytes"]) / GIB
+
+
+def memory(lengths: str, chunk: int) -> None:
+    common = "-m", "device=rtx3090", "utilization=1", f"chunk={chunk}", f"tokens={lengths}"
+    peers = run(*common, "workload=transformers", "workload.mode=offloaded")
+    ours = [run(*common, f"runtime={name}", "num_gpu_blocks=0", "num_kv_buffers=1") for name in SCHEDULES]
+    peaks, launches = [], []
+    for trials in zip(peers, *ours, strict=True):
+        peer, tokens = trials[0], trials[0]["tokens"]
+        peaks.append([f"{tokens:,}"])
+        launches.append([f"{tokens:,}"])
+        for trial in trials:
+            if trial["status"] != "ok":
+                peaks[-1].append(trial["status"])
+                launches[-1].append(trial["status"])
+                continue
+            peaks[-1].append(f"{above_weights(trial):.2f}")
+            launches[-1].append(f"{trial['prefill_launches'] / -(-tokens // chunk):,.0f}")
+            if trial is not peer and peer["status"] == "ok":
+                peaks[-1][-1] += f" ({above_weights(trial) / above_weights(peer):.2f}x)"
+                launches[-1][-1] += f" ({trial['prefill_launches'] / peer['prefill_launches']:.2f}x)"
+    columns = ["tokens", "transformers, offloaded", *SCHEDULES]
+    show(f"Peak live GiB above the weights: Llama 3.1 8B, virtual rtx3090, chunk {chunk}", columns, peaks)
+    show("Kernel launches a chunk, same trials", columns, launches)
+
+
+def speed(device: str, lengths: str, chunk: int, dtypes: str, repeats: int) -> None:
+    rows, small = [], ("model=smollm2_135m", f"chunk={chunk}")
+    for dtype in dtypes.split(","):
+        for tokens in lengths.split(","):
+            # Random weights have no stop token, so both sides decode the same number of steps.
+            common = *small, "model.weights=random", f"device={device}", f"dtype={dtype}", f"tokens={tokens}"
+            common += (f"repeats={repeats}", "new_tokens=32")
+            (peer,), (ours,) = run(*common, "workload=transformers"), run(*common)
+            (peer_count,), (our_count,) = (
+                run(*common, "device=rtx3090", f"workload={name}") for name in ("transformers", "inference")
+            )
+            rows.append([dtype, f"{int(tokens):,}"])
+            for phase in ("prefill", "decode"):
+                rates = [each[f"{phase}_tokens_per_s"] for each in (peer, ours)]
+                spreads = [each.get(f"{phase}_spread", 0) for each in (peer, ours)]
+                rows[-1] += [f"{rate:,.1f} ({spread:.0%})" for rate, spread in zip(rates, spreads, strict=True)]
+                rows[-1].append(f"{rates[1] / rates[0]:.2f}x")
+            rows[-1].append(f"{our_count['prefill_launches'] / peer_count['prefill_launches']:.2f}x")
+    columns = ["dtype", "tokens", "prefill, theirs", "ours", "ratio", "decode, theirs", "ours", "ratio", "launches"]
+    title = f"Tokens a second, median (spread) of {repeats}: SmolLM2-135M, measured on {device}, chunk {chunk}"
+    show(f"{title}. Launches are counted on the virtual rtx3090", columns, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=("memory", "speed"))
+    parser.add_argument("--chunk", type=int, default=1024)
+    parser.add_argument("--memory-tokens", default="65536,131072,262144")
+    parser.add_argument("--speed-tokens", default="2048,8000")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="where speed is measured")
+    parser.add_argument("--dtypes", default="float32,bfloat16")
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
+        if options.only != "speed":
+            memory(options.memory_tokens, options.chunk)
+        if options.only != "memory":
+            speed(options.device, options.speed_tokens, options.chunk, options.dtypes, options.repeats)
+
+
+if __name__ == "__main__":
+    main()
