@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import tempfile
+from statistics import median
 
 from rich import box
 from rich.console import Console
@@ -52,26 +54,23 @@ def memory(lengths: str, chunk: int) -> None:
     show("Kernel launches a chunk, same trials", columns, launches)
 
 
-def speed(device: str, lengths: str, chunk: int, dtypes: str, repeats: int) -> None:
-    rows, small = [], ("model=smollm2_135m", f"chunk={chunk}")
-    for dtype in dtypes.split(","):
-        for tokens in lengths.split(","):
-            # Random weights have no stop token, so both sides decode the same number of steps.
-            common = *small, "model.weights=random", f"device={device}", f"dtype={dtype}", f"tokens={tokens}"
-            common += (f"repeats={repeats}", "new_tokens=32")
-            (peer,), (ours,) = run(*common, "workload=transformers"), run(*common)
-            (peer_count,), (our_count,) = (
-                run(*common, "device=rtx3090", f"workload={name}") for name in ("transformers", "inference")
-            )
-            rows.append([dtype, f"{int(tokens):,}"])
-            for phase in ("prefill", "decode"):
-                rates = [each[f"{phase}_tokens_per_s"] for each in (peer, ours)]
-                spreads = [each.get(f"{phase}_spread", 0) for each in (peer, ours)]
-                rows[-1] += [f"{rate:,.1f} ({spread:.0%})" for rate, spread in zip(rates, spreads, strict=True)]
-                rows[-1].append(f"{rates[1] / rates[0]:.2f}x")
-            rows[-1].append(f"{our_count['prefill_launches'] / peer_count['prefill_launches']:.2f}x")
+def speed(device: str, lengths: str, chunk: int, dtypes: str, rounds: int) -> None:
+    rows = []
+    for dtype, tokens in itertools.product(dtypes.split(","), lengths.split(",")):
+        # Random weights have no stop token, so both sides decode the same number of steps.
+        job = "model=smollm2_135m", "model.weights=random", f"chunk={chunk}", f"dtype={dtype}", f"tokens={tokens}"
+        both = "-m", "workload=transformers,inference", *job
+        # The sides take turns, so that a machine whose speed drifts favours neither.
+        turns = [run(*both, f"device={device}", "repeats=1", "new_tokens=24") for _ in range(rounds)]
+        rows.append([dtype, f"{int(tokens):,}"])
+        for phase in ("prefill", "decode"):
+            sides = [[trial[f"{phase}_tokens_per_s"] for trial in side] for side in zip(*turns, strict=True)]
+            rows[-1] += [f"{median(rates):,.1f} ({(max(rates) - min(rates)) / median(rates):.0%})" for rates in sides]
+            rows[-1].append(f"{median(sides[1]) / median(sides[0]):.2f}x")
+        peer, ours = run(*both, "device=rtx3090", "new_tokens=1")
+        rows[-1].append(f"{ours['prefill_launches'] / peer['prefill_launches']:.2f}x")
     columns = ["dtype", "tokens", "prefill, theirs", "ours", "ratio", "decode, theirs", "ours", "ratio", "launches"]
-    title = f"Tokens a second, median (spread) of {repeats}: SmolLM2-135M, measured on {device}, chunk {chunk}"
+    title = f"Tokens a second, median (spread) of {rounds}: SmolLM2-135M, measured on {device}, chunk {chunk}"
     show(f"{title}. Launches are counted on the virtual rtx3090", columns, rows)
 
 
@@ -83,13 +82,13 @@ def main() -> None:
     parser.add_argument("--speed-tokens", default="2048,8000")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="where speed is measured")
     parser.add_argument("--dtypes", default="float32,bfloat16")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         if options.only != "speed":
             memory(options.memory_tokens, options.chunk)
         if options.only != "memory":
-            speed(options.device, options.speed_tokens, options.chunk, options.dtypes, options.repeats)
+            speed(options.device, options.speed_tokens, options.chunk, options.dtypes, options.rounds)
 
 
 if __name__ == "__main__":

@@ -36,6 +36,8 @@ class Engine:
             raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
         self.model, self.max_tokens = model, max_tokens
         with torch.inference_mode():
+            if settings.compile:
+                model.unpack_weights()
             self.cache = KVCache(model, settings, max_tokens)
         self._job = Job(model, self.cache, settings, Halves.compiled() if settings.compile else Halves(), progress)
         self._logits: Tensor | None = None

@@ -54,8 +54,9 @@ def _efficient(q: Tensor, kv: Tensor, causal: bool, bias: Tensor | None) -> tupl
 def _cpu(q: Tensor, kv: Tensor, causal: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     kernel = aten._scaled_dot_product_flash_attention_for_cpu.default
     k, v = kv.permute(1, 2, 0, 3).split(1)
-    if len(q) == 1 and bias is None:  # a group's heads go in as rows, so that its KV is read once
-        out, lse = kernel(q.view(1, k.shape[1], -1, q.shape[2]), k, v)
-        return out.reshape(q.shape), lse.reshape(1, -1)
+    if not causal and bias is None:  # a group's heads go in as rows of one head, so that its KV is read once
+        n, heads, size = q.shape
+        out, lse = kernel(q.transpose(0, 1).reshape(1, k.shape[1], -1, size), k, v)
+        return out.reshape(heads, n, size).transpose(0, 1), lse.reshape(heads, n).T
     out, lse = kernel(q.transpose(0, 1)[None], k, v, 0.0, causal, attn_mask=bias)
     return out[0].transpose(0, 1), lse[0].T

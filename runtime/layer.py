@@ -11,7 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .architecture import Architecture
+from .linear import linear
 from .rope import Angles, rotate
+
+_CPU_MLP_ROWS = 1024
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Layer:
     def project(self, normed: Tensor) -> Tensor:
         """[n, hidden] -> [n, heads + 2 * kv_heads, size]: queries, keys, values."""
         heads, kv_heads = self.shapes.heads, self.shapes.kv_heads
-        qkv = F.linear(normed, self.qkv, self.qkv_bias).unflatten(1, (-1, self.shapes.head_size))
+        qkv = linear(normed, self.qkv, self.qkv_bias).unflatten(1, (-1, self.shapes.head_size))
         if self.q_norm is not None and self.k_norm is not None:
             qkv[:, :heads] = self.norm(qkv[:, :heads], self.q_norm)
             qkv[:, heads:-kv_heads] = self.norm(qkv[:, heads:-kv_heads], self.k_norm)
@@ -49,18 +52,11 @@ class Layer:
         return qkv[:, : self.shapes.heads], qkv[:, self.shapes.heads :].unflatten(1, (2, -1))
 
     def output(self, attended: Tensor, add_to: Tensor | None = None) -> Tensor:
-        return _linear(attended, self.out, self.out_bias, add_to)
+        return linear(attended, self.out, self.out_bias, add_to)
 
     def mlp(self, normed: Tensor, add_to: Tensor | None = None) -> Tensor:
-        gate, up = F.linear(normed, self.gate_up, self.gate_up_bias).chunk(2, -1)
-        return _linear(F.silu(gate, inplace=True).mul_(up), self.down, self.down_bias, add_to)
-
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
-    if add_to is None:
-        return F.linear(x, weight, bias)
-    add_to.addmm_(x, weight.T)
-    return add_to if bias is None else add_to.add_(bias)
+        gate, up = linear(normed, self.gate_up, self.gate_up_bias).chunk(2, -1)
+        return linear(F.silu(gate, inplace=True).mul_(up), self.down, self.down_bias, add_to)
 
 
 def before_attention(layer: Layer, x: Tensor, angles: Angles) -> Tensor:
@@ -73,7 +69,9 @@ def before_attention(layer: Layer, x: Tensor, angles: Angles) -> Tensor:
 def after_attention(layer: Layer, x: Tensor, attended: Tensor) -> None:
     """Adds the rest of the layer to x, in place."""
     layer.output(attended, add_to=x)
-    layer.mlp(layer.norm(x, layer.mlp_norm), add_to=x)
+    # On the CPU a large temporary costs fresh pages from the kernel every time, and falls out of the cache.
+    for rows in x.split(_CPU_MLP_ROWS) if layer.gate_up.is_mkldnn else (x,):
+        layer.mlp(layer.norm(rows, layer.mlp_norm), add_to=rows)
 
 
 class Halves(NamedTuple):

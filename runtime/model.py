@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch import Tensor
 from .architecture import Architecture
 from .checkpoint import Weights
 from .layer import Layer
+from .linear import pack, table_linear, unpack
 from .ring import Traffic
 from .rope import Rope
 from .tensor_index import EMBEDDING, FINAL_NORM, HEAD
@@ -37,12 +39,20 @@ class Model:
 
     def _load_layer(self, weights: Weights, index: int) -> Layer:
         shapes = self.architecture.layer_shapes().items()
-        return Layer(self.architecture, **{name: self._on_device(weights, name, index, dims) for name, dims in shapes})
+        return Layer(
+            self.architecture, **{name: pack(self._on_device(weights, name, index, dims)) for name, dims in shapes}
+        )
 
     def _on_device(self, weights: Weights, name: str, layer: int | None, shape: tuple[int, ...]) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         weights.fill(tensor, name, layer)
         return tensor
+
+    def unpack_weights(self) -> None:
+        """torch.compile cannot take weights in oneDNN's layout."""
+        for index, layer in enumerate(self._layers):
+            plain = {name: unpack(getattr(layer, name)) for name in self.architecture.layer_shapes()}
+            self._layers[index] = replace(layer, **plain)
 
     def embed(self, ids: Tensor) -> Tensor:
         """[n] -> [n, hidden]"""
@@ -59,4 +69,4 @@ class Model:
         )
 
     def _apply_head(self, normed: Tensor) -> Tensor:
-        return F.linear(normed, self._head)[0]
+        return table_linear(normed, self._head)[0]
