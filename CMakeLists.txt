@@ -8,3 +8,4 @@ find_package(Threads REQUIRED)
 
 add_subdirectory(devices/native)
 add_subdirectory(allocators/native)
+add_subdirectory(traces/native)

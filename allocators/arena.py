@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from ..devices.units import format_bytes
 from .core import core
-from .interface import AllocatorError
-from .pluggable import Functions, Pluggable
+from .interface import AllocatorError, Functions
+from .pluggable import Pluggable
 
 
 @dataclass

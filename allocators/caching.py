@@ -8,7 +8,9 @@ import sys
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar
 
-from .interface import Allocator, AllocatorError, Oom, Stats
+from ..devices.device import whole_pages
+from .core import core
+from .interface import Allocator, AllocatorError, Functions, Oom, Stats
 
 
 def set_torch_options(options: str) -> None:
@@ -29,6 +31,7 @@ class Caching(Allocator):
     """The fields are options of PYTORCH_CUDA_ALLOC_CONF; None leaves PyTorch's default."""
 
     name = "caching"
+    needs_torch = True
     expandable_segments: ClassVar[bool] = False
 
     max_split_size_mb: int | None = None
@@ -64,11 +67,38 @@ class Caching(Allocator):
         return 0
 
     def _open(self, cap_bytes: int) -> None:
+        self._hook()
+        self._limit(cap_bytes)
+
+    def _attach(self) -> Functions:
+        self._install()
+        self._hook()
+        self._prove_active()
+        return Functions(core().torch_caching_allocate, core().torch_caching_deallocate)
+
+    def reopen(self, cap_bytes: int) -> None:
+        self.empty_cache()
+        self._limit(cap_bytes)
+        self.reset_peak()
+        self._oom = None
+
+    def empty_cache(self) -> None:
+        sys.modules["torch"].cuda.empty_cache()
+
+    def _hook(self) -> None:
         import torch
 
+        torch.cuda.init()
+        native: Any = torch._C
+        native._cuda_attach_out_of_memory_observer(self._observe_oom)
+        # Kept, because a program's own calls to these are answered by torch_statistics.py.
+        self._reset_torch_peak, self._set_fraction = native._cuda_resetPeakMemoryStats, native._cuda_setMemoryFraction
+
+    def _limit(self, cap_bytes: int) -> None:
+        free_bytes, total_bytes = sys.modules["torch"].cuda.mem_get_info()
         limit = max(cap_bytes - self._overshoot_bytes(), 0) + 0.5  # half a byte, since PyTorch rounds down
-        torch.cuda.set_per_process_memory_fraction(min(limit / torch.cuda.mem_get_info()[1], 1.0))
-        torch._C._cuda_attach_out_of_memory_observer(self._observe_oom)  # pyright: ignore[reportAttributeAccessIssue]
+        card_is_the_cap = cap_bytes >= whole_pages(free_bytes)
+        self._set_fraction(1.0 if card_is_the_cap else limit / total_bytes, 0)
 
     def _observe_oom(self, device: int, requested_bytes: int, *_: int) -> None:
         import torch
@@ -93,7 +123,7 @@ class Caching(Allocator):
         del probe
         torch.cuda.empty_cache()
 
-    def stats(self) -> Stats:
+    def recent_stats(self) -> Stats:
         import torch
 
         stats = torch.cuda.memory_stats_as_nested_dict()
@@ -101,10 +131,8 @@ class Caching(Allocator):
         allocations = stats["allocation"]["all"]["allocated"]
         return Stats(live["current"], live["peak"], reserved["current"], reserved["peak"], allocations)
 
-    def reset_peak(self) -> None:
-        import torch
-
-        torch.cuda.reset_peak_memory_stats()
+    def _reset_counted_peak(self) -> None:
+        self._reset_torch_peak(0)
 
     def last_oom(self) -> Oom | None:
         return self._oom

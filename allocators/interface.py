@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import importlib
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar, Literal
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, Literal
 
 from ..devices import Device
 from ..devices.device import Room
+from .torch_statistics import answer_torch_statistics
 
 
 class AllocatorError(RuntimeError):
@@ -34,6 +35,15 @@ class Oom:
     largest_free_bytes: int | None
 
 
+@dataclass(frozen=True)
+class Functions:
+    """ctypes functions with the signatures in native/api.h."""
+
+    allocate: Any
+    deallocate: Any
+    largest_free: Any = None
+
+
 class Allocator(ABC):
     """A backend is a dataclass whose fields are its options, checked in `__post_init__` by raising ValueError.
 
@@ -41,8 +51,10 @@ class Allocator(ABC):
     """
 
     name: ClassVar[str]
+    needs_torch: ClassVar[bool]  # even to replay a trace
     device: Device
     room: Room
+    _earlier_peaks = 0, 0
 
     def check(self, device: Device) -> None:  # noqa: B027
         """Raise AllocatorError if this allocator cannot work on the device."""
@@ -61,6 +73,23 @@ class Allocator(ABC):
         self._open(self.room.cap_bytes)
         self._prove_active()
         self.reset_peak()
+        answer_torch_statistics(self)
+
+    def start_alone(self, device: Device) -> Functions:
+        """For replay: no tensors, only these functions. Call `reopen` before using them."""
+        self.check(device)
+        self.device = device
+        return self._attach()
+
+    @abstractmethod
+    def _attach(self) -> Functions: ...
+
+    @abstractmethod
+    def reopen(self, cap_bytes: int) -> None:
+        """Start afresh under another cap. Nothing may be live."""
+
+    def empty_cache(self) -> None:  # noqa: B027
+        """Give free memory back to the device, if this allocator ever does."""
 
     @abstractmethod
     def _install(self) -> None:
@@ -75,10 +104,29 @@ class Allocator(ABC):
         """Raise AllocatorError unless a new tensor's memory comes from this allocator, set up as asked."""
 
     @abstractmethod
-    def stats(self) -> Stats: ...
+    def recent_stats(self) -> Stats:
+        """With the peaks since `reset_recent_peak`, which is what a program's own calls to torch.cuda see."""
 
     @abstractmethod
-    def reset_peak(self) -> None: ...
+    def _reset_counted_peak(self) -> None: ...
+
+    def stats(self) -> Stats:
+        """With the peaks since `start` or `reset_peak`, whatever the program has reset."""
+        recent, (live, reserved) = self.recent_stats(), self._earlier_peaks
+        return replace(
+            recent,
+            peak_live_bytes=max(live, recent.peak_live_bytes),
+            peak_reserved_bytes=max(reserved, recent.peak_reserved_bytes),
+        )
+
+    def reset_recent_peak(self) -> None:
+        stats = self.stats()
+        self._earlier_peaks = stats.peak_live_bytes, stats.peak_reserved_bytes
+        self._reset_counted_peak()
+
+    def reset_peak(self) -> None:
+        self._earlier_peaks = 0, 0
+        self._reset_counted_peak()
 
     @abstractmethod
     def last_oom(self) -> Oom | None: ...

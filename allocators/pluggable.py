@@ -4,26 +4,18 @@ from __future__ import annotations
 
 import ctypes
 from abc import abstractmethod
-from dataclasses import dataclass
 from typing import Any
 
 from ..devices.libraries import library_path
 from .caching import set_torch_options
 from .core import WrapperStats, address_of, core
-from .interface import Allocator, AllocatorError, Oom, Stats
-
-
-@dataclass(frozen=True)
-class Functions:
-    """ctypes functions with the signatures in native/api.h."""
-
-    allocate: Any
-    deallocate: Any
-    largest_free: Any = None
+from .interface import Allocator, AllocatorError, Functions, Oom, Stats
 
 
 class Pluggable(Allocator):
+    needs_torch = False
     _peak_reserved_bytes = 0
+    _functions: Functions | None = None
 
     @abstractmethod
     def open_pool(self, cap_bytes: int) -> Functions:
@@ -52,6 +44,20 @@ class Pluggable(Allocator):
         addresses = map(address_of, (functions.allocate, functions.deallocate, functions.largest_free))
         core().wrapper_open(*addresses, cap_bytes)
 
+    def _attach(self) -> Functions:
+        return Functions(core().wrapper_try_allocate, core().wrapper_deallocate)
+
+    def close(self) -> None:
+        if self._functions:
+            core().wrapper_close()
+            self.close_pool()
+            self._functions = None
+
+    def reopen(self, cap_bytes: int) -> None:
+        self.close()
+        self._open(cap_bytes)
+        self.reset_peak()
+
     def _prove_active(self) -> None:
         import torch
 
@@ -65,12 +71,12 @@ class Pluggable(Allocator):
         core().wrapper_read_stats(ctypes.byref(stats))
         return stats
 
-    def stats(self) -> Stats:
+    def recent_stats(self) -> Stats:
         native, reserved = self._wrapper_stats(), self.reserved_bytes()
         self._peak_reserved_bytes = max(self._peak_reserved_bytes, reserved)
         return Stats(native.live_bytes, native.peak_live_bytes, reserved, self._peak_reserved_bytes, native.allocations)
 
-    def reset_peak(self) -> None:
+    def _reset_counted_peak(self) -> None:
         core().wrapper_reset_peak()
         self._peak_reserved_bytes = 0
 
@@ -78,5 +84,5 @@ class Pluggable(Allocator):
         native = self._wrapper_stats()
         if not native.ooms:
             return None
-        largest = native.oom_largest_free_bytes if self._functions.largest_free else None
+        largest = native.oom_largest_free_bytes if self._functions and self._functions.largest_free else None
         return Oom(native.oom_requested_bytes, native.oom_live_bytes, self.reserved_bytes(), largest)

@@ -12,8 +12,8 @@ from typing import Any, Literal
 from ..devices import Device
 from ..devices.units import format_bytes
 from .core import core
-from .interface import AllocatorError
-from .pluggable import Functions, Pluggable
+from .interface import AllocatorError, Functions
+from .pluggable import Pluggable
 
 _ALIGNMENT = 256
 

@@ -28,6 +28,10 @@ seed: 0
 warmup: 1  # untimed passes on a real GPU or the CPU; the first is the one whose memory is reported
 repeats: 3  # timed passes after them; 0 turns timing off
 
+trace: true  # record every allocation of the first pass
+min_budget: false  # replay the trace to find the least budget that works
+rerun_uncapped: true  # after fragmentation, find out whether a perfect allocator would finish
+
 timeout_s: 3600  # for each trial
 jobs: auto  # trials at once
 mlflow:
@@ -47,6 +51,7 @@ hydra:
 
         alloclab KEY=VALUE ...          one trial
         alloclab -m KEY=A,B,C ...       a sweep
+        alloclab explain [FILE]         why a result, a snapshot or an error message ran out of memory
         alloclab ui                     browse the runs in MLflow
 
       == Groups ==

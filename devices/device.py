@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from .units import GIB, MIB
@@ -15,6 +15,7 @@ _LAZY_LOAD_BYTES = 256 * MIB
 REAL_CONTEXT_ALLOWANCE_BYTES = _MOST_CONTEXT_BYTES + _LAZY_LOAD_BYTES
 
 MOST_VIRTUAL_BYTES = 2048 * GIB
+PAGE_BYTES = 2 * MIB  # the driver hands out memory in these units
 
 
 class DeviceError(RuntimeError):
@@ -35,7 +36,7 @@ class Device:
     name: str
     total_bytes: int = 0
     context_bytes: int = 0  # held outside the allocator; on a real card, the allowance that sizing assumes
-    # Virtual cards only: what PyTorch reads when it picks kernels and workspaces.
+    # What PyTorch reads when it picks kernels and workspaces.
     capability: tuple[int, int] = (0, 0)
     sms: int = 0
     threads_per_sm: int = 0
@@ -56,6 +57,18 @@ class Device:
         if self.kind == "cuda":  # what is in use beyond a context's worth belongs to other processes
             context = min(self.total_bytes - free_bytes, _MOST_CONTEXT_BYTES) + _LAZY_LOAD_BYTES
             card -= _LAZY_LOAD_BYTES
-        page = 2 * MIB
-        card = max(card, 0) // page * page
-        return Room(card, min(card, max(budget_bytes - context, 0) // page * page))
+        card = whole_pages(card)
+        return Room(card, min(card, whole_pages(budget_bytes - context)))
+
+    def unlimited(self) -> Device:
+        """A virtual card on which PyTorch picks the same kernels, and which no job fills."""
+        like = self if self.kind == "virtual" or self.capability >= (8, 0) else _GENERIC
+        return replace(like, kind="virtual", total_bytes=MOST_VIRTUAL_BYTES, context_bytes=0)
+
+
+_GENERIC = Device("virtual", "generic", 0, 0, (8, 6), 82, 1536, 100 << 10, 6 * MIB)
+
+
+def whole_pages(count: int) -> int:
+    """Rounded down."""
+    return max(count, 0) // PAGE_BYTES * PAGE_BYTES

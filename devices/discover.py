@@ -24,7 +24,10 @@ try:
     if driver.cuInit(0) == 0 and driver.cuDeviceGetCount(c.byref(count)) == 0:
         for index in range(count.value):
             if driver.cuDeviceGetName(name, 256, index) == 0 and driver.cuDeviceTotalMem_v2(c.byref(total), index) == 0:
-                cards.append([name.value.decode(), total.value])
+                facts = [c.c_int() for _ in range(6)]  # capability, SMs, and their threads, shared memory and L2
+                for fact, attribute in zip(facts, (75, 76, 16, 39, 81, 38)):
+                    driver.cuDeviceGetAttribute(c.byref(fact), attribute, index)
+                cards.append([name.value.decode(), total.value, *(fact.value for fact in facts)])
 except OSError:
     pass
 print(json.dumps(cards))
@@ -38,7 +41,8 @@ def real_gpus() -> list[Device]:
         cards = json.loads(asked.stdout)
     except (subprocess.TimeoutExpired, ValueError) as error:
         raise DeviceError("the CUDA driver hung or crashed: check nvidia-smi, or use device=rtx3090") from error
-    return [Device("cuda", name, total, REAL_CONTEXT_ALLOWANCE_BYTES) for name, total in cards]
+    allowance = REAL_CONTEXT_ALLOWANCE_BYTES
+    return [Device("cuda", name, total, allowance, (major, minor), *rest) for name, total, major, minor, *rest in cards]
 
 
 @functools.cache
@@ -51,11 +55,19 @@ def torch_build() -> tuple[str, str | None]:
     return values["__version__"], values["cuda"]
 
 
-def require_virtual_host() -> None:
+def can_host_virtual() -> bool:
+    return (torch_build()[1] or "").startswith("13.")
+
+
+def why_no_virtual() -> str:
     version, cuda = torch_build()
-    if cuda is None or not cuda.startswith("13."):
-        build = f"a CUDA {cuda} build" if cuda else "built without CUDA"
-        raise DeviceError(f"torch {version} is {build} and cannot host the virtual GPU. {_INSTALL} (or use device=cpu)")
+    build = f"a CUDA {cuda} build" if cuda else "built without CUDA"
+    return f"torch {version} is {build} and cannot host the virtual GPU. {_INSTALL}"
+
+
+def require_virtual_host() -> None:
+    if not can_host_virtual():
+        raise DeviceError(why_no_virtual())
 
 
 def require_real_gpu() -> Device:

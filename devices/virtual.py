@@ -8,7 +8,6 @@ import sys
 from ctypes import c_char, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_p
 
 from .device import Device, DeviceError
-from .discover import require_virtual_host
 from .libraries import library_path
 
 
@@ -28,10 +27,9 @@ class Counters(ctypes.Structure):
 
 
 class VirtualGPU:
-    """One to a process, made before torch is imported."""
+    """One to a process, made before torch is imported. `discover.require_virtual_host` says if that torch will do."""
 
     def __init__(self, device: Device, *, real_numbers: bool = False) -> None:
-        require_virtual_host()
         if "torch" in sys.modules:
             raise DeviceError("the virtual GPU must be loaded before torch is imported")
         os.environ.update(

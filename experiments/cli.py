@@ -6,10 +6,11 @@ import importlib
 import signal
 import sys
 
+from ..devices import DeviceError
 from .errors import BadInput
 from .summary import say
 
-_COMMANDS = ("ui",)
+_COMMANDS = ("ui", "explain")
 
 
 def main() -> None:
@@ -18,7 +19,7 @@ def main() -> None:
         module, *arguments = arguments
     try:
         sys.exit(importlib.import_module(f".{module}", __package__).main(arguments))
-    except BadInput as error:
+    except (BadInput, DeviceError) as error:
         say(("error: ", "bold red"), str(error), stderr=True)
         sys.exit(2)
     except KeyboardInterrupt:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import shlex
-import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,13 +11,9 @@ from . import store
 from .compose import compose_all
 from .files import LOG, RESULT, Result
 from .plan import Plan, Trial, make_plan
-from .summary import device_of, print_line, print_summary, row, say
+from .summary import device_of, print_line, print_summary, program, row, say
 from .sweep import deferred_signals, run_trials
 from .tracking import Tracker
-
-
-def program() -> str:
-    return f"python {sys.argv[0]}" if sys.argv[0].endswith("run.py") else "alloclab"
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -60,7 +55,7 @@ def _print_ending(plan: Plan, results: dict[Path, Result], tracker: Tracker) -> 
     else:
         for folder, result in results.items():
             row("result", str(folder / RESULT))
-            if result["status"] in ("failed", "timeout"):
+            if result["status"] in ("failed", "timeout") or result["workload"] == "script":
                 row("log", str(folder / LOG))
     if tracker.recorded:
         hint = "" if store.is_served(tracker.uri) else f"  (serve it with `{program()} ui`)"

@@ -10,6 +10,7 @@ from typing import Any
 FORMAT_VERSION = 1  # of result.json
 
 SPEC, RESULT, CONFIG, PROGRESS, LOG = "spec.json", "result.json", "config.yaml", "progress.jsonl", "trial.log"
+TRACE = "trace.zip"
 
 Result = dict[str, Any]
 

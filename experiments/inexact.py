@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import PurePath
+from typing import Any
 
 import torch
 
@@ -33,6 +35,30 @@ def _findings(values: HostValues) -> Iterator[str]:
             yield f"{library}'s workspaces are unknown, and counted as 0 bytes"
 
 
+def _avoid_missing_libraries(found: list[str]) -> None:
+    def note(text: str) -> None:
+        if text not in found:
+            found.append(text)
+
+    def without_cudnn(recurrent: Any) -> Any:
+        def run(*args: Any) -> Any:
+            note("recurrent layers ran on PyTorch's own kernels; a real card would use cuDNN's")
+            with torch.backends.cudnn.flags(enabled=False):
+                return recurrent(*args)
+
+        return run
+
+    def eagerly(*args: Any, **kwargs: Any) -> Any:
+        note("torch.compile was skipped: the program ran eagerly")
+        return compile_(*args, **kwargs)
+
+    for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+        setattr(torch._VF, name, without_cudnn(getattr(torch._VF, name)))
+    torch.nn.RNNBase.flatten_parameters = lambda self: None
+    os.environ["TORCHDYNAMO_DISABLE"] = "1"
+    compile_, torch.compile = torch.compile, eagerly
+
+
 @contextmanager
 def watching(gpu: VirtualGPU, result: Result, *, shapes_only: bool) -> Iterator[None]:
     """Adds `inexact` to the result, however the work ends."""
@@ -40,6 +66,7 @@ def watching(gpu: VirtualGPU, result: Result, *, shapes_only: bool) -> Iterator[
     if gpu.device.capability >= (9, 0):
         torch.backends.cuda.enable_cudnn_sdp(False)
         found.append("a real card of this kind may pick cuDNN attention; flash attention stands in for it")
+    _avoid_missing_libraries(found)
     values = HostValues()
     try:
         with values if shapes_only else nullcontext():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 from ..devices.units import format_bytes, parse_bytes
@@ -17,9 +18,10 @@ def unknown_key(key: str, allowed: Iterable[str]) -> BadInput:
 
 
 class Keys:
-    def __init__(self, config: dict[str, Any], given: Collection[str] = ()) -> None:
+    def __init__(self, config: dict[str, Any], given: Collection[str], folder: Path) -> None:
         self.config = config
         self.given = given  # the keys set on the command line
+        self.folder = folder  # for files that all trials of the command share
 
     def get(self, key: str) -> Any:
         value: Any = self.config

@@ -10,11 +10,12 @@ from importlib.resources import files
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
+from ..devices import discover
 from .errors import BadInput
 from .keys import unknown_key
 
 GROUPS = ("allocator", "device", "model", "runtime", "workload")
-_TEXT_KEYS = ("prompt",)  # commas are part of the text, even in a sweep
+_TEXT_KEYS = ("prompt", "workload.args")  # commas are part of the text, even in a sweep
 _NAME_KEYS = ("prompt_file", "model.name", "workload.path", "mlflow.experiment")  # in a sweep, commas separate names
 
 
@@ -49,7 +50,8 @@ def prepare(arguments: Sequence[str]) -> list[str]:
             prepared.append(argument)
             continue
         key, (head, _, value) = key_of(argument), argument.partition("=")
-        if key in _TEXT_KEYS + _NAME_KEYS and value != "null" and not _is_quoted(value):
+        is_list = key == "workload.args" and value.startswith("[")
+        if key in _TEXT_KEYS + _NAME_KEYS and value != "null" and not _is_quoted(value) and not is_list:
             value = ",".join(map(quote, value.split(",") if sweep and key in _NAME_KEYS else [value]))
         if key.partition(".")[0] in GROUPS and "." in key:
             # Hydra would end a sweep at the first choice that lacks this option. compose.py checks it instead.
@@ -57,7 +59,16 @@ def prepare(arguments: Sequence[str]) -> list[str]:
         elif key not in top_level_keys():
             raise unknown_key(key, top_level_keys())
         prepared.append(f"{head}={value}")
-    return prepared
+    return _with_small_model(prepared)
+
+
+def _with_small_model(arguments: list[str]) -> list[str]:
+    """Where device=auto can only mean the CPU, the default model is one that a CPU can run."""
+    chosen = [each for each in arguments if key_of(each).partition(".")[0] in ("device", "model", "experiment")]
+    if set(chosen) <= {"device=auto"} and not discover.can_host_virtual() and not discover.real_gpus():
+        first = next((i for i, each in enumerate(arguments) if "=" in each and each[0] != "-"), len(arguments))
+        return [*arguments[:first], "model=smollm2_135m", *arguments[first:]]
+    return arguments
 
 
 def refusal(error: Exception) -> BadInput:

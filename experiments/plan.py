@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from .compose import Composed
-from .keys import Keys
 from .resolve import resolve
 from .spec import TrialSpec
 
@@ -51,14 +50,16 @@ def _show(value: Any) -> str:
 def make_plan(jobs: Sequence[Composed]) -> Plan:
     """Checks every trial, so that bad input anywhere in a sweep is refused before any of it runs."""
     specs = [resolve(job) for job in jobs]
-    params = [job.choices | _flatten(job.config) for job in jobs]
+    params = [
+        job.choices | {"allocator": spec.allocator.name} | _flatten(job.config)
+        for job, spec in zip(jobs, specs, strict=True)
+    ]
     given = list(dict.fromkeys(key for job in jobs for key in job.given))
     varying = [key for key in given if len({str(each.get(key)) for each in params}) > 1]
     trials = []
     for job, spec, flat in zip(jobs, specs, params, strict=True):
         name = " ".join(f"{key}={_show(flat[key])}" for key in varying or given if key in flat)
         trials.append(Trial(name or "defaults", spec, job.folder, job.config, flat))
-    keys = Keys(jobs[0].config)
-    return Plan(
-        trials, varying, jobs[0].sweep_folder, keys.get("mlflow.experiment"), keys.whole_or_auto("jobs", 1, 1024)
-    )
+    first = jobs[0].config
+    at_once = None if first["jobs"] == "auto" else first["jobs"]
+    return Plan(trials, varying, jobs[0].sweep_folder, first["mlflow"]["experiment"], at_once)

@@ -10,12 +10,12 @@ import sys
 import time
 from pathlib import Path
 
-from .files import LOG, PROGRESS, RESULT, SPEC, Result, read_progress, read_result, write_json, write_result
+from .files import LOG, PROGRESS, RESULT, SPEC, TRACE, Result, read_progress, read_result, write_json, write_result
 from .session import first_fields
 from .spec import TrialSpec
-from .trial import PARENT_VARIABLE
 
 INTERRUPTED = "interrupted"
+PARENT_VARIABLE = "ALLOCLAB_PARENT_PID"
 
 
 class TrialProcess:
@@ -25,7 +25,7 @@ class TrialProcess:
         self._spec, self._folder = spec, folder
         self.phase, self.share, self._offset = "start", 0.0, 0
         folder.mkdir(parents=True, exist_ok=True)
-        for stale in (RESULT, PROGRESS):  # the user may have named a folder that was used before
+        for stale in (RESULT, PROGRESS, TRACE):  # the user may have named a folder that was used before
             (folder / stale).unlink(missing_ok=True)
         write_json(folder / SPEC, spec.to_json())
         self._deadline = time.monotonic() + spec.timeout_s

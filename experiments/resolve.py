@@ -14,21 +14,30 @@ from .errors import BadInput
 from .keys import Keys
 from .spec import AllocatorSpec, TrialSpec
 
+_KINDS = ("auto", "cuda", "cpu", "virtual")
+
 
 def resolve(job: Composed) -> TrialSpec:
-    keys = Keys(job.config, job.given)
+    keys = Keys(job.config, job.given, job.sweep_folder or job.folder)
     notes = [f"{key} is ignored: this trial's {key.partition('.')[0]} has no such option" for key in sorted(job.stray)]
     _unify_chunk(keys)
     keys.whole_or_auto("jobs", 1, 1024)
     keys.text("mlflow.experiment", "a name")
-    device = _device(keys, notes)
+    workload = keys.choice("workload.kind", workloads.NAMES)
+    device = _device(keys, notes) if workload != "snapshot" else _replay_device(keys)
+    falls_to_cpu = device.kind == "cpu" and keys.get("device.kind") == "auto"
+    if keys.flag("min_budget") and not keys.flag("trace") and workload != "snapshot":
+        raise BadInput("min_budget=true replays the trial's trace, so it needs trace=true")
     spec = TrialSpec(
         device=device,
         allocator=_allocator(keys, job.choices["allocator"]),
-        budget_bytes=_budget(keys, device, notes),
-        workload=keys.choice("workload.kind", workloads.NAMES),
+        budget_bytes=_budget(keys, device, notes, workload),
+        workload=workload,
         options={},
         threads=None if keys.get("device.threads") is None else keys.whole("device.threads", 1, 1024),
+        trace=keys.flag("trace"),
+        min_budget=keys.flag("min_budget") or falls_to_cpu,
+        rerun_uncapped=keys.flag("rerun_uncapped"),
         timeout_s=keys.positive("timeout_s", 10**7),
         notes=notes,
     )
@@ -44,19 +53,32 @@ def _unify_chunk(keys: Keys) -> None:
 
 
 def _device(keys: Keys, notes: list[str]) -> Device:
-    kind = keys.choice("device.kind", ("auto", "cuda", "cpu", "virtual"))
+    kind = keys.choice("device.kind", _KINDS)
     if kind == "cpu":
         return Device("cpu", "cpu")
     may_be_real = kind == "auto" and not any(key.startswith("device.") for key in keys.given)
     try:
         if kind == "cuda" or (may_be_real and discover.real_gpus()):
             return discover.require_real_gpu()
+        if may_be_real and not discover.can_host_virtual():
+            why = discover.why_no_virtual()
+            notes.append(
+                f"device=auto ran on the CPU, where smollm2_135m is the default model: there is no GPU, and {why}"
+            )
+            return Device("cpu", "cpu")
         discover.require_virtual_host()
     except DeviceError as error:
         raise BadInput(f"device={keys.get('device.name') if kind == 'virtual' else kind}: {error}") from error
     if may_be_real:
         notes.append("no real GPU was found, so device=auto is the virtual rtx3090")
     return _virtual_card(keys)
+
+
+def _replay_device(keys: Keys) -> Device:
+    """Replay is always on the virtual GPU, and may need no torch. The device only says how large a card is."""
+    if (kind := keys.choice("device.kind", _KINDS)) == "cpu":
+        return Device("cpu", "cpu")
+    return _device(keys, []) if kind == "cuda" else _virtual_card(keys)
 
 
 def _virtual_card(keys: Keys) -> Device:
@@ -76,10 +98,12 @@ def _virtual_card(keys: Keys) -> Device:
     )
 
 
-def _budget(keys: Keys, device: Device, notes: list[str]) -> int | None:
+def _budget(keys: Keys, device: Device, notes: list[str], workload: str) -> int | None:
     utilization = keys.positive("utilization", 1)
     if keys.get("budget") is not None and "utilization" in keys.given:
         raise BadInput("budget and utilization set the same cap: give only one")
+    if workload == "snapshot":
+        return None  # it depends on the recording
     if device.kind == "cpu":
         if keys.get("budget") is not None:
             keys.size("budget", 1, MOST_VIRTUAL_BYTES)

@@ -10,11 +10,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..allocators import Allocator, AllocatorError
+from ..allocators import Allocator, AllocatorError, Stats
 from ..devices.virtual import VirtualGPU
+from ..traces.diagnose import describe_request
+from ..traces.format import Kind, Trace
+from ..traces.record import Recorder
 from ..traces.verdict import judge
 from .errors import Unsupported
-from .files import PROGRESS, Result
+from .files import PROGRESS, TRACE, Result
 from .spec import TrialSpec
 
 _STEPS = 128  # samples of memory a phase, at most
@@ -39,6 +42,9 @@ class Session:
         self.result = first_fields(spec)
         self.allocator: Allocator | None = None
         self.gpu: VirtualGPU | None = None
+        self.recorder: Any = None
+        self.outcome: Result = {"status": "ok"}  # unless the workload raises
+        self._trace: Trace | None = None
         self._progress = (folder / PROGRESS).open("w", buffering=1)
         self._phase, self._step, self._measuring = "start", 0, False
         self._launches_before = 0
@@ -48,6 +54,8 @@ class Session:
         """Starts the device and the allocator, so torch must not be imported before. Memory is reported for the
         work inside, however it ends. `foreign_code` is for programs that may steer by the values of tensors."""
         self._start()
+        if self.spec.trace:
+            self._start_recording()
         with ExitStack() as stack:
             if self.gpu and self.spec.real_numbers:
                 from ..devices.real_numbers import RealNumbers
@@ -64,6 +72,35 @@ class Session:
                 self._measuring = False
                 self._record_totals()
 
+    def check(self, allocator: Allocator) -> None:
+        try:
+            allocator.check(self.device)
+        except AllocatorError as error:
+            raise Unsupported(str(error)) from error
+
+    def _start_recording(self) -> None:
+        if self.allocator:
+            source = f"workload={self.spec.workload} on {self.device.label}"
+            self.recorder = Recorder(self.allocator, source, self.spec.allocator.options)
+        else:
+            from ..traces.record_cpu import CpuRecorder
+
+            self.recorder = CpuRecorder()
+
+    def _save_trace(self) -> None:
+        trace = self._trace = self.recorder.finish()
+        self.recorder = None
+        if trace is None:
+            self.result["notes"].append("no trace was kept: the program made more events than one can hold")
+            return
+        if self.allocator and (lost := self.result["allocations"] - len(trace.where(Kind.ALLOC))) > 0:
+            trace.notes.append(f"the trace lacks {lost} allocations that other threads made")
+        if survived := len(trace.where(Kind.OOM)) - (sys.exception() is not None and trace.final_oom is not None):
+            trace.notes.append(f"{survived} requests ran out of memory, and the program caught the error")
+        self.result["notes"] += trace.notes
+        self.result.setdefault("peak_live_bytes", trace.peak_live_bytes)
+        trace.save(self.folder / TRACE)
+
     def _start(self) -> None:
         if self.spec.budget_bytes is None:
             import torch
@@ -72,14 +109,11 @@ class Session:
             self.result["threads"] = torch.get_num_threads()
             return
         allocator = self.spec.allocator.create()
-        try:
-            allocator.check(self.device)
-        except AllocatorError as error:
-            raise Unsupported(str(error)) from error
+        self.check(allocator)
         if self.device.kind == "virtual":
             self.gpu = VirtualGPU(self.device, real_numbers=self.spec.real_numbers)
         allocator.start(self.device, self.spec.budget_bytes)
-        self.allocator = allocator
+        self.allocator, self._allocations_before = allocator, allocator.stats().allocations
         self.result |= {
             "allocator": allocator.name,
             "allocator_source": allocator.source(self.device),
@@ -92,13 +126,17 @@ class Session:
             self.result |= {
                 "peak_live_bytes": stats.peak_live_bytes,
                 "peak_reserved_bytes": stats.peak_reserved_bytes,
-                "allocations": stats.allocations,
+                "allocations": stats.allocations - self._allocations_before,
             }
         if self.gpu:
             self.result["launches"] = self.gpu.counters.launches
+        if self.recorder:
+            self._save_trace()
 
-    def report(self, phase: str, share: float = 0) -> None:
+    def report(self, phase: str, share: float = 0, stats: Stats | None = None) -> None:
         """Says how far the trial is, and samples its memory."""
+        if self.recorder and phase != self._phase:
+            self.recorder.mark(phase)
         if self.gpu and phase != self._phase:
             if self._phase == "prefill":
                 self.result["prefill_launches"] = self.gpu.counters.launches - self._launches_before
@@ -107,6 +145,7 @@ class Session:
         sample: dict[str, Any] = {"phase": phase, "share": round(share, 4), "time_s": time.time()}
         if self.allocator and self._measuring:
             stats = self.allocator.stats()
+        if stats:
             sample |= {key: getattr(stats, key) for key in ("live_bytes", "peak_live_bytes", "reserved_bytes")}
         self._progress.write(json.dumps(sample) + "\n")
 
@@ -123,12 +162,14 @@ class Session:
         """The result's `oom` field, if this error is the device running out of memory or came of that."""
         torch, cause = sys.modules.get("torch"), error
         while torch and cause and not isinstance(cause, torch.OutOfMemoryError):
-            cause = cause.__cause__
+            cause = cause.__cause__ or cause.__context__
         if not (torch and cause and self.allocator):
             return None
         if not (oom := self.allocator.last_oom()):  # it never reached the allocator
             return {"verdict": "unknown", "phase": self._phase}
         room = self.allocator.room
+        if self._trace is not None and len(ooms := self._trace.where(Kind.OOM)):
+            return vars(oom) | describe_request(self._trace, int(ooms[-1]), room.card_bytes, room.cap_bytes)
         return {
             **vars(oom),
             "card_bytes": room.card_bytes,

@@ -46,6 +46,9 @@ class TrialSpec:
     options: dict[str, Any]  # the workload's own
     generation: Generation | None = None
     threads: int | None = None
+    trace: bool = True
+    min_budget: bool = False
+    rerun_uncapped: bool = True
     timeout_s: float = 3600
     notes: list[str] = field(default_factory=list)  # what the user should know about how the config was read
 

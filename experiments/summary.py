@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
+import sys
 
 from rich.console import Console
 from rich.text import Text
 
 from ..devices.units import format_bytes
+from .diagnosis import diagnosis_rows
 from .files import Result
 
 _HEADLINES = {
@@ -18,6 +20,10 @@ _HEADLINES = {
     "failed": ("failed", "red"),
 }
 _KINDS = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}
+
+
+def program() -> str:
+    return f"python {sys.argv[0]}" if sys.argv[0].endswith("run.py") else "alloclab"
 
 
 def say(*parts: str | tuple[str, str], stderr: bool = False) -> None:
@@ -34,10 +40,9 @@ def row(label: str, text: str) -> None:
 def print_line(name: str, result: Result) -> None:
     """For a trial of a sweep."""
     detail = result.get("reason", "").partition("\n")[0]
-    if "oom" in result:
-        detail = f"{result['oom']['verdict']}; {_memory(result)}"
-    elif result["status"] == "ok":
-        detail = "; ".join(filter(None, (_memory(result), _speed(result))))
+    if result["status"] in ("ok", "oom"):
+        parts = result.get("oom", {}).get("verdict"), _memory(result), _need(result), _speed(result)
+        detail = "; ".join(filter(None, parts))
     say((f"{result['status']:<11} ", _HEADLINES[result["status"]][1]), name, (f"  {detail}", "dim"))
 
 
@@ -60,12 +65,13 @@ def print_summary(name: str, result: Result) -> None:
         "speed": _speed(result),
         "text": "text" in result and repr(result["text"]),
         "needle": {True: "found", False: "not found"}.get(result.get("needle_found", "")),
-        "why": _oom(result["oom"]) if "live_bytes" in result.get("oom", {}) else result.get("reason"),
+        "need": _need(result),
+        "why": "oom" not in result and result.get("reason"),
     }
     remarks = [
         (label, text) for label, key in (("inexact", "inexact"), ("note", "notes")) for text in result.get(key, ())
     ]
-    for label, text in (*rows.items(), *remarks):
+    for label, text in (*rows.items(), *(diagnosis_rows(result["oom"]) if "oom" in result else ()), *remarks):
         if text:
             row(label, text)
 
@@ -73,6 +79,12 @@ def print_summary(name: str, result: Result) -> None:
 def _memory(result: Result) -> str:
     labels = {"peak_live_bytes": "live", "peak_reserved_bytes": "reserved", "budget_bytes": "budget"}
     return ", ".join(f"{label} {format_bytes(result[key])}" for key, label in labels.items() if key in result)
+
+
+def _need(result: Result) -> str:
+    if "need" not in result:
+        return ""
+    return f"least budget for the allocator {format_bytes(result['min_budget_bytes'])}, {result['need']:.3f} of live"
 
 
 def _kv(result: Result) -> str | None:
@@ -93,12 +105,3 @@ def _speed(result: Result) -> str:
             spread = f" (spread {result[f'{phase}_spread']:.0%})" if f"{phase}_spread" in result else ""
             parts.append(f"{phase} {rate:,.1f} tokens/s{spread}")
     return ", ".join(parts) + ", measured" if parts else ""
-
-
-def _oom(oom: Result) -> str:
-    needed = format_bytes(oom["live_bytes"] + oom["requested_bytes"])
-    return (
-        f"{oom['verdict']}: {format_bytes(oom['live_bytes'])} live + {format_bytes(oom['requested_bytes'])} requested "
-        f"= {needed}, of {format_bytes(oom['cap_bytes'])} within the budget and {format_bytes(oom['card_bytes'])} "
-        "on the card, after the context"
-    )

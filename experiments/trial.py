@@ -21,10 +21,11 @@ from ..runtime import UnsupportedModel
 from . import workloads
 from .errors import Unsupported
 from .files import SPEC, Result, write_result
+from .follow_up import follow_up
+from .process import PARENT_VARIABLE
 from .session import Session
 from .spec import TrialSpec
 
-PARENT_VARIABLE = "ALLOCLAB_PARENT_PID"
 _PACKAGES = ("alloclab", "torch", "transformers", "safetensors", "rmm-cu13", "rmm-cu12")
 
 
@@ -39,22 +40,26 @@ def versions() -> dict[str, str]:
 def run_trial(spec: TrialSpec, folder: Path) -> Result:
     start, session = time.monotonic(), Session(spec, folder)
     session.report("start")
-    outcome: Result = {"status": "ok"}
     try:
         workloads.load(spec.workload).run(spec, session)
+        outcome = session.outcome
     except (Unsupported, UnsupportedModel) as error:
         outcome = {"status": "unsupported", "reason": str(error)}
     except Exception as error:
         traceback.print_exc()
         if oom := session.describe_oom(error):
-            outcome = {"status": "oom", "reason": str(error).splitlines()[0], "oom": oom}
+            outcome = {"status": "oom", "reason": str(error).partition("\n")[0], "oom": oom}
         else:
             outcome = {"status": "failed", "reason": f"{type(error).__name__}: {error}"[:2000]}
     costs = {
         "wall_s": round(time.monotonic() - start, 3),
         "peak_host_bytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024,
     }
-    return write_result(folder, outcome | session.result | costs | {"versions": versions()})
+    # Written now, so that a follow-up that runs out of time cannot cost the result.
+    result = write_result(folder, outcome | session.result | costs | {"versions": versions()})
+    session.report("follow-up")
+    follow_up(spec, folder, result)
+    return write_result(folder, result)
 
 
 def _die_with_parent() -> None:

@@ -17,6 +17,14 @@ struct wrapper_stats {
   uint64_t ooms, oom_requested_bytes, oom_live_bytes, oom_largest_free_bytes;  // of the latest OOM
 };
 
+// One event of a trace. traces/format.py mirrors it.
+enum { TRACE_ALLOC, TRACE_FREE, TRACE_RESERVE, TRACE_RELEASE, TRACE_EMPTY_CACHE, TRACE_OOM };
+struct trace_event {
+  uint64_t address, bytes;
+  uint32_t site;
+  uint16_t stream, kind;
+};
+
 // `largest_free` may be NULL.
 void wrapper_open(allocate_fn allocate, deallocate_fn deallocate, measure_fn largest_free, size_t cap_bytes);
 void wrapper_close(void);
@@ -26,6 +34,13 @@ void wrapper_deallocate(void* pointer, size_t bytes, int device, void* stream);
 void wrapper_record_stream(void* pointer, void* stream);
 void wrapper_read_stats(struct wrapper_stats* out);
 void wrapper_reset_peak(void);
+
+// While `find_site` is not NULL, events are recorded, and it is asked where each request of `site_bytes` or more is made.
+void wrapper_trace(uint32_t (*find_site)(void), size_t site_bytes);
+size_t wrapper_take_events(struct trace_event* out, size_t room);  // the oldest first; returns how many
+
+void* torch_caching_allocate(size_t bytes, int device, void* stream);  // NULL when full
+void torch_caching_deallocate(void* pointer, size_t bytes, int device, void* stream);
 
 // The open calls return 0 if the card cannot supply the memory.
 int arena_open(size_t bytes);

@@ -1,7 +1,9 @@
-// Sits between PyTorch and any backend. It holds the lock, the cap and the statistics, honours record_stream,
-// and turns every way of being full into one OOM.
+// Sits between PyTorch and any backend. It holds the lock, the cap, the statistics and the trace, honours
+// record_stream, and turns every way of being full into one OOM.
 #include <algorithm>
+#include <atomic>
 #include <cstdio>
+#include <deque>
 #include <mutex>
 #include <stdexcept>
 #include <unordered_map>
@@ -23,6 +25,27 @@ struct Deferred {
   std::vector<Event> events;
 };
 
+struct Recording {
+  std::atomic<uint32_t (*)()> find_site{nullptr};
+  size_t site_bytes = 0;
+  std::deque<trace_event> events;
+  std::unordered_map<Stream, uint16_t> streams{{nullptr, 0}};
+
+  // Runs Python, so the lock must not be held.
+  uint32_t site_of(size_t bytes) const {
+    const auto find = find_site.load(std::memory_order_acquire);
+    return find && bytes >= site_bytes ? find() : 0;
+  }
+
+  void add(uint16_t kind, void* pointer, size_t bytes, Stream stream, uint32_t site = 0) {
+    if (!find_site.load(std::memory_order_relaxed)) return;
+    const uint16_t index = streams.try_emplace(stream, static_cast<uint16_t>(streams.size())).first->second;
+    events.push_back({reinterpret_cast<uintptr_t>(pointer), bytes, site, index, kind});
+  }
+};
+
+Recording& recording = *new Recording;
+
 struct Wrapper {
   allocate_fn allocate = nullptr;
   deallocate_fn deallocate = nullptr;
@@ -35,6 +58,7 @@ struct Wrapper {
   void release(void* pointer, size_t bytes, Stream stream) {
     deallocate(pointer, bytes, 0, stream);
     stats.live_bytes -= bytes;
+    recording.add(TRACE_FREE, pointer, bytes, stream);
   }
 
   void release_deferred(bool wait) {
@@ -69,7 +93,7 @@ struct Wrapper {
     }
   }
 
-  void* take(size_t bytes, int device, Stream stream) {
+  void* take(size_t bytes, int device, Stream stream, uint32_t site) {
     if (!allocate) throw std::runtime_error("alloclab's allocator is installed but has not been started");
     if (device != 0) throw std::runtime_error("alloclab's allocators serve cuda:0 only; set CUDA_VISIBLE_DEVICES");
     if (!deferred.empty()) release_deferred(false);
@@ -78,6 +102,7 @@ struct Wrapper {
       release_deferred(true);
       pointer = ask_backend(bytes, stream);
     }
+    recording.add(pointer ? TRACE_ALLOC : TRACE_OOM, pointer, bytes, stream, site);
     if (!pointer) {
       ++stats.ooms;
       stats.oom_requested_bytes = bytes;
@@ -112,10 +137,11 @@ void wrapper_close() {
 
 void* wrapper_allocate(size_t bytes, int device, void* stream) {
   if (bytes == 0) return nullptr;
+  const uint32_t site = recording.site_of(bytes);
   char message[200];
   {
     Lock lock(mutex);
-    if (void* pointer = wrapper.take(bytes, device, stream)) return pointer;
+    if (void* pointer = wrapper.take(bytes, device, stream, site)) return pointer;
     constexpr double kMiB = 1 << 20;
     std::snprintf(message, sizeof message,
                   "CUDA out of memory. Tried to allocate %.2f MiB. alloclab's allocator has a cap of %.2f MiB, "
@@ -126,8 +152,9 @@ void* wrapper_allocate(size_t bytes, int device, void* stream) {
 }
 
 void* wrapper_try_allocate(size_t bytes, int device, void* stream) try {
+  const uint32_t site = recording.site_of(bytes);
   Lock lock(mutex);
-  return bytes ? wrapper.take(bytes, device, stream) : nullptr;
+  return bytes ? wrapper.take(bytes, device, stream, site) : nullptr;
 } catch (const std::exception& error) {
   report(error);
   return nullptr;
@@ -157,4 +184,18 @@ void wrapper_read_stats(wrapper_stats* out) {
 void wrapper_reset_peak() {
   Lock lock(mutex);
   wrapper.stats.peak_live_bytes = wrapper.stats.live_bytes;
+}
+
+void wrapper_trace(uint32_t (*find_site)(), size_t site_bytes) {
+  Lock lock(mutex);
+  recording.site_bytes = site_bytes;
+  recording.find_site = find_site;
+}
+
+size_t wrapper_take_events(trace_event* out, size_t room) {
+  Lock lock(mutex);
+  const size_t count = std::min(room, recording.events.size());
+  std::copy_n(recording.events.begin(), count, out);
+  recording.events.erase(recording.events.begin(), recording.events.begin() + count);
+  return count;
 }

@@ -5,14 +5,6 @@
 
 using namespace vgpu;
 
-static cudaError_t launched() {
-  counters.launches.fetch_add(1, std::memory_order_relaxed);
-  return cudaSuccess;
-}
-
-// For calls whose arguments are all ignored; 0 is success in every NVIDIA library.
-#define LAUNCH(call) int call() { return launched(); }
-#define ACCEPT(call) int call() { return 0; }
 #define EACH_TYPE(what, stem) what(cublasS##stem) what(cublasD##stem) what(cublasC##stem) what(cublasZ##stem)
 
 extern "C" {

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <functional>
 #include <map>
+#include <utility>
 
 #include "state.hpp"
 
@@ -72,6 +73,14 @@ struct Memory {
   std::map<uintptr_t, size_t> allocations, pinned;
   std::map<CUmemGenericAllocationHandle, size_t> physical;
   CUmemGenericAllocationHandle last_handle = 0;
+  std::pair<uintptr_t, size_t> expected{};  // where the next allocation goes, if it has this size
+
+  uintptr_t place(size_t bytes) {
+    const auto [address, size] = std::exchange(expected, {});
+    const auto next = allocations.lower_bound(address + bytes);
+    const bool taken = next != allocations.begin() && std::prev(next)->first + std::prev(next)->second > address;
+    return size == bytes && !taken ? address : space.take(bytes);
+  }
 };
 
 // Never destroyed: PyTorch frees memory from its own static destructors.
@@ -119,6 +128,13 @@ using namespace vgpu;
 
 extern "C" {
 
+// For replay, which touches no memory: a segment takes its recorded place in the order of addresses.
+// The added bit keeps it clear of all real ones.
+void vgpu_expect_segment(uint64_t address, size_t bytes) {
+  Lock lock(mutex);
+  memory().expected = {address | uint64_t{1} << 60, bytes};
+}
+
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   Lock lock(mutex);
   *free = free_bytes();
@@ -130,7 +146,7 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   Lock lock(mutex);
   *pointer = nullptr;
   if (bytes == 0) return cudaSuccess;
-  const uintptr_t address = has_room(bytes) ? memory().space.take(whole_pages(bytes)) : 0;
+  const uintptr_t address = has_room(bytes) ? memory().place(whole_pages(bytes)) : 0;
   if (!address) return fail(cudaErrorMemoryAllocation);
   memory().used_bytes += memory().allocations[address] = whole_pages(bytes);
   *pointer = reinterpret_cast<void*>(address);
@@ -143,7 +159,7 @@ cudaError_t cudaFree(void* pointer) {
   auto found = memory().allocations.extract(reinterpret_cast<uintptr_t>(pointer));
   if (!found) return fail(cudaErrorInvalidValue);
   host_waits_for_device();
-  memory().space.give_back(found.key(), found.mapped());
+  if (is_device(found.key())) memory().space.give_back(found.key(), found.mapped());
   memory().used_bytes -= found.mapped();
   return cudaSuccess;
 }

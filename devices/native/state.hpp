@@ -36,6 +36,15 @@ cudaError_t fail(cudaError_t error);
 // Reports a call that has no answer here, and returns the "not supported" code that runtime and driver share.
 int unknown(const char* call);
 
+inline cudaError_t launched() {
+  counters.launches.fetch_add(1, std::memory_order_relaxed);
+  return cudaSuccess;
+}
+
+// For calls whose arguments are all ignored; 0 is success in every NVIDIA library.
+#define LAUNCH(call) int call() { return vgpu::launched(); }
+#define ACCEPT(call) int call() { return 0; }
+
 template <class Handle>
 Handle new_handle() {
   static std::atomic<uintptr_t> next{0x1000};

@@ -151,6 +151,12 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
   return if_checking([&] { return host_has_seen(event_clock(event)); });
 }
 
+// For scripts that time themselves. A placeholder, chosen so that they can divide by it.
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
+  *milliseconds = 1;
+  return cudaSuccess;
+}
+
 // Graph capture is not supported, so no stream is ever capturing.
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return cudaSuccess; }

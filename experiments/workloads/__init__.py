@@ -8,7 +8,7 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
-NAMES = ("inference", "transformers")
+NAMES = ("inference", "transformers", "snapshot", "script")
 
 
 def load(name: str) -> ModuleType:

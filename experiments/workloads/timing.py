@@ -10,7 +10,6 @@ from typing import Any
 from ..session import Session
 from ..spec import Generation
 
-
 Pass = Callable[[Callable[[], None]], list[int]]  # generates; calls its argument once the prefill has been issued
 
 

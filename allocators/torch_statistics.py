@@ -1,0 +1,54 @@
+"""Keeps `torch.cuda.max_memory_allocated()` and its kin working for a program that runs under our allocators.
+
+Under a pluggable allocator PyTorch's own versions raise. Under any, a program that resets its peak or sets its own
+memory fraction must not lose our peak or lift our cap.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .interface import Allocator
+
+_POOLED = ("allocation", "segment", "active", "inactive_split")
+_POOLED_BYTES = ("allocated_bytes", "reserved_bytes", "active_bytes", "inactive_split_bytes", "requested_bytes")
+_COUNTERS = ("num_alloc_retries", "num_ooms", "num_sync_all_streams", "num_device_alloc", "num_device_free")
+
+
+def _figure(current: int = 0, peak: int = 0, allocated: int = 0) -> dict[str, int]:
+    return {"current": current, "peak": peak, "allocated": allocated, "freed": 0}
+
+
+def _as_torch_has_them(allocator: Allocator) -> dict[str, Any]:
+    """What has no meaning outside the caching allocator is 0."""
+    stats = allocator.recent_stats()
+    live = _figure(stats.live_bytes, stats.peak_live_bytes)
+    known = dict.fromkeys(("allocated_bytes", "active_bytes", "requested_bytes"), live) | {
+        "reserved_bytes": _figure(stats.reserved_bytes, stats.peak_reserved_bytes),
+        "allocation": _figure(allocated=stats.allocations),
+    }
+    pools = {"small_pool": _figure(), "large_pool": _figure()}
+    return {
+        **{name: {"all": known.get(name, _figure()), **pools} for name in _POOLED + _POOLED_BYTES},
+        **dict.fromkeys(_COUNTERS, 0),
+        **dict.fromkeys(("oversize_allocations", "oversize_segments"), _figure()),
+        "max_split_size": -1,
+    }
+
+
+def answer_torch_statistics(allocator: Allocator) -> None:
+    import torch
+
+    def replace(function: Any, *names: str) -> None:
+        for name in names:
+            setattr(torch._C, name, function)
+
+    replace(lambda *_: allocator.reset_recent_peak(), "_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats")
+    ignored = "set_per_process_memory_fraction is ignored: alloclab's budget is the cap"
+    replace(lambda *_: warnings.warn(ignored, stacklevel=3), "_cuda_setMemoryFraction")
+    if not allocator.needs_torch:
+        replace(lambda *_: _as_torch_has_them(allocator), "_cuda_memoryStats", "_accelerator_getDeviceStats")
+        replace(lambda *_: None, "_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
+        replace(lambda *_: True, "_accelerator_isAllocatorInitialized")

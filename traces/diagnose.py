@@ -1,0 +1,84 @@
+"""What was live at one moment of a trace, and which source lines it belongs to."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from pathlib import PurePath
+from typing import Any
+
+import numpy as np
+
+from .format import Frame, Trace
+from .ranges import blocks_in, segments_before
+from .verdict import judge
+
+_MOST_HOLDERS = 20
+_OURS = re.escape(str(PurePath(__file__).parent.parent))
+# Frames that pass a request on, and say nothing of why it was made.
+_PLUMBING = re.compile(
+    rf"(^|/)torch/|^<frozen|/contextlib\.py$|({_OURS}|/alloclab)/(devices|allocators|traces|experiments)/"
+    rf"|({_OURS}|/alloclab)/runtime/(linear|layer|kernels|attention|rope)\.py$"
+)
+_LIBRARY = re.compile(r"/(site|dist)-packages/")
+
+
+def _show(frame: Frame) -> str:
+    return f"{'/'.join(PurePath(frame[0]).parts[-2:]).lstrip('/')}:{frame[1]} in {frame[2]}"
+
+
+def source_line(stack: list[Frame]) -> str:
+    """The innermost line that is not plumbing, and the line that led there if that says more."""
+    frames = [frame for frame in stack if not _PLUMBING.search(frame[0])]
+    frames = frames or [frame for frame in stack if re.search(r"(^|/)torch/(?!_ops|utils/_python)", frame[0])]
+    if not frames:
+        return "(no Python line: the backward pass, a small tensor, or not recorded)"
+    for index in range(len(frames) - 2, -1, -1):
+        if frames[index][2].endswith("comp>"):  # before Python 3.12 a comprehension has a frame of its own
+            frames[index : index + 2] = [(*frames[index][:2], frames[index + 1][2])]
+    inner, *outer = frames
+    callers = [frame for frame in outer if not _LIBRARY.search(frame[0])] if _LIBRARY.search(inner[0]) else []
+    callers = callers or [frame for frame in outer[:1] if frame[0] == inner[0]]
+    return _show(inner) + "".join(f", from {_show(frame)}" for frame in callers[:1])
+
+
+def holders(trace: Trace, index: int) -> list[dict[str, Any]]:
+    """The blocks live just before this event, by source line, largest first."""
+    live, lines = trace.live_before(index), defaultdict(lambda: [0, 0])
+    sizes, counts = np.bincount(live["site"], live["bytes"].astype(float)), np.bincount(live["site"])
+    for site in np.flatnonzero(counts):
+        line = lines[source_line(trace.sites[site])]
+        line[0], line[1] = line[0] + int(sizes[site]), line[1] + int(counts[site])
+    ranked = sorted(lines.items(), key=lambda item: -item[1][0])
+    if rest := ranked[_MOST_HOLDERS:]:
+        ranked[_MOST_HOLDERS:] = [(f"({len(rest)} more lines)", [sum(each[i] for _, each in rest) for i in (0, 1)])]
+    return [{"line": line, "bytes": size, "tensors": count} for line, (size, count) in ranked]
+
+
+def largest_free_block(trace: Trace, index: int) -> int | None:
+    """Within what the allocator held. None for a pool, whose extent a trace does not record."""
+    blocks, largest = np.sort(trace.live_before(index), order="address"), None
+    for address, size, _ in segments_before(trace, index):
+        inside = blocks_in(blocks, address, size)
+        starts = (inside["address"] - np.uint64(address)).astype(np.int64)
+        ends = starts + (inside["bytes"].astype(np.int64) + 511) // 512 * 512
+        largest = max(largest or 0, int((np.append(starts, size) - np.append(0, ends)).max()))
+    return largest
+
+
+def describe_request(trace: Trace, index: int, card_bytes: int | None, cap_bytes: int | None) -> dict[str, Any]:
+    """The `oom` field of a result, for the request at this event."""
+    event = trace.events[index]
+    requested, live = int(event["bytes"]), int(trace.live_before(index)["bytes"].sum())
+    known = card_bytes is not None and cap_bytes is not None
+    return {
+        "verdict": judge(requested, live, card_bytes or 0, cap_bytes or 0) if known else "unknown",
+        "requested_bytes": requested,
+        "live_bytes": live,
+        "card_bytes": card_bytes,
+        "cap_bytes": cap_bytes,
+        "phase": trace.phase_at(index),
+        "event": index,
+        "requested_at": source_line(trace.sites[event["site"]]),
+        "holders": holders(trace, index),
+    }

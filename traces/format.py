@@ -1,0 +1,159 @@
+"""A trace: what was allocated and freed, in order. docs/traces.md describes the file."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import zipfile
+import zlib
+from dataclasses import dataclass, field, fields
+from enum import IntEnum
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from ..devices.libraries import library_path
+
+VERSION = 1
+MOST_EVENTS = 50_000_000
+MOST_BYTES = 1 << 47  # of one block
+_MOST_META_BYTES = 256 << 20
+
+EVENT = np.dtype([("address", "<u8"), ("bytes", "<u8"), ("site", "<u4"), ("stream", "<u2"), ("kind", "<u2")])
+
+Frame = tuple[str, int, str]  # file, line, function
+
+
+class Kind(IntEnum):
+    ALLOC = 0
+    FREE = 1  # when the memory can be reused, which is later than the program's free if another stream uses it
+    RESERVE = 2  # the allocator took this range from the device
+    RELEASE = 3
+    EMPTY_CACHE = 4
+    OOM = 5  # a request that failed; it has no address
+
+
+class TraceError(ValueError):
+    """The file is not a trace that can be read. The message says why."""
+
+
+@functools.cache
+def native() -> ctypes.CDLL:
+    library, pointer, size = ctypes.CDLL(str(library_path("traces"))), ctypes.c_void_p, ctypes.c_size_t
+    library.trace_pair.restype, library.trace_pair.argtypes = size, (pointer, size, pointer)
+    library.replay_open.restype, library.replay_open.argtypes = pointer, (pointer,)
+    library.replay_run.restype, library.replay_run.argtypes = size, (pointer, pointer, size, pointer)
+    library.replay_close.restype, library.replay_close.argtypes = None, (pointer,)
+    return library
+
+
+@dataclass
+class Trace:
+    events: np.ndarray  # of EVENT
+    sites: list[list[Frame]] = field(default_factory=lambda: [[]])  # stacks, innermost frame first; 0 is none
+    phases: list[tuple[int, str]] = field(default_factory=list)  # the event at which each begins
+    start_events: int = 0  # the leading events that rebuild what was there before the recording began
+    source: str = ""  # where it came from, in words
+    allocator: str | None = None  # that it was recorded under
+    allocator_options: dict[str, Any] = field(default_factory=dict)
+    card_bytes: int | None = None  # what that allocator could have had of the card
+    cap_bytes: int | None = None  # and of its budget
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.events)
+
+    def where(self, kind: Kind) -> np.ndarray:
+        return np.flatnonzero(self.events["kind"] == kind)
+
+    @functools.cached_property
+    def ends(self) -> np.ndarray:
+        """For each ALLOC, the index of its FREE, or the trace's length."""
+        self.events = np.ascontiguousarray(self.events)
+        ends = np.empty(len(self), np.uint32)
+        if (paired := native().trace_pair(self.events.ctypes.data, len(self), ends.ctypes.data)) < len(self):
+            raise TraceError(f"event {paired} frees what is not live, or allocates what is")
+        return ends
+
+    def _running_total(self, up: Kind, down: Kind) -> np.ndarray:
+        kinds, total = self.events["kind"], self.events["bytes"].astype(np.int64)
+        total *= (kinds == up).view(np.int8) - (kinds == down).view(np.int8)
+        return np.cumsum(total, out=total)
+
+    def live_bytes(self) -> np.ndarray:
+        """After each event."""
+        return self._running_total(Kind.ALLOC, Kind.FREE)
+
+    def reserved_bytes(self) -> np.ndarray:
+        """After each event; all 0 for a pool, which records no RESERVE."""
+        return self._running_total(Kind.RESERVE, Kind.RELEASE)
+
+    @functools.cached_property
+    def peak_live_bytes(self) -> int:
+        return int(self.live_bytes().max(initial=0))
+
+    def live_before(self, index: int) -> np.ndarray:
+        """The ALLOC events whose blocks are live just before this event."""
+        return self.events[:index][(self.events["kind"][:index] == Kind.ALLOC) & (self.ends[:index] >= index)]
+
+    @property
+    def final_oom(self) -> int | None:
+        """The OOM that the recording ends in: one after which nothing more was allocated."""
+        ooms = self.where(Kind.OOM)
+        if not len(ooms) or (self.events["kind"][ooms[-1] :] == Kind.ALLOC).any():
+            return None
+        return int(ooms[-1])
+
+    def phase_at(self, index: int) -> str | None:
+        return next((name for start, name in reversed(self.phases) if start <= index), None)
+
+    def save(self, path: Path) -> None:
+        meta = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "events"}
+        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+            archive.writestr("meta.json", json.dumps({"format": "alloclab-trace", "version": VERSION, **meta}))
+            with archive.open("events.bin", "w", force_zip64=True) as file:
+                file.write(np.ascontiguousarray(self.events).view(np.uint8).data)
+
+    @classmethod
+    def load(cls, file: Path | IO[bytes]) -> Trace:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                trace = cls._from_archive(archive)
+            trace._check()
+        except TraceError:
+            raise
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, KeyError, TypeError, ValueError, RuntimeError) as e:
+            raise TraceError(f"it is a zip file but not a whole alloclab trace ({e})") from e
+        return trace
+
+    @classmethod
+    def _from_archive(cls, archive: zipfile.ZipFile) -> Trace:
+        if archive.getinfo("meta.json").file_size > _MOST_META_BYTES:
+            raise TraceError("its meta.json is over the limit of 256 MiB")
+        meta = dict(json.loads(archive.read("meta.json")))
+        if meta.pop("format") != "alloclab-trace" or meta.pop("version") != VERSION:
+            raise TraceError(f"it is not an alloclab trace of version {VERSION}; a newer alloclab may read it")
+        count, extra = divmod(archive.getinfo("events.bin").file_size, EVENT.itemsize)
+        if extra or count > MOST_EVENTS:
+            raise TraceError(f"its events are cut short, or more than the limit of {MOST_EVENTS:,}")
+        events = np.empty(count, EVENT)
+        with archive.open("events.bin") as file:
+            for start in range(0, count, 1 << 20):
+                part = events[start : start + (1 << 20)]
+                part.view(np.uint8)[:] = np.frombuffer(file.read(part.nbytes), np.uint8)
+        meta["sites"] = [[(str(file), int(line), str(name)) for file, line, name in site] for site in meta["sites"]]
+        meta["phases"] = [(int(start), str(name)) for start, name in meta["phases"]]
+        meta["notes"], meta["allocator_options"] = list(map(str, meta["notes"])), dict(meta["allocator_options"])
+        return cls(events, **meta)
+
+    def _check(self) -> None:
+        limits = {"kind": len(Kind), "site": len(self.sites), "bytes": MOST_BYTES + 1}
+        for column, limit in limits.items():
+            if len(self) and self.events[column].max() >= limit:
+                raise TraceError(f"an event's {column} is out of range")
+        for value in (self.card_bytes or 0, self.cap_bytes or 0, self.start_events):
+            if type(value) is not int or not 0 <= value <= MOST_BYTES or self.start_events > len(self):
+                raise TraceError("its meta.json has a size out of range")
+        _ = self.ends

@@ -1,0 +1,60 @@
+"""A set of address ranges."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+
+from .format import Kind, Trace
+
+
+class Ranges:
+    """Disjoint (start, stop, stream). With `merge`, neighbours on one stream become one, as expandable segments do."""
+
+    def __init__(self, merge: bool) -> None:
+        self._merge = merge
+        self._ranges: list[tuple[int, int, Hashable]] = []
+
+    def __iter__(self) -> Iterator[tuple[int, int, Hashable]]:
+        """Address, bytes and stream."""
+        return ((start, stop - start, stream) for start, stop, stream in self._ranges)
+
+    def remove(self, start: int, size: int) -> int:
+        """Returns the index at which the gap lies."""
+        stop = start + size
+        first = bisect.bisect_right(self._ranges, start, key=lambda each: each[1])
+        last = bisect.bisect_left(self._ranges, stop, first, key=lambda each: each[0])
+        cut = self._ranges[first:last]
+        before = [(a, start, stream) for a, _, stream in cut[:1] if a < start]
+        self._ranges[first:last] = before + [(stop, b, stream) for _, b, stream in cut[-1:] if b > stop]
+        return first + len(before)
+
+    def add(self, start: int, size: int, stream: Hashable) -> None:
+        first = last = self.remove(start, size)
+        stop = start + size
+        if self._merge and first and self._ranges[first - 1][1:] == (start, stream):
+            first -= 1
+            start = self._ranges[first][0]
+        if self._merge and last < len(self._ranges) and self._ranges[last][::2] == (stop, stream):
+            stop = self._ranges[last][1]
+            last += 1
+        self._ranges[first:last] = [(start, stop, stream)]
+
+
+def segments_before(trace: Trace, index: int) -> list[tuple[int, int, Hashable]]:
+    """What the allocator held of the device just before this event. Empty for a pool."""
+    events, held = trace.events[:index], Ranges(merge=trace.allocator == "expandable")
+    for address, size, _, stream, kind in events[np.isin(events["kind"], (Kind.RESERVE, Kind.RELEASE))].tolist():
+        if kind == Kind.RESERVE:
+            held.add(address, size, stream)
+        else:
+            held.remove(address, size)
+    return list(held)
+
+
+def blocks_in(blocks: np.ndarray, address: int, size: int) -> np.ndarray:
+    """Of events sorted by address, those that start in this range."""
+    first, last = np.searchsorted(blocks["address"], np.array([address, address + size], np.uint64))
+    return blocks[first:last]

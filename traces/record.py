@@ -1,0 +1,135 @@
+"""Records a trace of the running program, from any allocator."""
+
+from __future__ import annotations
+
+import ctypes
+import inspect
+import signal
+import sys
+import threading
+from typing import Any
+
+import numpy as np
+
+from ..allocators import Allocator
+from ..allocators.core import address_of, core
+from .builder import Builder
+from .format import EVENT, MOST_EVENTS, Frame, Kind, Trace
+from .snapshot import EventReader
+
+_SITE_BYTES = 64 << 10  # smaller requests to a pluggable allocator get no stack
+_DRAIN_SECONDS = 0.25  # of CPU time
+_BATCH = 1 << 16
+
+
+class Stacks:
+    """The caller's Python stack as a site."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
+        self._known: dict[tuple[Any, ...], int] = {}
+        self._codes: list[Any] = []  # kept alive, since their ids are keys
+
+    def here(self) -> int:
+        frames, frame = [], sys._getframe().f_back
+        while frame:
+            frames.append(frame)
+            frame = frame.f_back
+        key = tuple([(id(each.f_code), each.f_lasti) for each in frames])
+        if (site := self._known.get(key)) is None:
+            stack: list[Frame] = [(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in frames]
+            site = self._known[key] = self._builder.site(stack)
+            self._codes += [each.f_code for each in frames]
+        return site
+
+
+class _WrapperEvents:
+    def __init__(self, builder: Builder) -> None:
+        self._builder, self._batch = builder, np.empty(_BATCH, EVENT)
+        self._find_site = ctypes.CFUNCTYPE(ctypes.c_uint32)(Stacks(builder).here)
+        core().wrapper_trace(address_of(self._find_site), _SITE_BYTES)
+
+    def drain(self) -> None:
+        while count := core().wrapper_take_events(self._batch.ctypes.data, _BATCH):
+            self._builder.extend(self._batch[:count])
+
+    def stop(self) -> None:
+        core().wrapper_trace(None, 0)
+
+
+class _TorchEvents:
+    """PyTorch's own history, which takes kilobytes an allocation and so is emptied as it goes."""
+
+    def __init__(self, builder: Builder) -> None:
+        memory = sys.modules["torch"].cuda.memory
+        self._builder, self._record, self._snapshot = builder, memory._record_memory_history, memory._snapshot
+        self._options: dict[str, Any] = {"context": "alloc", "stacks": "python", "clear_history": True}
+        if "skip_actions" in inspect.signature(self._record).parameters:
+            self._options["skip_actions"] = ["free_requested"]
+        self._record("all", **self._options)
+
+    def drain(self) -> None:
+        events = self._snapshot()["device_traces"][0]
+        self._record("all", **self._options)
+        EventReader(self._builder).read(events, releases_mean_empty_cache=False)
+
+    def stop(self) -> None:
+        self._record(None)
+
+
+class Recorder:
+    """Make it on the main thread, while nothing is live."""
+
+    def __init__(self, allocator: Allocator, source: str, options: dict[str, Any]) -> None:
+        self._allocator, self._builder = allocator, Builder()
+        self._meta = {"source": source, "allocator": allocator.name, "allocator_options": options}
+        self._phases: list[tuple[int, str]] = []
+        self._lock, self._stopped = threading.Lock(), False
+        self._events = (_TorchEvents if allocator.needs_torch else _WrapperEvents)(self._builder)
+
+        native = sys.modules["torch"]._C
+        self._empty_cache = native._cuda_emptyCache
+        native._cuda_emptyCache = native._accelerator_emptyCache = self._note_empty_cache
+        # A signal's handler runs on the main thread between operators, when autograd's threads are at rest too.
+        signal.signal(signal.SIGVTALRM, lambda *_: self._drain())
+        signal.siginterrupt(signal.SIGVTALRM, False)
+        signal.setitimer(signal.ITIMER_VIRTUAL, _DRAIN_SECONDS, _DRAIN_SECONDS)
+
+    def _note_empty_cache(self) -> None:
+        self._drain(Kind.EMPTY_CACHE)
+        self._empty_cache()
+
+    def _drain(self, then: Kind | None = None) -> None:
+        if self._stopped or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self._events.drain()
+            if then is not None:
+                self._builder.add(then)
+            if len(self._builder) > MOST_EVENTS - 5_000_000:
+                self._stop()
+        finally:
+            self._lock.release()
+
+    def _stop(self) -> None:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        self._events.stop()
+        self._stopped = True
+
+    def mark(self, phase: str) -> None:
+        self._drain()
+        self._phases.append((len(self._builder), phase))
+
+    def so_far(self) -> Trace:
+        self._drain()
+        room = self._allocator.room
+        with self._lock:
+            return self._builder.build(
+                phases=list(self._phases), card_bytes=room.card_bytes, cap_bytes=room.cap_bytes, **self._meta
+            )
+
+    def finish(self) -> Trace | None:
+        """None if the program made more events than a trace can hold."""
+        trace = None if self._stopped else self.so_far()
+        self._stop()
+        return trace

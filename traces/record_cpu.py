@@ -1,0 +1,53 @@
+"""Records what PyTorch's CPU allocator hands out, through the profiler. There are no source lines, and what would be
+host memory on a GPU is counted too."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .builder import Builder
+from .format import Trace
+
+_profiler: Any = torch._C._profiler
+_autograd: Any = torch._C._autograd
+
+
+def _allocations(events: list[Any]) -> Iterator[Any]:
+    for event in events:
+        if event.tag == _profiler._EventType.Allocation:
+            yield event
+        yield from _allocations(event.children)
+
+
+class CpuRecorder:
+    def __init__(self) -> None:
+        self._builder = Builder()
+        self._phases: list[tuple[int, str]] = []
+        self._begin()
+
+    def _begin(self) -> None:
+        config = torch.autograd.profiler.profile(profile_memory=True, use_kineto=True).config()
+        activities = {_profiler.ProfilerActivity.CPU}
+        _autograd._prepare_profiler(config, activities)
+        _autograd._enable_profiler(config, activities, {_profiler.RecordScope.USER_SCOPE})  # no operator events
+
+    def _end(self) -> None:
+        events = _allocations(_autograd._disable_profiler().experimental_event_tree())
+        for event in sorted(events, key=lambda each: each.start_time_ns):
+            address, size = event.extra_fields.ptr, event.extra_fields.alloc_size
+            if size > 0:
+                self._builder.alloc(address, size, 0)
+            else:
+                self._builder.free(address, -size, 0)
+
+    def mark(self, phase: str) -> None:
+        self._end()
+        self._phases.append((len(self._builder), phase))
+        self._begin()
+
+    def finish(self) -> Trace:
+        self._end()
+        return self._builder.build(phases=self._phases, source="a run on the CPU")
