@@ -1,5 +1,7 @@
 """CUDA allocators behind one interface. Importing this package does not import torch."""
 
 from .interface import Allocator, AllocatorError, Functions, Oom, Stats, load_backend
+from .library import install
+from .pluggable import Pluggable
 
-__all__ = ["Allocator", "AllocatorError", "Functions", "Oom", "Stats", "load_backend"]
+__all__ = ["Allocator", "AllocatorError", "Functions", "Oom", "Pluggable", "Stats", "install", "load_backend"]

@@ -22,8 +22,7 @@ def set_torch_options(options: str) -> None:
     if (torch := sys.modules.get("torch")) is not None:
         if torch.cuda.is_initialized():
             raise AllocatorError("CUDA has already started: an allocator must be installed before the first CUDA call")
-        if "backend" not in options:
-            torch._C._accelerator_setAllocatorSettings(options)
+        torch._C._accelerator_setAllocatorSettings(options)
 
 
 @dataclass
@@ -90,9 +89,12 @@ class Caching(Allocator):
 
         torch.cuda.init()
         native: Any = torch._C
-        native._cuda_attach_out_of_memory_observer(self._observe_oom)
+        self._watch_for_oom()
         # Kept, because a program's own calls to these are answered by torch_statistics.py.
         self._reset_torch_peak, self._set_fraction = native._cuda_resetPeakMemoryStats, native._cuda_setMemoryFraction
+
+    def _watch_for_oom(self) -> None:
+        sys.modules["torch"]._C._cuda_attach_out_of_memory_observer(self._observe_oom)
 
     def _limit(self, cap_bytes: int) -> None:
         free_bytes, total_bytes = sys.modules["torch"].cuda.mem_get_info()

@@ -30,6 +30,9 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "torch_caching_allocate": (c_void_p, c_size_t, c_int, c_void_p),
     "torch_caching_deallocate": (None, c_void_p, c_size_t, c_int, c_void_p),
     "arena_open": (c_int, c_size_t),
+    "planned_open": (c_int, c_size_t, c_void_p, c_void_p, c_size_t),
+    "planned_hits": (c_uint64,),
+    "planned_misses": (c_uint64,),
     "rmm_model_open": (c_int, c_size_t, c_size_t),
     "rmm_model_pool_size": (c_size_t,),
 }

@@ -22,7 +22,7 @@ class Stats:
     peak_live_bytes: int
     reserved_bytes: int  # taken from the device
     peak_reserved_bytes: int
-    allocations: int
+    allocations: int | None
 
 
 @dataclass(frozen=True)
@@ -52,6 +52,7 @@ class Allocator(ABC):
 
     name: ClassVar[str]
     needs_torch: ClassVar[bool]  # even to replay a trace
+    records_events: ClassVar[bool] = True
     device: Device
     room: Room
     _earlier_peaks = 0, 0
@@ -61,6 +62,10 @@ class Allocator(ABC):
 
     def source(self, device: Device) -> Literal["real", "model"]:
         return "real"
+
+    def details(self) -> dict[str, Any]:
+        """Figures of this backend's own, as fields of a result."""
+        return {}
 
     def start(self, device: Device, budget_bytes: int) -> None:
         """Become this process's CUDA allocator, holding at most the budget with the context included."""

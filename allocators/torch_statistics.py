@@ -27,7 +27,7 @@ def _as_torch_has_them(allocator: Allocator) -> dict[str, Any]:
     live = _figure(stats.live_bytes, stats.peak_live_bytes)
     known = dict.fromkeys(("allocated_bytes", "active_bytes", "requested_bytes"), live) | {
         "reserved_bytes": _figure(stats.reserved_bytes, stats.peak_reserved_bytes),
-        "allocation": _figure(allocated=stats.allocations),
+        "allocation": _figure(allocated=stats.allocations or 0),
     }
     pools = {"small_pool": _figure(), "large_pool": _figure()}
     return {

@@ -10,7 +10,7 @@ from typing import Any
 FORMAT_VERSION = 1  # of result.json
 
 SPEC, RESULT, CONFIG, PROGRESS, LOG = "spec.json", "result.json", "config.yaml", "progress.jsonl", "trial.log"
-TRACE = "trace.zip"
+TRACE, PLAN = "trace.zip", "plan.zip"
 
 Result = dict[str, Any]
 

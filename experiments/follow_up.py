@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,14 +17,23 @@ UNCAPPED, REPLAY = "uncapped", "replay"
 _ARENA = AllocatorSpec("arena", "alloclab.allocators.arena.Arena", {})
 
 
-def run_uncapped(spec: TrialSpec, folder: Path) -> Result:
-    """The same job, shapes only, on a virtual card that it cannot fill. Its trace is in `folder / UNCAPPED`."""
-    if not discover.can_host_virtual():
-        return {"status": "unsupported", "reason": "it runs on the virtual GPU, which needs a CUDA 13 build of torch"}
-    generation = spec.generation and replace(spec.generation, pretrained=False, prompt=None, repeats=0)
+def uncapped_twin(spec: TrialSpec) -> TrialSpec:
+    """The same job, shapes only, on a virtual card that it cannot fill."""
+    generation = spec.generation and replace(spec.generation, pretrained=False, prompt=None, warmup=1, repeats=0)
     changes = {"device": spec.device.unlimited(), "allocator": _ARENA, "budget_bytes": MOST_VIRTUAL_BYTES}
-    twin = replace(spec, **changes, generation=generation, trace=True, min_budget=False, rerun_uncapped=False, notes=[])
-    return TrialProcess(twin, folder / UNCAPPED).wait()
+    return replace(spec, **changes, generation=generation, trace=True, min_budget=False, rerun_uncapped=False, notes=[])
+
+
+@functools.cache
+def _wait_for(spec_json: str, folder: Path) -> Result:
+    return TrialProcess(TrialSpec.from_json(json.loads(spec_json)), folder).wait()
+
+
+def run_uncapped(spec: TrialSpec, folder: Path) -> Result:
+    """Runs the twin, once however often it is asked for. Its trace is in `folder / UNCAPPED`."""
+    if not discover.can_host_virtual():
+        return {"status": "unsupported", "reason": discover.why_no_virtual()}
+    return _wait_for(json.dumps(uncapped_twin(spec).to_json()), folder / UNCAPPED)
 
 
 def follow_up(spec: TrialSpec, folder: Path, result: Result) -> None:

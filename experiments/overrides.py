@@ -16,7 +16,13 @@ from .keys import unknown_key
 
 GROUPS = ("allocator", "device", "model", "runtime", "workload")
 _TEXT_KEYS = ("prompt", "workload.args")  # commas are part of the text, even in a sweep
-_NAME_KEYS = ("prompt_file", "model.name", "workload.path", "mlflow.experiment")  # in a sweep, commas separate names
+_NAME_KEYS = (
+    "prompt_file",
+    "model.name",
+    "workload.path",
+    "allocator.plan",
+    "mlflow.experiment",
+)  # in a sweep, commas separate names
 
 
 @functools.cache

@@ -11,7 +11,6 @@ import time
 from pathlib import Path
 
 from .files import LOG, PROGRESS, RESULT, SPEC, TRACE, Result, read_progress, read_result, write_json, write_result
-from .session import first_fields
 from .spec import TrialSpec
 
 INTERRUPTED = "interrupted"
@@ -66,7 +65,7 @@ class TrialProcess:
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
         written = read_result(self._folder)
-        return written or write_result(self._folder, {"status": status, "reason": reason, **first_fields(self._spec)})
+        return written or write_result(self._folder, {"status": status, "reason": reason, **self._spec.first_fields()})
 
 
 def _describe_exit(code: int) -> str:

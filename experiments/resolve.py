@@ -7,6 +7,7 @@ import re
 from ..allocators import AllocatorError
 from ..devices import Device, DeviceError, discover
 from ..devices.device import MOST_VIRTUAL_BYTES
+from ..devices.presets import card_from
 from ..devices.units import GIB, KIB, MIB, format_bytes
 from . import workloads
 from .compose import Composed
@@ -82,20 +83,15 @@ def _replay_device(keys: Keys) -> Device:
 
 
 def _virtual_card(keys: Keys) -> Device:
-    if not (capability := re.fullmatch(r"([89])\.(\d)", str(keys.get("device.capability")))):
+    if not re.fullmatch(r"8\.\d|9\.0", str(keys.get("device.capability"))):
         raise keys.refuse("device.capability", "from 8.0 to 9.0")
-    context = keys.size("device.context", 0, 64 * GIB)
-    return Device(
-        kind="virtual",
-        name=keys.text("device.name", "a name"),
-        total_bytes=keys.size("device.memory", context + 2 * MIB, MOST_VIRTUAL_BYTES),
-        context_bytes=context,
-        capability=(int(capability[1]), int(capability[2])),
-        sms=keys.whole("device.sms", 1, 1024),
-        threads_per_sm=keys.whole("device.threads_per_sm", 1024, 2048),
-        shared_bytes_per_sm=keys.size("device.shared_memory_per_sm", 64 * KIB, MIB),
-        l2_bytes=keys.size("device.l2_cache", KIB, GIB),
-    )
+    keys.text("device.name", "a name")
+    keys.size("device.memory", keys.size("device.context", 0, 64 * GIB) + 2 * MIB, MOST_VIRTUAL_BYTES)
+    keys.whole("device.sms", 1, 1024)
+    keys.whole("device.threads_per_sm", 1024, 2048)
+    keys.size("device.shared_memory_per_sm", 64 * KIB, MIB)
+    keys.size("device.l2_cache", KIB, GIB)
+    return card_from(keys.config["device"])
 
 
 def _budget(keys: Keys, device: Device, notes: list[str], workload: str) -> int | None:

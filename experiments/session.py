@@ -11,35 +11,25 @@ from pathlib import Path
 from typing import Any
 
 from ..allocators import Allocator, AllocatorError, Stats
+from ..allocators.cupy_bridge import check_cupy, share_with_cupy
 from ..devices.virtual import VirtualGPU
 from ..traces.diagnose import describe_request
 from ..traces.format import Kind, Trace
+from ..traces.oom_message import diagnose_messages
 from ..traces.record import Recorder
 from ..traces.verdict import judge
 from .errors import Unsupported
 from .files import PROGRESS, TRACE, Result
+from .planning import supply_plan
 from .spec import TrialSpec
 
 _STEPS = 128  # samples of memory a phase, at most
 
 
-def first_fields(spec: TrialSpec) -> Result:
-    """What is known of a result before the trial starts."""
-    return {
-        "workload": spec.workload,
-        "device": spec.device.name,
-        "device_kind": spec.device.kind,
-        "device_bytes": spec.device.total_bytes or None,
-        "budget_bytes": spec.budget_bytes,
-        "real_numbers": spec.real_numbers,
-        "notes": list(spec.notes),
-    }
-
-
 class Session:
     def __init__(self, spec: TrialSpec, folder: Path) -> None:
         self.spec, self.folder, self.device = spec, folder, spec.device
-        self.result = first_fields(spec)
+        self.result = spec.first_fields()
         self.allocator: Allocator | None = None
         self.gpu: VirtualGPU | None = None
         self.recorder: Any = None
@@ -75,11 +65,15 @@ class Session:
     def check(self, allocator: Allocator) -> None:
         try:
             allocator.check(self.device)
+            if self.spec.options.get("cupy"):
+                check_cupy(allocator, self.device)
         except AllocatorError as error:
             raise Unsupported(str(error)) from error
 
     def _start_recording(self) -> None:
-        if self.allocator:
+        if self.allocator and not self.allocator.records_events:
+            self.result["notes"].append(f"{self.allocator.name} records no trace, and its cap bounds live bytes only")
+        elif self.allocator:
             source = f"workload={self.spec.workload} on {self.device.label}"
             self.recorder = Recorder(self.allocator, source, self.spec.allocator.options)
         else:
@@ -110,10 +104,14 @@ class Session:
             return
         allocator = self.spec.allocator.create()
         self.check(allocator)
+        self.report("plan")
+        self.result |= supply_plan(allocator, self.spec, self.folder)
         if self.device.kind == "virtual":
             self.gpu = VirtualGPU(self.device, real_numbers=self.spec.real_numbers)
         allocator.start(self.device, self.spec.budget_bytes)
-        self.allocator, self._allocations_before = allocator, allocator.stats().allocations
+        self.allocator, self._allocations_before = allocator, allocator.stats().allocations or 0
+        if self.spec.options.get("cupy"):
+            share_with_cupy(allocator)
         self.result |= {
             "allocator": allocator.name,
             "allocator_source": allocator.source(self.device),
@@ -126,7 +124,8 @@ class Session:
             self.result |= {
                 "peak_live_bytes": stats.peak_live_bytes,
                 "peak_reserved_bytes": stats.peak_reserved_bytes,
-                "allocations": stats.allocations - self._allocations_before,
+                "allocations": stats.allocations and stats.allocations - self._allocations_before,
+                **self.allocator.details(),
             }
         if self.gpu:
             self.result["launches"] = self.gpu.counters.launches
@@ -160,13 +159,13 @@ class Session:
 
     def describe_oom(self, error: BaseException) -> dict[str, Any] | None:
         """The result's `oom` field, if this error is the device running out of memory or came of that."""
-        torch, cause = sys.modules.get("torch"), error
-        while torch and cause and not isinstance(cause, torch.OutOfMemoryError):
+        cause: BaseException | None = error
+        while cause and type(cause).__name__ != "OutOfMemoryError":  # torch's or CuPy's
             cause = cause.__cause__ or cause.__context__
-        if not (torch and cause and self.allocator):
+        if not (cause and self.allocator):
             return None
-        if not (oom := self.allocator.last_oom()):  # it never reached the allocator
-            return {"verdict": "unknown", "phase": self._phase}
+        if not (oom := self.allocator.last_oom()):
+            return {"verdict": "unknown", "phase": self._phase} | next(iter(diagnose_messages(str(cause))), {})
         room = self.allocator.room
         if self._trace is not None and len(ooms := self._trace.where(Kind.OOM)):
             return vars(oom) | describe_request(self._trace, int(ooms[-1]), room.card_bytes, room.cap_bytes)

@@ -57,6 +57,18 @@ class TrialSpec:
         """Whether tensors hold values, and so take up memory that is really there."""
         return self.device.kind != "virtual" or bool(self.generation and self.generation.pretrained)
 
+    def first_fields(self) -> dict[str, Any]:
+        """What is known of a result before the trial starts."""
+        return {
+            "workload": self.workload,
+            "device": self.device.name,
+            "device_kind": self.device.kind,
+            "device_bytes": self.device.total_bytes or None,
+            "budget_bytes": self.budget_bytes,
+            "real_numbers": self.real_numbers,
+            "notes": list(self.notes),
+        }
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

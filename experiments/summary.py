@@ -66,6 +66,9 @@ def print_summary(name: str, result: Result) -> None:
         "text": "text" in result and repr(result["text"]),
         "needle": {True: "found", False: "not found"}.get(result.get("needle_found", "")),
         "need": _need(result),
+        "plan": "plan_hit_rate" in result
+        and f"{format_bytes(result['plan_bytes'])}, from the {result['plan_source']}; "
+        f"{result['plan_hit_rate']:.2%} of requests were served from it",
         "why": "oom" not in result and result.get("reason"),
     }
     remarks = [

@@ -51,8 +51,8 @@ def worker_environments(trials: Sequence[Trial], jobs: int | None) -> list[dict[
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         cards = visible.split(",")[:count] if visible else map(str, range(count))
         return [{"CUDA_VISIBLE_DEVICES": card} for card in cards][:jobs]
-    if jobs is None and any(trial.spec.real_numbers for trial in trials):
-        jobs = 1  # each uses every core, and CPU trials are timed
+    if jobs is None and any(trial.spec.real_numbers or trial.spec.workload == "script" for trial in trials):
+        jobs = 1  # real numbers use every core, and copies of a script may write the same files
     elif jobs is None:
         jobs = min(len(os.sched_getaffinity(0)), max(discover.available_host_bytes() // _VIRTUAL_TRIAL_BYTES, 1))
     return [{} for _ in range(jobs)]

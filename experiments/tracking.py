@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from . import store
-from .files import CONFIG, LOG, RESULT, TRACE, Result, read_progress
+from .files import CONFIG, LOG, PLAN, RESULT, TRACE, Result, read_progress
 from .plan import Plan, Trial
 from .process import INTERRUPTED
 
@@ -112,6 +112,6 @@ class Tracker:
             metrics += [Metric(f"memory/{key}", sample[key], when, step) for key in sample if key.endswith("_bytes")]
         for start in range(0, len(metrics), _BATCH):
             self._client.log_batch(run_id, metrics=metrics[start : start + _BATCH])
-        for name in (RESULT, CONFIG, LOG, TRACE):
+        for name in (RESULT, CONFIG, LOG, TRACE, PLAN):
             if (path := trial.folder / name).is_file() and path.stat().st_size:
                 self._client.log_artifact(run_id, str(path))

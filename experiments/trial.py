@@ -6,10 +6,8 @@ It needs neither Hydra nor MLflow.
 from __future__ import annotations
 
 import ctypes
-import importlib.metadata
 import json
 import os
-import platform
 import resource
 import signal
 import sys
@@ -21,20 +19,11 @@ from ..runtime import UnsupportedModel
 from . import workloads
 from .errors import Unsupported
 from .files import SPEC, Result, write_result
+from .fingerprint import versions
 from .follow_up import follow_up
 from .process import PARENT_VARIABLE
 from .session import Session
 from .spec import TrialSpec
-
-_PACKAGES = ("alloclab", "torch", "transformers", "safetensors", "rmm-cu13", "rmm-cu12")
-
-
-def versions() -> dict[str, str]:
-    found = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        for distribution in importlib.metadata.distributions(name=package):
-            found.setdefault(package, distribution.version)
-    return found
 
 
 def run_trial(spec: TrialSpec, folder: Path) -> Result:

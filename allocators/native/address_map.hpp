@@ -17,6 +17,8 @@ class AddressMap {
     slots_[find(address)] = {address, index};
   }
 
+  uint32_t get(uint64_t address) const { return slots_[find(address)].index; }
+
   uint32_t take(uint64_t address) {
     size_t hole = find(address);
     const uint32_t index = slots_[hole].index;

@@ -49,6 +49,16 @@ void* arena_allocate(size_t bytes, int device, void* stream);
 void arena_deallocate(void* pointer, size_t bytes, int device, void* stream);
 size_t arena_largest_free(void);
 
+// One size and offset for each expected request. Offsets must be multiples of 256; they need not be safe.
+int planned_open(size_t slab_bytes, const uint64_t* sizes, const uint64_t* offsets, size_t count);
+void planned_close(void);
+void* planned_allocate(size_t bytes, int device, void* stream);
+void planned_deallocate(void* pointer, size_t bytes, int device, void* stream);
+size_t planned_largest_free(void);
+void planned_rewind(void);
+uint64_t planned_hits(void);
+uint64_t planned_misses(void);
+
 int rmm_model_open(size_t initial_bytes, size_t maximum_bytes);
 void rmm_model_close(void);
 void* rmm_model_allocate(size_t bytes, int device, void* stream);

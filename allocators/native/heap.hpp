@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <utility>
 #include <vector>
 
 #include "address_map.hpp"
@@ -28,7 +29,13 @@ class Heap {
     if (id == kNone) return kFull;
     unlink(id);
     users = blocks_[id].users;
-    if (blocks_[id].bytes > bytes) link(split(id, bytes));
+    if (const size_t spare = blocks_[id].bytes - bytes) {
+      // The older neighbour is likely to stay longer, so what is left over goes beside the one likely to be freed.
+      const bool at_top = blocks_[blocks_[id].above].born < blocks_[blocks_[id].below].born;
+      const uint32_t upper = split(id, at_top ? spare : bytes);
+      link(at_top ? std::exchange(id, upper) : upper);
+    }
+    blocks_[id].born = ++requests_;
     taken_.insert(blocks_[id].offset, id);
     return blocks_[id].offset;
   }
@@ -66,6 +73,7 @@ class Heap {
     Users users{};
     uint32_t below = kNone, above = kNone;    // neighbours by address
     uint32_t previous = kNone, next = kNone;  // in its bin
+    uint64_t born = 0;                        // the request that took it
     bool is_free = false;
   };
 
@@ -153,6 +161,7 @@ class Heap {
   std::array<uint32_t, kBins> heads_;
   std::array<uint64_t, kBins / 64> filled_{};
   AddressMap taken_;
+  uint64_t requests_ = 0;
 };
 
 }  // namespace alloclab

@@ -11,6 +11,7 @@
 
 #include "api.h"
 #include "cuda.hpp"
+#include "spin_lock.hpp"
 #include "torch_oom.hpp"
 
 using namespace alloclab;
@@ -116,8 +117,8 @@ struct Wrapper {
   }
 };
 
-std::mutex mutex;
-using Lock = std::lock_guard<std::mutex>;
+SpinLock mutex;
+using Lock = std::lock_guard<SpinLock>;
 Wrapper& wrapper = *new Wrapper;  // never destroyed: tensors are freed during exit
 
 void report(const std::exception& error) { std::fprintf(stderr, "alloclab: %s\n", error.what()); }

@@ -30,7 +30,7 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
             source = file.read(_MOST_SCRIPT_BYTES + 1)
         if len(source) > _MOST_SCRIPT_BYTES:
             raise BadInput(f"workload.path={given} is over the limit of 16 MiB for a script")
-        ast.parse(source, given)
+        tree = ast.parse(source, given)
     except OSError as error:
         raise BadInput(
             f"workload.path={given} cannot be read ({error.strerror}): it must be a Python script"
@@ -43,7 +43,15 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
     except ValueError as error:
         raise BadInput(f"workload.args cannot be split as a shell would: {error}") from error
     options = {"path": str(path), "args": arguments, "cwd": os.getcwd(), "sha256": hashlib.sha256(source).hexdigest()}
-    return replace(spec, options=options)
+    if (cupy := keys.get("workload.cupy")) not in ("auto", True, False):
+        raise keys.refuse("workload.cupy", "auto, true or false")
+    return replace(spec, options=options | {"cupy": _imports_cupy(tree) if cupy == "auto" else cupy})
+
+
+def _imports_cupy(tree: ast.AST) -> bool:
+    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    return any(name.partition(".")[0] in ("cupy", "cupyx") for name in names)
 
 
 def run(spec: TrialSpec, session: Session) -> None:

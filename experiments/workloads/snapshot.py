@@ -5,14 +5,13 @@ from __future__ import annotations
 import functools
 import hashlib
 from dataclasses import replace
-from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
-import yaml
 
 from ...devices import discover
 from ...devices.device import MOST_VIRTUAL_BYTES, whole_pages
+from ...devices.presets import preset
 from ...traces.diagnose import describe_request
 from ...traces.format import Kind, Trace, TraceError
 from ...traces.readers import read_trace
@@ -20,6 +19,7 @@ from ...traces.replay import Replayer, demand_of
 from ..errors import BadInput, Unsupported
 from ..files import TRACE
 from ..keys import Keys
+from ..planning import supply_plan
 from ..session import Session
 from ..spec import AllocatorSpec, TrialSpec
 
@@ -56,8 +56,10 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
 def _allocator(keys: Keys, spec: TrialSpec, trace: Trace) -> AllocatorSpec:
     """The recorded one unless another is asked for, with its recorded options under those that are given."""
     chosen = spec.allocator
-    if trace.allocator in ("expandable", "rmm", "arena") and not any(key.startswith("allocator") for key in keys.given):
-        options = yaml.safe_load(files("alloclab.conf").joinpath(f"allocator/{trace.allocator}.yaml").read_text())
+    if trace.allocator in ("expandable", "rmm", "arena", "planned") and not any(
+        key.startswith("allocator") for key in keys.given
+    ):
+        options = preset("allocator", trace.allocator)
         chosen = AllocatorSpec(trace.allocator, options.pop("backend"), options)
     if chosen.name != trace.allocator:
         return chosen
@@ -102,6 +104,8 @@ def run(spec: TrialSpec, session: Session) -> None:
     session.check(allocator)
     recorded = Trace.load(Path(spec.options["trace"]))
     demand, replayer = demand_of(recorded), Replayer(allocator, spec.device)
+    session.report("plan")
+    result |= supply_plan(allocator, spec, session.folder, demand)
     del result["device_bytes"]
     result |= {"allocator": allocator.name, "allocator_source": allocator.source(spec.device), "events": len(recorded)}
     result["notes"] += recorded.notes
@@ -127,6 +131,7 @@ def run(spec: TrialSpec, session: Session) -> None:
     done = len(demand) if outcome.failed_at is None else outcome.failed_at
     result["peak_live_bytes"] = int(demand.live_bytes()[:done].max(initial=0))
     result["peak_reserved_bytes"] = outcome.stats.peak_reserved_bytes
+    result |= allocator.details()
     card = spec.options["card_bytes"]
     if spec.trace:
         _as_replayed(demand, addresses, outcome.failed_at, spec, card, cap).save(session.folder / TRACE)

@@ -1,0 +1,144 @@
+// Serves requests at offsets that were planned ahead. The slab has the plan at the bottom and an arena above it,
+// for requests that the plan did not foresee or whose place is still in use.
+#include <stdexcept>
+
+#include "api.h"
+#include "heap.hpp"
+#include "occupancy.hpp"
+#include "plan_cursor.hpp"
+
+using namespace alloclab;
+
+namespace {
+
+struct Span {
+  uint32_t first, last;  // cuts; equal for a block that lies beyond the slab
+};
+
+struct Planned {
+  char* base;
+  std::vector<uint64_t> cuts;
+  std::vector<Span> spans;
+  PlanCursor cursor;
+  Occupancy occupancy;
+  Heap heap;
+  AddressMap cut_at{};
+  StreamOrder order{};
+  Users users{};  // of the plan's memory as a whole
+  uint64_t hits = 0, misses = 0;
+
+  bool usable(size_t index) const {
+    const Span span = spans[index];
+    return span.first != span.last && occupancy.is_free(span.first, span.last);
+  }
+
+  void* take(Span span, Stream stream) {
+    order.before_use_on(stream, users);
+    occupancy.take(span.first, span.last);
+    return base + cuts[span.first];
+  }
+
+  // Calls `visit` with each free stretch of the plan's memory, from the top down.
+  template <class Visit>
+  void each_gap(const Visit& visit) const {
+    for (auto top = static_cast<uint32_t>(cuts.size() - 1); top != Occupancy::kNone;) {
+      const uint32_t below = occupancy.start_before(top);
+      visit(Span{below == Occupancy::kNone ? 0 : occupancy.end_of(below), top});
+      top = below;
+    }
+  }
+
+  size_t bytes_in(Span span) const { return cuts[span.last] - cuts[span.first]; }
+
+  __attribute__((noinline)) void* take_unplanned(size_t bytes, Stream stream) {
+    ++misses;
+    Users heap_users;
+    if (const uint64_t offset = heap.take(bytes, heap_users); offset != Heap::kFull) {
+      order.before_use_on(stream, heap_users);
+      return base + cuts.back() + offset;
+    }
+    // Better to spoil some of the plan than to fail while its memory lies idle.
+    Span best{0, 0};
+    each_gap([&](Span gap) {
+      if (bytes_in(gap) >= bytes && (best.first == best.last || bytes_in(gap) < bytes_in(best))) best = gap;
+    });
+    if (best.first == best.last) return nullptr;
+    best.first = std::upper_bound(cuts.begin(), cuts.end(), cuts[best.last] - bytes) - cuts.begin() - 1;
+    return take(best, stream);
+  }
+};
+
+Planned* planned = nullptr;
+
+}  // namespace
+
+int planned_open(size_t slab_bytes, const uint64_t* sizes, const uint64_t* offsets, size_t count) {
+  char* base = cuda::try_malloc(slab_bytes);
+  if (!base && slab_bytes) return 0;
+  std::vector<uint64_t> aligned(count), cuts{0};
+  const auto in_slab = [&](size_t i) { return offsets[i] <= slab_bytes && aligned[i] <= slab_bytes - offsets[i]; };
+  AddressMap cut_at;
+  cut_at.insert(0, 0);
+  for (size_t i = 0; i < count; ++i) {
+    aligned[i] = align_up(sizes[i], Heap::kAlignment);
+    if (!in_slab(i)) continue;
+    for (const uint64_t cut : {offsets[i], offsets[i] + aligned[i]}) {
+      if (cut_at.get(cut) == AddressMap::kMissing) cut_at.insert(cuts.emplace_back(cut), 0);
+    }
+  }
+  std::sort(cuts.begin(), cuts.end());
+  cut_at = {};
+  for (uint32_t index = 0; index < cuts.size(); ++index) cut_at.insert(cuts[index], index);
+  std::vector<Span> spans(count);
+  for (size_t i = 0; i < count; ++i) {
+    if (in_slab(i)) spans[i] = {cut_at.get(offsets[i]), cut_at.get(offsets[i] + aligned[i])};
+  }
+  planned = new Planned{base, cuts, std::move(spans), PlanCursor(std::move(aligned)), Occupancy(cuts.size()),
+                        Heap(slab_bytes - cuts.back()), std::move(cut_at)};
+  return 1;
+}
+
+void planned_close() {
+  if (!planned) return;
+  cuda::free(planned->base);
+  planned->order.close();
+  delete planned;
+  planned = nullptr;
+}
+
+void* planned_allocate(size_t bytes, int, void* stream) {
+  Planned& self = *planned;
+  const auto usable = [&](size_t index) { return self.usable(index); };
+  const size_t index = self.cursor.follow(align_up(bytes, Heap::kAlignment), usable);
+  if (index == PlanCursor::kLost || !usable(index)) return self.take_unplanned(bytes, stream);
+  ++self.hits;
+  return self.take(self.spans[index], stream);
+}
+
+void planned_deallocate(void* pointer, size_t, int, void* stream) {
+  Planned& self = *planned;
+  const uint64_t offset = static_cast<char*>(pointer) - self.base;
+  const Users users = self.order.freed_on(stream);
+  if (offset < self.cuts.back()) {
+    self.users.add(users);
+    const uint32_t cut = self.cut_at.get(offset);
+    if (cut != AddressMap::kMissing && self.occupancy.give_back(cut)) return;
+  } else if (self.heap.give_back(offset - self.cuts.back(), users)) {
+    return;
+  }
+  throw std::invalid_argument("the planned allocator was given a pointer that it did not hand out");
+}
+
+size_t planned_largest_free() {
+  size_t largest = planned->heap.largest_free_bytes();
+  planned->each_gap([&](Span gap) { largest = std::max(largest, planned->bytes_in(gap)); });
+  return largest;
+}
+
+void planned_rewind() {
+  planned->cursor.rewind();
+  planned->hits = planned->misses = 0;
+}
+
+uint64_t planned_hits() { return planned->hits; }
+uint64_t planned_misses() { return planned->misses; }

@@ -1,0 +1,1 @@
+backend: alloclab.allocators.malloc_async.MallocAsync

@@ -1,0 +1,36 @@
+"""The YAML files of conf/, for callers that do not use Hydra."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import Any
+
+import yaml
+
+from .device import Device
+from .units import parse_bytes
+
+
+def preset(group: str, name: str) -> dict[str, Any]:
+    choices = {file.name.removesuffix(".yaml"): file for file in files("alloclab.conf").joinpath(group).iterdir()}
+    if name not in choices:
+        raise ValueError(f"{group} must be one of {', '.join(sorted(choices))}, not {name!r}")
+    return yaml.safe_load(choices[name].read_text())
+
+
+def card_from(config: Mapping[str, Any]) -> Device:
+    major, minor = str(config["capability"]).split(".")
+    memory, context, shared, l2 = (
+        parse_bytes(str(config[key])) for key in ("memory", "context", "shared_memory_per_sm", "l2_cache")
+    )
+    capability = int(major), int(minor)
+    return Device(
+        "virtual", config["name"], memory, context, capability, config["sms"], config["threads_per_sm"], shared, l2
+    )
+
+
+def virtual_card(name: str) -> Device:
+    if (config := preset("device", name))["kind"] != "virtual":
+        raise ValueError(f"device must be cuda or a virtual card, not {name!r}")
+    return card_from(config)
