@@ -1,14 +1,17 @@
 PYTHON ?= python3
 EXTRAS ?= cu13,dev
+GPU_PACKAGES ?= rmm-cu13 cupy-cuda13x
 BIN := .venv/bin
+ORACLE := .venv/oracle
+GPU_BIN := .venv-gpu/bin
 NATIVE := CMakeLists.txt $(wildcard */native/*)
 
-.PHONY: run test lint install
+.PHONY: run test lint install gpu-check
 
 run: install
 	$(BIN)/python run.py $(or $(ARGS),allocator=rmm chunk=128)
 
-test: lint
+test: lint $(ORACLE)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: install
@@ -25,3 +28,19 @@ $(BIN)/python:
 .venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[$(EXTRAS)]'
 	touch $@
+
+# RMM 26.4 has its whole pool in its headers, so tests can build it against the virtual GPU.
+$(ORACLE): | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial --upgrade \
+		'librmm-cu13==26.4.*' 'rapids-logger==0.2.*' 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-crt==13.0.*'
+	mv $@.partial $@
+
+# Without Hydra and MLflow, and with the torch that $(PYTHON) already has, if any.
+gpu-check:
+	@$(PYTHON) -c 'import ctypes; assert ctypes.CDLL("libcuda.so.1").cuInit(0) == 0' 2>/dev/null || \
+		{ echo "make gpu-check needs a CUDA GPU, and none was found"; exit 2; }
+	$(PYTHON) -m venv --system-site-packages .venv-gpu
+	$(GPU_BIN)/python -m pip install --quiet torch transformers omnimalloc psutil rich pytest $(GPU_PACKAGES)
+	$(GPU_BIN)/python -m pip install --quiet --no-deps --editable .
+	status=0; $(GPU_BIN)/python -m pytest -m gpu tests/test_on_device.py tests/test_real_gpu.py || status=1; \
+		$(GPU_BIN)/python -m alloclab.experiments.gpu_check && exit $$status

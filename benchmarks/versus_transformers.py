@@ -8,22 +8,13 @@ import itertools
 import tempfile
 from statistics import median
 
-from rich import box
-from rich.console import Console
-from rich.table import Table
+from tables import show
 
 from alloclab.devices.units import GIB
 from alloclab.experiments.api import run
 from alloclab.experiments.files import Result
 
 SCHEDULES = ("layerwise", "streaming")
-
-
-def show(title: str, columns: list[str], rows: list[list[str]]) -> None:
-    table = Table(*columns, box=box.MARKDOWN)
-    for row in rows:
-        table.add_row(*row)
-    Console(width=160).print(f"\n{title}", table)
 
 
 def above_weights(result: Result) -> float:

@@ -6,7 +6,6 @@ import functools
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, cast
 
@@ -18,21 +17,9 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from .errors import BadInput
-from .keys import unknown_key
-from .overrides import GROUPS, key_of, prepare, refusal, top_level_keys
-
-
-@dataclass
-class Composed:
-    """One trial's config as plain data."""
-
-    config: dict[str, Any]
-    choices: dict[str, str]  # group -> the option chosen
-    given: list[str]  # the keys that were overridden
-    folder: Path
-    sweep_folder: Path | None
-    declared: set[str] = field(default_factory=set)  # the options that its choices have
-    stray: set[str] = field(default_factory=set)  # options that were given and that they lack
+from .keys import GROUPS, unknown_key
+from .overrides import key_of, prepare, refusal, top_level_keys
+from .resolve import Composed
 
 
 @functools.cache

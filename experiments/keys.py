@@ -10,6 +10,8 @@ from typing import Any
 from ..devices.units import format_bytes, parse_bytes
 from .errors import BadInput
 
+GROUPS = ("allocator", "device", "model", "runtime", "workload")
+
 
 def unknown_key(key: str, allowed: Iterable[str]) -> BadInput:
     allowed = sorted(allowed)

@@ -12,9 +12,8 @@ from omegaconf import OmegaConf
 
 from ..devices import discover
 from .errors import BadInput
-from .keys import unknown_key
+from .keys import GROUPS, unknown_key
 
-GROUPS = ("allocator", "device", "model", "runtime", "workload")
 _TEXT_KEYS = ("prompt", "workload.args")  # commas are part of the text, even in a sweep
 _NAME_KEYS = (
     "prompt_file",

@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .compose import Composed
-from .resolve import resolve
+from .resolve import Composed, resolve
 from .spec import TrialSpec
 
 _LONGEST_VALUE = 40  # in a name

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from ..allocators import AllocatorError
 from ..devices import Device, DeviceError, discover
@@ -10,12 +13,24 @@ from ..devices.device import MOST_VIRTUAL_BYTES
 from ..devices.presets import card_from
 from ..devices.units import GIB, KIB, MIB, format_bytes
 from . import workloads
-from .compose import Composed
 from .errors import BadInput
 from .keys import Keys
 from .spec import AllocatorSpec, TrialSpec
 
 _KINDS = ("auto", "cuda", "cpu", "virtual")
+
+
+@dataclass
+class Composed:
+    """One trial's config as plain data."""
+
+    config: dict[str, Any]
+    choices: dict[str, str]  # group -> the option chosen
+    given: list[str]  # the keys that were overridden
+    folder: Path
+    sweep_folder: Path | None
+    declared: set[str] = field(default_factory=set)  # the options that its choices have
+    stray: set[str] = field(default_factory=set)  # options that were given and that they lack
 
 
 def resolve(job: Composed) -> TrialSpec:

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from alloclab.devices import discover
@@ -7,3 +9,34 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not discover.real_gpus():
             item.add_marker(pytest.mark.skip(reason="needs a real CUDA card"))
+
+
+def pytest_addoption(parser):
+    parser.addoption("--snapshots", type=Path, help="a folder of real PyTorch snapshots with an INDEX.tsv")
+
+
+@pytest.fixture
+def snapshots(request):
+    if (folder := request.config.getoption("--snapshots")) is None:
+        pytest.skip("real snapshots are not part of the project: pass --snapshots=FOLDER")
+    return folder.absolute()
+
+
+@pytest.fixture
+def small_log(tmp_path):
+    """An RMM log, whose replay under a pool starts in a fraction of a second."""
+    rows = [f"1,0:0:0.0,allocate,{index:#x},{30 << 20},0" for index in range(1, 5)]
+    rows += [f"1,0:0:0.0,free,{index:#x},{30 << 20},0" for index in (1, 4)] + [f"1,0:0:0.0,allocate,0x9,{50 << 20},0"]
+    (path := tmp_path / "rmm.csv").write_text("\n".join(["Thread,Time,Action,Pointer,Size,Stream", *rows, ""]))
+    return path
+
+
+@pytest.fixture
+def plan_of(tmp_path, monkeypatch):
+    """Composes and checks a command in this process, as if the machine had no GPU."""
+    from alloclab.experiments.compose import compose_all
+    from alloclab.experiments.plan import make_plan
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(discover, "real_gpus", list)
+    return lambda line, *more: make_plan(compose_all([*line.split(), *more]))

@@ -3,23 +3,39 @@
 import contextlib
 import os
 
+import oracle
+import synthetic
+
 from alloclab.allocators.arena import Arena
 from alloclab.allocators.caching import Caching
 from alloclab.allocators.expandable import Expandable
+from alloclab.allocators.planned import Planned
 from alloclab.allocators.rmm_pool import RmmPool
 from alloclab.devices import Device, discover
 from alloclab.devices.units import GIB, KIB, MIB
 from alloclab.devices.virtual import VirtualGPU
+from alloclab.traces.planner import make_plan
 
-BACKENDS = {backend.name: backend for backend in (Caching, Expandable, RmmPool, Arena)}
+BACKENDS = {backend.name: backend for backend in (Caching, Expandable, RmmPool, Arena, Planned)} | {
+    "oracle": oracle.RealPool
+}
 CARD = Device("virtual", "test", 8 * GIB, 371 * MIB, (8, 6), 82, 1536, 100 * KIB, 6 * MIB)
 BUDGET_BYTES = 3 * GIB
+
+
+def nearly_right_plan():
+    """The contract suite's first requests, but with each block freed at once: every slot is wanted while in use."""
+    sizes = [size for _, size in synthetic.random_requests(0, 1500) if size]
+    return make_plan(synthetic.trace_of([step for size in sizes for step in ((0, size), (0, 0))]))
+
 
 kind, _, allocator_name = os.environ.get("ALLOCLAB_TEST_ON", "cpu").partition(":")
 gpu = VirtualGPU(CARD, real_numbers=True) if kind == "virtual" else None
 allocator = None
-if kind != "cpu":
+if allocator_name:
     allocator = BACKENDS[allocator_name]()
+    if isinstance(allocator, Planned):
+        allocator.in_use = nearly_right_plan()
     allocator.start(CARD if gpu else discover.require_real_gpu(), BUDGET_BYTES)
 device = "cpu" if kind == "cpu" else "cuda"
 

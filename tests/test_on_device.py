@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ALLOCATORS = ("caching", "expandable", "rmm", "arena")
+ALLOCATORS = ("caching", "expandable", "rmm", "arena", "planned")
 
 
 def run_suites(rig, *suites):
@@ -40,3 +40,8 @@ def test_virtual_gpu_allocator(allocator):
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_real_gpu(allocator):
     run_suites(f"cuda:{allocator}", "test_contract.py", "test_logits.py", "test_attention.py")
+
+
+def test_pools_and_our_wrapper_over_rmms_own_pool():
+    run_suites("none", "test_pools.py")
+    run_suites("virtual:oracle", "test_contract.py")

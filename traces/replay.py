@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import time
 from collections.abc import Callable
 from ctypes import c_void_p
 from dataclasses import dataclass, replace
@@ -32,6 +33,7 @@ class Outcome:
     failed_at: int | None  # the index of the request that did not fit
     stats: Stats
     oom: Oom | None
+    seconds: float  # of the host, in the replay itself
 
 
 def demand_of(trace: Trace) -> Trace:
@@ -50,7 +52,7 @@ class Replayer:
     def __init__(self, allocator: Allocator, device: Device) -> None:
         self.allocator, self._device = allocator, device.unlimited()
         self._gpu = VirtualGPU(self._device)
-        self._functions = allocator.start_alone(self._device)
+        self.functions = allocator.start_alone(self._device)
         self._empty_cache = ctypes.CFUNCTYPE(None)(allocator.empty_cache)
         self._streams = np.arange(1 << 16, dtype=np.uint64) << np.uint64(32)
 
@@ -74,15 +76,17 @@ class Replayer:
         _ = demand.ends  # native code trusts the events to pair
         self.open(cap_bytes)
         target = _Target(
-            *map(address_of, (self._functions.allocate, self._functions.deallocate)),
+            *map(address_of, (self.functions.allocate, self.functions.deallocate)),
             self._streams.ctypes.data,
             address_of(self._empty_cache) if self.allocator.needs_torch else None,
             address_of(self._gpu.library.vgpu_expect_segment) if as_recorded else None,
         )
         replay = native().replay_open(ctypes.byref(target))
         try:
+            start = time.perf_counter()
             failed_at = self._run_all(replay, demand, as_recorded, addresses, progress)
-            return Outcome(failed_at, self.allocator.stats(), None if failed_at is None else self.allocator.last_oom())
+            seconds, oom = time.perf_counter() - start, None if failed_at is None else self.allocator.last_oom()
+            return Outcome(failed_at, self.allocator.stats(), oom, seconds)
         finally:
             native().replay_close(replay)
 

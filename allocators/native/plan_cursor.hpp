@@ -33,7 +33,7 @@ class PlanCursor {
   __attribute__((noinline)) size_t recover(uint64_t bytes, const Usable& usable) {
     std::copy(recent_.begin() + 1, recent_.end(), recent_.begin());
     recent_.back() = bytes;
-    size_t found = search_near(usable);
+    size_t found = next_ < count_ ? search_near(usable) : kLost;
     if (found == kLost && missed_ + 1 >= kRun) found = search_anywhere(usable);
     missed_ = found == kLost ? missed_ + 1 : 0;
     if (found != kLost) next_ = found + 1;
@@ -71,12 +71,11 @@ class PlanCursor {
   size_t search_anywhere(const Usable& usable) {
     if (runs_.empty()) index_runs();
     const uint64_t key = hash(recent_.data());
-    const auto ahead = std::lower_bound(runs_.begin(), runs_.end(), std::pair{key, next_});
-    for (auto run = ahead; run != runs_.end() && run->first == key && run < ahead + kNear; ++run) {
-      if (agreement(run->second) == kRun && usable(run->second)) return run->second;
-    }
-    for (auto run = ahead; run != runs_.begin() && run[-1].first == key && ahead - run < int{kNear}; --run) {
-      if (agreement(run[-1].second) == kRun && usable(run[-1].second)) return run[-1].second;
+    for (const size_t from : {next_, size_t{0}}) {  // the next such place, else the first
+      const auto first = std::lower_bound(runs_.begin(), runs_.end(), std::pair{key, from});
+      for (auto run = first; run != runs_.end() && run->first == key && run - first < int{kNear}; ++run) {
+        if (agreement(run->second) == kRun && usable(run->second)) return run->second;
+      }
     }
     return kLost;
   }

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import rig
 import torch
+from synthetic import any_size, random_requests
 
 from alloclab.allocators import AllocatorError
 from alloclab.devices.stream_check import StreamRace
@@ -18,10 +19,6 @@ needs_stream_check = pytest.mark.skipif(not rig.gpu, reason="the stream check ru
 
 def take(size):
     return torch.empty(size, dtype=torch.uint8, device="cuda")
-
-
-def any_size(rng):
-    return rng.randint(1, rng.choice([600, 70_000, 3 * MIB, 40 * MIB]))
 
 
 def assert_disjoint(tensors):
@@ -44,16 +41,16 @@ def nothing_leaks():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_live_blocks_are_aligned_disjoint_and_counted_exactly(seed):
-    rng, live, base = random.Random(seed), [], allocator.stats()
+    live, base = {}, allocator.stats()
     allocator.reset_peak()
     total = peak = taken = 0
-    for _ in range(1500):
-        if len(live) > rng.randrange(120):
-            total -= live.pop(rng.randrange(len(live))).nbytes
+    for name, size in random_requests(seed, 1500):
+        if size:
+            live[name] = take(size)
+            total, taken = total + size, taken + 1
+            assert_disjoint(live.values())
         else:
-            live.append(take(any_size(rng)))
-            total, taken = total + live[-1].nbytes, taken + 1
-            assert_disjoint(live)
+            total -= live.pop(name).nbytes
         peak = max(peak, total)
     stats = allocator.stats()
     assert (stats.live_bytes, stats.peak_live_bytes) == (base.live_bytes + total, base.live_bytes + peak)

@@ -1,0 +1,2 @@
+backend: bump.Bump
+alignment: 256

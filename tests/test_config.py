@@ -1,0 +1,163 @@
+"""What is refused before any work, and how good input is read."""
+
+import codecs
+import json
+
+import pytest
+import tiny
+from command_line import alloclab
+
+from alloclab.devices import discover
+from alloclab.devices.units import GIB
+from alloclab.experiments.errors import BadInput
+
+SMOL = "model=smollm2_135m"
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("chunk=0", "chunk must be a whole number from 1"),
+        ("chunk=abc", "chunk must be a whole number from 1"),
+        ("chunk_size=1.5", "chunk_size must be a whole number"),
+        ("chunk=4096 chunk_size=128", "one key with two values"),
+        ("utilization=7", "utilization must be a number above 0 and at most 1"),
+        ("utilization=nan", "utilization must be"),
+        ("utilization=0.001", "the context takes 371 MiB"),
+        ("budget=25GiB", "budget must be a size from 373 MiB to 23.57 GiB"),
+        ("budget=20GiB utilization=0.5", "give only one"),
+        ("num_gpu_blocks=-1", "num_gpu_blocks must be auto, or"),
+        ("num_kv_buffers=0", "num_kv_buffers must be"),
+        ("dtype=int8", "dtype must be one of bfloat16, float16, float32"),
+        ("tokens=99999999999", "tokens must be a whole number from 1 to 16777216"),
+        ("allocator=jemalloc", "allocator must be one of arena, async, caching"),
+        ("allocator.max_split_size_mb=8", "allocator.max_split_size_mb must be"),
+        ("allocator=rmm allocator.max_split_size_mb=64", "unknown key allocator.max_split_size_mb"),
+        ("allocator=planned allocator.plan=nothing.zip", "allocator.plan: nothing.zip is not"),
+        ("chunks=4", "unknown key chunks. Did you mean chunk?"),
+        ("+extra=4", "unknown key extra"),
+        ("device=cuda", "no CUDA GPU was found"),
+        ("device.memory=lots", "device.memory must be a size"),
+        ("chunk=1,2", "add -m"),
+        ("-m chunk=128,0", "chunk=0 is not allowed"),
+        ("model=hf", "model.name must be a hub id or a folder"),
+        ("model=hf model.name=./nowhere", "there is no folder ./nowhere"),
+        ("prompt=hello", "prompt needs real weights"),
+        (f"{SMOL} prompt_file=absent.txt", "prompt_file: cannot read absent.txt"),
+        (f"{SMOL} tokens=9000", "allow_untrained_length=true"),
+        (f"{SMOL} tokens=16000000 allow_untrained_length=true", "in host RAM"),
+        ("device=cpu tokens=16000000", "in host RAM"),
+        ("workload=script", "workload.path must be"),
+        ("workload=script workload.path=absent.py", "cannot be read"),
+        ("workload=snapshot workload.path=absent.pickle", "cannot be read"),
+        ("min_budget=true trace=false", "needs trace=true"),
+    ],
+)
+def test_refused(plan_of, line, message):
+    with pytest.raises(BadInput) as refusal:
+        plan_of(line)
+    assert message in str(refusal.value)
+
+
+def test_a_refusal_is_one_line_and_exit_2_with_nothing_logged(tmp_path):
+    done = alloclab(tmp_path, "-m chunk=128,0", expect=2)
+    assert (done.out, len(done.err.splitlines()), done.results) == ("", 1, [])
+    assert not (tmp_path / "mlflow.db").exists()
+
+
+def test_a_torch_that_cannot_host_the_virtual_gpu(plan_of, monkeypatch):
+    monkeypatch.setattr(discover, "torch_build", lambda: ("2.13.0+cpu", None))
+    with pytest.raises(BadInput, match=r"2.13.0\+cpu is built without CUDA.*pip install"):
+        plan_of("device=rtx3090")
+    spec = plan_of("allocator=arena").trials[0].spec
+    assert (spec.device.kind, spec.generation.model, spec.min_budget) == (
+        "cpu",
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        True,
+    )
+    assert "ran on the CPU" in spec.notes[0]
+
+
+def test_sweeps_are_named_for_what_varies(plan_of):
+    plan = plan_of("-m allocator=caching,rmm allocator.max_split_size_mb=64 utilization=range(0.7,0.85,0.1) chunk=64")
+    assert [trial.name for trial in plan.trials[:2]] == [f"allocator=caching utilization={u}" for u in (0.7, 0.8)]
+    assert plan.trials[0].spec.allocator.options["max_split_size_mb"] == 64
+    assert "allocator.max_split_size_mb is ignored" in plan.trials[-1].spec.notes[0]
+
+
+def test_resident_blocks_follow_the_budget_and_never_the_allocator(plan_of):
+    plan = plan_of("-m utilization=0.7,0.8,0.9 allocator=caching,arena chunk=128 num_kv_buffers=1")
+    blocks = [trial.spec.options["settings"]["num_gpu_blocks"] for trial in plan.trials]
+    assert blocks[::2] == blocks[1::2]
+    assert blocks[0] < blocks[2] < blocks[4]
+    assert plan_of("budget=20GiB").trials[0].spec.budget_bytes == 20 * GIB
+
+
+@pytest.mark.parametrize("text", ["Hello, world", 'it\'s "so" [a]=b', "${oc.env:HOME} \\${x}", "12", "end\\", "a\nb é"])
+def test_a_prompt_stays_text(plan_of, text):
+    assert plan_of(f"-m {SMOL}", f"prompt={text}").trials[0].spec.generation.prompt == text
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        "café\nau lait".encode(),
+        codecs.BOM_UTF8 + "café\r\nau lait".encode(),
+        "café\r\nau lait".encode("utf-16"),
+        "café\rau lait".encode("cp1252"),
+    ],
+)
+def test_a_prompt_file_as_people_save_it(plan_of, tmp_path, data):
+    (tmp_path / "my prompt (1).txt").write_bytes(data)
+    assert plan_of(SMOL, "prompt_file=my prompt (1).txt").trials[0].spec.generation.prompt == "café\nau lait"
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gemma2"}, "model_type='gemma2'"),
+        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
+        ({"rope_scaling": {"type": "mrope"}}, "rope_type='mrope'"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"head_dim": 100}, "head_dim=100"),
+        ({"hidden_size": "big"}, "hidden_size"),
+    ],
+)
+def test_an_unsupported_model_is_refused_by_name(plan_of, tmp_path, changes, named):
+    (tmp_path / "config.json").write_text(json.dumps(tiny.BASE | changes))
+    with pytest.raises(BadInput, match=named):
+        plan_of("model=hf model.weights=random", f"model.name={tmp_path}")
+
+
+@pytest.mark.parametrize(
+    ("error", "message"), [("GatedRepoError", "is gated: accept"), ("RepositoryNotFoundError", "was not found")]
+)
+def test_a_gated_model_and_a_missing_one_are_told_apart(plan_of, monkeypatch, error, message):
+    from alloclab.runtime import hub
+
+    def refuse(*_):
+        kind = getattr(hub.errors, error)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(hub, "hf_hub_download", refuse)
+    with pytest.raises(BadInput, match=message):
+        plan_of("model=hf model.name=some/model")
+
+
+def test_a_checkpoint_must_match_its_config(plan_of, tmp_path):
+    tiny.save("llama_biased", tmp_path / "m")
+    config = json.loads((path := tmp_path / "m/config.json").read_text())
+    for changes, message in (
+        ({"mlp_bias": False}, "does not explain"),
+        ({"num_hidden_layers": 4}, "has no tensor model.layers.3"),
+        ({"intermediate_size": 80}, "but the config makes"),
+    ):
+        path.write_text(json.dumps(config | changes))
+        with pytest.raises(BadInput, match=message):
+            plan_of("model=hf model.name=m")
+    shard = min((tmp_path / "m").glob("*.safetensors"))
+    shard.write_bytes(shard.read_bytes()[:-10])
+    with pytest.raises(BadInput, match="cut short"):
+        plan_of("model=hf model.name=m")

@@ -1,0 +1,93 @@
+"""Other people's programs: as trials, and with an allocator installed as a library."""
+
+import subprocess
+import sys
+
+import pytest
+from command_line import ALLOCATORS, ROOT, alloclab, environment
+
+from alloclab.devices.units import GIB, MIB
+from alloclab.traces.format import Kind, Trace
+
+
+def run_script(folder, path, line, *more, **options):
+    return alloclab(folder, f"-m workload=script {line}", f"workload.path={ROOT / path}", *more, **options).results
+
+
+def log_of(result):
+    return (result["folder"] / "trial.log").read_text()
+
+
+def test_gpt2_trains_under_every_allocator(tmp_path):
+    results = run_script(tmp_path, "examples/train_gpt2.py", ALLOCATORS, "workload.args=--steps 2")
+    assert len({result["peak_live_bytes"] for result in results}) == 1
+    for result in results:
+        assert result["peak_live_bytes"] > 16 * 124e6  # weights, gradients and two moments
+        assert "step 1: loss" in log_of(result)
+        assert "train_gpt2.py" in result["inexact"][0]
+    (lean,) = run_script(tmp_path, "examples/train_gpt2.py", "allocator=planned", "workload.args=[--checkpointing]")
+    assert lean["peak_live_bytes"] < results[0]["peak_live_bytes"] - GIB
+    assert lean["plan_hit_rate"] == 1
+
+
+def test_an_8b_model_generates_under_every_allocator(tmp_path):
+    results = run_script(tmp_path, "examples/generate_8b.py", ALLOCATORS)
+    assert len({result["peak_live_bytes"] for result in results}) == 1
+    assert all("8 new tokens, peak 15." in log_of(result) for result in results)
+
+
+def test_convolutions_statistics_snapshots_and_checkpoints(tmp_path):
+    (tmp_path / "model.pt").write_text("three days of training")
+    arguments = "workload.args=--benchmark 'a, b' $HOME;"
+    for result in run_script(tmp_path, "tests/scripts/many_habits.py", "allocator=caching,arena", arguments):
+        assert "['--benchmark', 'a, b', '$HOME;']" in log_of(result)
+        assert result["peak_live_bytes"] > 512 * MIB  # though the script reset its peak
+        assert any("cuDNN's workspaces" in reason for reason in result["inexact"])
+        assert len(Trace.load(result["folder"] / "trace.zip").where(Kind.EMPTY_CACHE)) >= 1
+    assert (tmp_path / "model.pt").read_text() == "three days of training"
+
+
+def test_each_verdict_names_the_scripts_line(tmp_path):
+    (tmp_path / "hog.py").write_text(
+        "import sys, torch\nkept = torch.empty(2 << 30, dtype=torch.uint8, device='cuda')\n"
+        "torch.empty(int(sys.argv[1]) << 30, dtype=torch.uint8, device='cuda')\n"
+    )
+    results = run_script(
+        tmp_path, tmp_path / "hog.py", "allocator=rmm budget=4GiB min_budget=true workload.args='3','30'"
+    )
+    assert [result["oom"]["verdict"] for result in results] == ["budget", "capacity"]
+    assert [result["min_budget_bytes"] for result in results] == [5 * GIB, 32 * GIB]
+    assert "hog.py:2" in results[0]["oom"]["holders"][0]["line"]
+    assert "hog.py:3" in results[0]["oom"]["requested_at"]
+
+
+@pytest.mark.parametrize(("allocator", "reason"), [("arena", "CuPy needs a real GPU"), ("async", "inside the driver")])
+def test_what_cannot_work_is_refused_before_the_script_loads(tmp_path, allocator, reason):
+    (tmp_path / "job.py").write_text("open('ran', 'w')\nimport cupy\n")
+    (result,) = run_script(tmp_path, tmp_path / "job.py", f"allocator={allocator}", expect=1)
+    assert (result["status"], (tmp_path / "ran").exists()) == ("unsupported", False)
+    assert reason in result["reason"]
+
+
+def test_a_third_party_backend_is_one_class_and_one_yaml(tmp_path, small_log):
+    example = ROOT / "examples/bump_allocator"
+    (tmp_path / "job.py").write_text("import torch\nx = torch.ones(1000, 1000, device='cuda')\nx @ x\n")
+    line = f"-m --config-dir={example}/conf allocator=bump allocator.alignment=512"
+    for workload, path, live in (("script", "job.py", 8_000_000), ("snapshot", small_log, 120 * MIB)):
+        (result,) = alloclab(
+            tmp_path, line, f"workload={workload}", f"workload.path={path}", PYTHONPATH=example
+        ).results
+        assert (result["status"], result["allocator"]) == ("ok", "bump")
+        assert live <= result["peak_live_bytes"] < live + 10 * MIB
+    assert result["min_budget_bytes"] == 140 * MIB  # it cannot reuse the first block
+
+
+def test_two_lines_install_an_allocator_without_hydra_or_mlflow(tmp_path):
+    program = (
+        "from alloclab.allocators import install\n"
+        "allocator = install('rmm', budget='2GiB', device='rtx3090', initial_fraction=0.5)\n"
+        "import sys, torch\nx = torch.empty(1000, device='cuda')\n"
+        "print(allocator.stats().live_bytes, torch.cuda.memory_reserved() >> 20, {'hydra', 'mlflow'} & set(sys.modules))\n"
+    )
+    done = subprocess.run([sys.executable, "-c", program], env=environment(tmp_path), capture_output=True, text=True)
+    assert done.stdout == "4000 838 set()\n", done.stderr
