@@ -52,3 +52,7 @@ def answer_torch_statistics(allocator: Allocator) -> None:
         replace(lambda *_: _as_torch_has_them(allocator), "_cuda_memoryStats", "_accelerator_getDeviceStats")
         replace(lambda *_: None, "_cuda_resetAccumulatedMemoryStats", "_accelerator_resetAccumulatedStats")
         replace(lambda *_: True, "_accelerator_isAllocatorInitialized")
+        # cuDNN's autotuner asks the allocator for its largest block, which raises under a pluggable one.
+        torch.backends.cudnn.benchmark = False
+        untuned = f"cudnn.benchmark stays off: PyTorch does not support it under {allocator.name}"
+        vars(type(torch.backends.cudnn))["benchmark"].setter = lambda on: on and warnings.warn(untuned, stacklevel=3)

@@ -54,7 +54,7 @@ def make_plan(jobs: Sequence[Composed]) -> Plan:
         for job, spec in zip(jobs, specs, strict=True)
     ]
     given = list(dict.fromkeys(key for job in jobs for key in job.given))
-    varying = [key for key in given if len({str(each.get(key)) for each in params}) > 1]
+    varying = [key for key in given if len({str(each[key]) for each in params if key in each}) > 1]
     trials = []
     for job, spec, flat in zip(jobs, specs, params, strict=True):
         name = " ".join(f"{key}={_show(flat[key])}" for key in varying or given if key in flat)

@@ -16,7 +16,8 @@ ASYNC = (
     "Allocation on device 0 would exceed allowed memory. (out of memory)\nCurrently allocated     : 20.00 GiB\n"
     "Requested               : {}\nDevice limit            : 24.00 GiB\nFree (according to CUDA): 8.00 MiB\n"
 )
-RMM = "Maximum pool size exceeded (failed to allocate {0}): Not enough room to grow, current/max/try size = 8 GiB, 8 GiB, {0}"
+RMM = "Maximum pool size exceeded (failed to allocate {0}): Not enough room to grow, "
+RMM += "current/max/try size = 8 GiB, 8 GiB, {0}"
 CASES = [
     (OLD.format("2.00 GiB", "100.00 MiB free; 3.00 GiB cached"), "fragmentation"),
     (OLD.format("2.00 GiB", "100.00 MiB free; 13.00 GiB reserved in total by PyTorch"), "capacity"),

@@ -9,7 +9,7 @@ from command_line import ALLOCATORS, ROOT, alloclab, environment
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The river ran past the old mill, and the miller's daughter said: the capital of France is"
-JOB = "model=smollm2_135m dtype=float32 chunk=7 block_size=4 num_gpu_blocks=1 num_kv_buffers=2 new_tokens=10"
+JOB = "model=smollm2_135m dtype=float32 chunk=7 block_size=4 num_gpu_blocks=1 num_kv_buffers=2 new_tokens=6"
 
 
 def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(tmp_path):
@@ -18,9 +18,9 @@ def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(tmp_pa
 
     ids = AutoTokenizer.from_pretrained(NAME)(PROMPT, return_tensors="pt").input_ids
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
-    expected = model.generate(ids, max_new_tokens=10, do_sample=False)[0, ids.shape[1] :].tolist()
+    expected = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :].tolist()
 
-    virtual = alloclab(tmp_path, f"-m {JOB} {ALLOCATORS},planned", f"prompt={PROMPT}").results
+    virtual = alloclab(tmp_path, f"-m {JOB} {ALLOCATORS},planned jobs=2", f"prompt={PROMPT}").results
     cpu = alloclab(
         tmp_path, f"-m {JOB} device=cpu repeats=2 workload=inference,transformers", f"prompt={PROMPT}"
     ).results
@@ -29,7 +29,7 @@ def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(tmp_pa
     for result in cpu:
         assert result["prefill_tokens_per_s"] == pytest.approx(sum(result["timing"]["prefill_tokens_per_s"]) / 2)
         assert result["decode_tokens_per_s"] > 0 <= result["decode_spread"]
-        assert result["text"].startswith(" Paris")
+        assert result["text"] == AutoTokenizer.from_pretrained(NAME).decode(expected)
 
 
 def test_the_needle_is_found_at_4000_tokens(tmp_path):

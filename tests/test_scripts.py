@@ -87,7 +87,8 @@ def test_two_lines_install_an_allocator_without_hydra_or_mlflow(tmp_path):
         "from alloclab.allocators import install\n"
         "allocator = install('rmm', budget='2GiB', device='rtx3090', initial_fraction=0.5)\n"
         "import sys, torch\nx = torch.empty(1000, device='cuda')\n"
-        "print(allocator.stats().live_bytes, torch.cuda.memory_reserved() >> 20, {'hydra', 'mlflow'} & set(sys.modules))\n"
+        "print(allocator.stats().live_bytes, torch.cuda.memory_reserved() >> 20,\n"
+        "{'hydra', 'mlflow'} & set(sys.modules))\n"
     )
     done = subprocess.run([sys.executable, "-c", program], env=environment(tmp_path), capture_output=True, text=True)
     assert done.stdout == "4000 838 set()\n", done.stderr

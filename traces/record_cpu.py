@@ -38,9 +38,9 @@ class CpuRecorder:
         events = _allocations(_autograd._disable_profiler().experimental_event_tree())
         for event in sorted(events, key=lambda each: each.start_time_ns):
             address, size = event.extra_fields.ptr, event.extra_fields.alloc_size
-            if size > 0:
+            if size > 0 and event.extra_fields.total_allocated:  # a mapped file is reported too, with no total
                 self._builder.alloc(address, size, 0)
-            else:
+            elif size < 0 and address in self._builder.live:
                 self._builder.free(address, -size, 0)
 
     def mark(self, phase: str) -> None:

@@ -37,9 +37,11 @@ class EventReader:
 
     def read(self, events: list[dict[str, Any]], *, releases_mean_empty_cache: bool) -> None:
         builder, releasing = self._builder, False
+        # A replay makes by itself the releases that a full card forced, if an OOM tells it how large the card was.
+        card_is_known = releases_mean_empty_cache and any(event["action"] == "oom" for event in events)
         completes = any(event["action"] == "free_completed" for event in events)
         frees = ("free_completed",) if completes or not releases_mean_empty_cache else ("free_requested", "free")
-        for event in events:
+        for index, event in enumerate(events):
             action = event["action"]
             if action == "alloc":
                 builder.alloc(event["addr"], event["size"], event.get("stream", 0), self.site(event.get("frames")))
@@ -50,13 +52,21 @@ class EventReader:
             elif action in _RESERVES:
                 builder.add(Kind.RESERVE, event["addr"], event["size"], event.get("stream", 0))
             elif action in _RELEASES:
-                if releases_mean_empty_cache and not releasing:
+                if releases_mean_empty_cache and not releasing and not (card_is_known and _is_forced(events, index)):
                     builder.add(Kind.EMPTY_CACHE)
                 builder.add(Kind.RELEASE, event["addr"], event["size"], event.get("stream", 0))
                 releasing = True
             elif action == "oom":
                 size = min(event["size"], MOST_BYTES)
                 builder.add(Kind.OOM, 0, size, event.get("stream", 0), self.site(event.get("frames")))
+
+
+def _is_forced(events: list[dict[str, Any]], release: int) -> bool:
+    """Such a release has the stack of the request that follows it."""
+    following = (events[index] for index in range(release, len(events)) if events[index]["action"] not in _RELEASES)
+    request = next(following, {})
+    same_stack = request.get("frames") and request["frames"] == events[release].get("frames")
+    return request.get("action") == "oom" or bool(request.get("action") in _RESERVES and same_stack)
 
 
 def from_snapshot(snapshot: Any, device_index: int | None) -> Trace:
