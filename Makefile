@@ -1,5 +1,5 @@
 PYTHON ?= python3
-EXTRAS ?= cu13,dev
+EXTRAS ?= cu13,slurm,dev
 GPU_PACKAGES ?= rmm-cu13 cupy-cuda13x
 BIN := .venv/bin
 ORACLE := .venv/oracle

@@ -5,6 +5,7 @@ defaults:
   - model: llama3_8b
   - runtime: layerwise
   - workload: inference
+  - experiment: null
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
@@ -51,6 +52,9 @@ hydra:
 
         alloclab KEY=VALUE ...          one trial
         alloclab -m KEY=A,B,C ...       a sweep
+        alloclab experiment=NAME        a named sweep
+        alloclab fit KEY=VALUE ...      the fastest settings that fit
+        alloclab report [FOLDER]        rebuild a sweep's report
         alloclab explain [FILE]         why a result, a snapshot or an error message ran out of memory
         alloclab ui                     browse the runs in MLflow
 

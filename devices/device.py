@@ -42,6 +42,11 @@ class Device:
     threads_per_sm: int = 0
     shared_bytes_per_sm: int = 0
     l2_bytes: int = 0
+    # Published rates of a virtual card, for estimates of time; 0 where there are none.
+    half_tflops: float = 0
+    float_tflops: float = 0
+    memory_gb_s: float = 0
+    link_gb_s: float = 0
 
     @property
     def torch_name(self) -> str:
@@ -63,7 +68,7 @@ class Device:
     def unlimited(self) -> Device:
         """A virtual card on which PyTorch picks the same kernels, and which no job fills."""
         like = self if self.kind == "virtual" or self.capability >= (8, 0) else _GENERIC
-        return replace(like, kind="virtual", total_bytes=MOST_VIRTUAL_BYTES, context_bytes=0)
+        return replace(like, kind="virtual", total_bytes=MOST_VIRTUAL_BYTES, context_bytes=0, half_tflops=0)
 
 
 _GENERIC = Device("virtual", "generic", 0, 0, (8, 6), 82, 1536, 100 << 10, 6 * MIB)

@@ -11,6 +11,8 @@ import yaml
 from .device import Device
 from .units import parse_bytes
 
+RATES = ("half_tflops", "float_tflops", "memory_gb_s", "link_gb_s")
+
 
 def preset(group: str, name: str) -> dict[str, Any]:
     choices = {file.name.removesuffix(".yaml"): file for file in files("alloclab.conf").joinpath(group).iterdir()}
@@ -24,10 +26,8 @@ def card_from(config: Mapping[str, Any]) -> Device:
     memory, context, shared, l2 = (
         parse_bytes(str(config[key])) for key in ("memory", "context", "shared_memory_per_sm", "l2_cache")
     )
-    capability = int(major), int(minor)
-    return Device(
-        "virtual", config["name"], memory, context, capability, config["sms"], config["threads_per_sm"], shared, l2
-    )
+    kernels = (int(major), int(minor)), config["sms"], config["threads_per_sm"], shared, l2
+    return Device("virtual", config["name"], memory, context, *kernels, *(config[key] for key in RATES))
 
 
 def virtual_card(name: str) -> Device:

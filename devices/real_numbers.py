@@ -131,8 +131,10 @@ def expand_masks(operator: Any, args: Any, nonzero: Callable[[Tensor], Tensor]) 
         return args  # one mask and one value is a masked fill
     indices: list[Tensor | None] = []
     for index in args[1]:
-        is_mask = index is not None and index.is_cuda and index.dtype == torch.bool and index.dim()
-        indices += nonzero(index).unbind(1) if is_mask else [index]
+        if index is not None and index.is_cuda and index.dtype == torch.bool and index.dim():
+            indices += nonzero(index).unbind(1)
+        else:
+            indices.append(index)
     return args[0], indices, *args[2:]
 
 

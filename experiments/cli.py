@@ -10,7 +10,7 @@ from ..devices import DeviceError
 from .errors import BadInput
 from .summary import say
 
-_COMMANDS = ("ui", "explain")
+_COMMANDS = ("ui", "explain", "fit", "report")
 
 
 def main() -> None:

@@ -9,35 +9,70 @@ from pathlib import Path
 
 from . import store
 from .compose import compose_all
+from .errors import BadInput
 from .files import LOG, RESULT, Result
+from .launcher import launched_by_hydra, split_launcher
+from .ledger import Ledger
 from .plan import Plan, Trial, make_plan
+from .reports.build import build_report
+from .reports.sweep_data import write_manifest
 from .summary import device_of, print_line, print_summary, program, row, say
-from .sweep import deferred_signals, run_trials
+from .sweep import Runner, deferred_signals, run_trials
 from .tracking import Tracker
 
 
 def main(arguments: Sequence[str]) -> int:
-    if not (jobs := compose_all(arguments)):
+    here, launcher = split_launcher(arguments)
+    if not (jobs := compose_all(here)):
         return 0
-    plan = make_plan(jobs)
+    for job in jobs:
+        job.remote = bool(launcher)
+    if launcher and not jobs[0].sweep_folder:
+        raise BadInput("hydra/launcher is for sweeps: add -m")
+    runner = launched_by_hydra([*here, *launcher]) if launcher else run_trials
+    return execute(make_plan(jobs), f"{program()} {shlex.join(arguments)}", runner)[0]
+
+
+def execute(plan: Plan, command: str, runner: Runner = run_trials) -> tuple[int, dict[Path, Result]]:
+    """Runs, prints, logs and reports. Returns the exit code, and the results by folder."""
     results: dict[Path, Result] = {}
 
-    def ended(trial: Trial, result: Result) -> None:
+    def ended(trial: Trial, result: Result, reused: bool = False) -> None:
         results[trial.folder] = result
-        tracker.trial_ended(trial, result)
-        (print_line if plan.sweep_folder else print_summary)(trial.name, result)
+        tracker.trial_ended(trial, result, reused=reused)
+        if not stop:  # or it may have been cut off between its result and its follow-up
+            ledger.note_ended(trial)
+        if not reused:
+            (print_line if plan.sweep_folder else print_summary)(trial.name, result)
 
-    with deferred_signals() as stop:
-        tracker, status = Tracker(plan, f"{program()} {shlex.join(arguments)}"), "FAILED"
+    with deferred_signals() as stop, Ledger(plan) as ledger:
+        tracker, status, reports = Tracker(plan, command, ledger.sweep_id), "FAILED", []
         try:
-            run_trials(plan.trials, plan.jobs, tracker.trial_started, ended, stop)
+            if plan.sweep_folder:
+                write_manifest(plan, command, ledger.sweep_id)
+            for trial, result in ledger.finished:
+                ended(trial, result, reused=True)
+            if results:
+                say(f"Resuming: {len(results)} of {len(plan.trials)} trials had finished, and are not run again.")
+            runner(
+                [each for each in plan.trials if each.folder not in results],
+                plan.jobs,
+                tracker.trial_started,
+                ended,
+                stop,
+            )
+            tracker.wait()
+            if plan.sweep_folder and not stop:
+                reports = build_report(plan.sweep_folder)
             status = "KILLED" if stop else "FINISHED"
         finally:
-            tracker.close(status)
+            tracker.close(status, reports)
+        if not stop and not tracker.error:
+            ledger.forget()
     _print_ending(plan, results, tracker)
     if stop:
-        return 128 + stop[0]
-    return 0 if all(result["status"] in ("ok", "oom") for result in results.values()) else 1
+        return 128 + stop[0], results
+    return int(any(result["status"] not in ("ok", "oom") for result in results.values())), results
 
 
 def _print_ending(plan: Plan, results: dict[Path, Result], tracker: Tracker) -> None:
@@ -67,5 +102,6 @@ def _print_ending(plan: Plan, results: dict[Path, Result], tracker: Tracker) -> 
             f"the MLflow store {store.without_password(tracker.uri)} is unreachable or refused the run, "
             f"so {missed} of {len(results)} results were not logged. They stay on disk, in "
             f"{plan.sweep_folder or plan.trials[0].folder / RESULT}. The store said: {tracker.error}",
+            "\nRun the same command again to upload them." if plan.sweep_folder else "",
             stderr=True,
         )

@@ -39,7 +39,8 @@ def current_job(config: DictConfig) -> Composed:
     job = Composed(
         config=_tidy(OmegaConf.to_container(config, resolve=True, throw_on_missing=True)),
         choices={group: str(run.runtime.choices.get(group)) for group in GROUPS},
-        given=[key_of(override) for override in run.overrides.task],
+        given=[key_of(override) for override in run.overrides.task if key_of(override) != "experiment"],
+        overrides=[each.removeprefix("++") for each in run.overrides.task if key_of(each) != "experiment"],
         folder=Path(run.runtime.output_dir),
         sweep_folder=Path(run.sweep.dir).absolute() if run.mode == RunMode.MULTIRUN else None,
     )

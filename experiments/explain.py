@@ -6,7 +6,6 @@ import argparse
 import json
 import pickle
 import shlex
-import shutil
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -59,7 +58,7 @@ def _spooled(path: Path, spool: Any) -> Path:
     if str(path) == "-" and sys.stdin.isatty():
         say("Paste the error message, then press Ctrl-D.", stderr=True)
     with sys.stdin.buffer if str(path) == "-" else path.open("rb") as stream:
-        while spool.tell() <= MOST_FILE_BYTES and (data := stream.read(shutil.COPY_BUFSIZE)):
+        while spool.tell() <= MOST_FILE_BYTES and (data := stream.read(MIB)):
             spool.write(data)
     spool.flush()
     return Path(spool.name)

@@ -10,7 +10,9 @@ from typing import Any
 FORMAT_VERSION = 1  # of result.json
 
 SPEC, RESULT, CONFIG, PROGRESS, LOG = "spec.json", "result.json", "config.yaml", "progress.jsonl", "trial.log"
-TRACE, PLAN = "trace.zip", "plan.zip"
+TRACE, PLAN, PICTURE = "trace.zip", "plan.zip", "memory.png"
+ENDED = ".ended"  # holds the trial's fingerprint, once its result is final
+SWEEP, REPORT, TABLE = "sweep.json", "report.html", "report.csv"  # in a sweep's folder
 
 Result = dict[str, Any]
 

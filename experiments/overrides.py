@@ -28,7 +28,7 @@ _NAME_KEYS = (
 def top_level_keys() -> frozenset[str]:
     """With mlflow's own keys spelled out."""
     config = OmegaConf.create(files("alloclab.conf").joinpath("config.yaml").read_text())
-    keys = {*map(str, config), *GROUPS, *(f"mlflow.{key}" for key in config["mlflow"])}  # pyright: ignore
+    keys = {*map(str, config), *GROUPS, "experiment", *(f"mlflow.{key}" for key in config["mlflow"])}  # pyright: ignore
     return frozenset(keys - {"defaults", "hydra", "mlflow"})
 
 

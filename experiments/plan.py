@@ -20,6 +20,7 @@ class Trial:
     folder: Path
     config: dict[str, Any]  # resolved
     params: dict[str, Any]  # the config, flat, with each group's choice under the group's name
+    overrides: list[str]  # that run it alone
 
 
 @dataclass
@@ -31,11 +32,11 @@ class Plan:
     jobs: int | None
 
 
-def _flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+def flatten(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in config.items():
         if isinstance(value, dict):
-            flat |= _flatten(value, f"{prefix}{key}.")
+            flat |= flatten(value, f"{prefix}{key}.")
         elif value is not None:
             flat[prefix + key] = value
     return flat
@@ -50,7 +51,7 @@ def make_plan(jobs: Sequence[Composed]) -> Plan:
     """Checks every trial, so that bad input anywhere in a sweep is refused before any of it runs."""
     specs = [resolve(job) for job in jobs]
     params = [
-        job.choices | {"allocator": spec.allocator.name} | _flatten(job.config)
+        job.choices | {"allocator": spec.allocator.name} | flatten(job.config)
         for job, spec in zip(jobs, specs, strict=True)
     ]
     given = list(dict.fromkeys(key for job in jobs for key in job.given))
@@ -58,7 +59,10 @@ def make_plan(jobs: Sequence[Composed]) -> Plan:
     trials = []
     for job, spec, flat in zip(jobs, specs, params, strict=True):
         name = " ".join(f"{key}={_show(flat[key])}" for key in varying or given if key in flat)
-        trials.append(Trial(name or "defaults", spec, job.folder, job.config, flat))
+        if job.stray and any(trial.params == flat for trial in trials):
+            continue  # it differs from an earlier trial only in an option that it does not have
+        overrides = [each for each in job.overrides if each.partition("=")[0] not in job.stray]
+        trials.append(Trial(name or "defaults", spec, job.folder, job.config, flat, overrides))
     first = jobs[0].config
     at_once = None if first["jobs"] == "auto" else first["jobs"]
     return Plan(trials, varying, jobs[0].sweep_folder, first["mlflow"]["experiment"], at_once)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import os
 import shutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 from ..allocators import Allocator
@@ -15,20 +15,17 @@ from ..allocators.planned import Planned
 from ..traces.format import Trace
 from .errors import Unsupported
 from .files import PLAN, TRACE, Result
-from .fingerprint import fingerprint
+from .fingerprint import spec_fingerprint
 from .follow_up import UNCAPPED, run_uncapped, uncapped_twin
 from .spec import TrialSpec
 
 
 def _cached_at(spec: TrialSpec) -> Path:
-    twin = uncapped_twin(spec).to_json()
-    del twin["timeout_s"]
-    twin["options"].pop("as_recorded", None)
-    twin["options"].pop("card_bytes", None)
-    if "trace" in twin["options"]:
-        twin["options"]["trace"] = hashlib.sha256(Trace.load(Path(spec.options["trace"])).events.data).hexdigest()
+    twin = uncapped_twin(spec)
+    if spec.workload == "snapshot":  # its budget makes no difference to the plan
+        twin = replace(twin, options={"trace": spec.options["trace"]})
     root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return root / "alloclab" / "plans" / f"{fingerprint(twin)}.zip"
+    return root / "alloclab" / "plans" / f"{spec_fingerprint(twin)}.zip"
 
 
 def supply_plan(allocator: Allocator, spec: TrialSpec, folder: Path, demand: Trace | None = None) -> Result:

@@ -10,7 +10,21 @@ import sys
 import time
 from pathlib import Path
 
-from .files import LOG, PROGRESS, RESULT, SPEC, TRACE, Result, read_progress, read_result, write_json, write_result
+from .files import (
+    ENDED,
+    LOG,
+    PICTURE,
+    PLAN,
+    PROGRESS,
+    RESULT,
+    SPEC,
+    TRACE,
+    Result,
+    read_progress,
+    read_result,
+    write_json,
+    write_result,
+)
 from .spec import TrialSpec
 
 INTERRUPTED = "interrupted"
@@ -24,7 +38,14 @@ class TrialProcess:
         self._spec, self._folder = spec, folder
         self.phase, self.share, self._offset = "start", 0.0, 0
         folder.mkdir(parents=True, exist_ok=True)
-        for stale in (RESULT, PROGRESS, TRACE):  # the user may have named a folder that was used before
+        for stale in (
+            ENDED,
+            RESULT,
+            PROGRESS,
+            TRACE,
+            PLAN,
+            PICTURE,
+        ):  # the user may have named a folder that was used before
             (folder / stale).unlink(missing_ok=True)
         write_json(folder / SPEC, spec.to_json())
         self._deadline = time.monotonic() + spec.timeout_s
@@ -64,8 +85,10 @@ class TrialProcess:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
-        written = read_result(self._folder)
-        return written or write_result(self._folder, {"status": status, "reason": reason, **self._spec.first_fields()})
+        result = read_result(self._folder)
+        if result is None:
+            result = write_result(self._folder, {"status": status, "reason": reason, **self._spec.first_fields()})
+        return result
 
 
 def _describe_exit(code: int) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from ..allocators import AllocatorError
 from ..devices import Device, DeviceError, discover
 from ..devices.device import MOST_VIRTUAL_BYTES
-from ..devices.presets import card_from
+from ..devices.presets import RATES, card_from
 from ..devices.units import GIB, KIB, MIB, format_bytes
 from . import workloads
 from .errors import BadInput
@@ -29,6 +29,8 @@ class Composed:
     given: list[str]  # the keys that were overridden
     folder: Path
     sweep_folder: Path | None
+    overrides: list[str] = field(default_factory=list)  # as a single trial's command line would have them
+    remote: bool = False  # it will run on another machine, which may have a GPU though this one has none
     declared: set[str] = field(default_factory=set)  # the options that its choices have
     stray: set[str] = field(default_factory=set)  # options that were given and that they lack
 
@@ -40,7 +42,10 @@ def resolve(job: Composed) -> TrialSpec:
     keys.whole_or_auto("jobs", 1, 1024)
     keys.text("mlflow.experiment", "a name")
     workload = keys.choice("workload.kind", workloads.NAMES)
-    device = _device(keys, notes) if workload != "snapshot" else _replay_device(keys)
+    if job.remote and keys.get("device.kind") == "cuda":
+        device = Device("cuda", "the node's card", MOST_VIRTUAL_BYTES)  # the node checks again, against its own
+    else:
+        device = _device(keys, notes) if workload != "snapshot" else _replay_device(keys)
     falls_to_cpu = device.kind == "cpu" and keys.get("device.kind") == "auto"
     if keys.flag("min_budget") and not keys.flag("trace") and workload != "snapshot":
         raise BadInput("min_budget=true replays the trial's trace, so it needs trace=true")
@@ -106,6 +111,8 @@ def _virtual_card(keys: Keys) -> Device:
     keys.whole("device.threads_per_sm", 1024, 2048)
     keys.size("device.shared_memory_per_sm", 64 * KIB, MIB)
     keys.size("device.l2_cache", KIB, GIB)
+    for rate in RATES:
+        keys.positive(f"device.{rate}", 10**6)
     return card_from(keys.config["device"])
 
 

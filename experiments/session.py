@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import sys
 import time
@@ -20,6 +21,7 @@ from ..traces.record import Recorder
 from ..traces.verdict import judge
 from .errors import Unsupported
 from .files import PROGRESS, TRACE, Result
+from .imports import without_collection
 from .planning import supply_plan
 from .spec import TrialSpec
 
@@ -38,12 +40,16 @@ class Session:
         self._progress = (folder / PROGRESS).open("w", buffering=1)
         self._phase, self._step, self._measuring = "start", 0, False
         self._launches_before = 0
+        self._timeline: Any = None
 
     @contextmanager
     def measuring(self, *, foreign_code: bool = False) -> Iterator[None]:
         """Starts the device and the allocator, so torch must not be imported before. Memory is reported for the
         work inside, however it ends. `foreign_code` is for programs that may steer by the values of tensors."""
-        self._start()
+        with without_collection():
+            self._start()
+            if self.spec.generation:
+                importlib.import_module("transformers.models.llama.configuration_llama")
         if self.spec.trace:
             self._start_recording()
         with ExitStack() as stack:
@@ -137,9 +143,7 @@ class Session:
         if self.recorder and phase != self._phase:
             self.recorder.mark(phase)
         if self.gpu and phase != self._phase:
-            if self._phase == "prefill":
-                self.result["prefill_launches"] = self.gpu.counters.launches - self._launches_before
-            self._launches_before = self.gpu.counters.launches
+            self._count_phase(self.gpu, phase)
         self._phase, self._step = phase, int(share * _STEPS)
         sample: dict[str, Any] = {"phase": phase, "share": round(share, 4), "time_s": time.time()}
         if self.allocator and self._measuring:
@@ -147,6 +151,26 @@ class Session:
         if stats:
             sample |= {key: getattr(stats, key) for key in ("live_bytes", "peak_live_bytes", "reserved_bytes")}
         self._progress.write(json.dumps(sample) + "\n")
+
+    def _count_phase(self, gpu: VirtualGPU, beginning: str) -> None:
+        if beginning == "prefill":
+            self._launches_before = gpu.counters.launches
+            if self.device.half_tflops:
+                from ..devices.timeline import Timeline
+
+                self._timeline = Timeline(gpu)
+        elif self._phase == "prefill":
+            self.result["prefill_launches"] = gpu.counters.launches - self._launches_before
+            self.result["est_prefill_s"] = self._timeline and self._timeline.seconds()
+
+    def decoded(self, tokens: int) -> None:
+        """Ends the decode phase. The first of the tokens came from the prefill."""
+        self.report("decode", 1)
+        self.result["new_tokens"] = tokens
+        if self._timeline and tokens > 1:
+            self.result["est_decode_s_per_token"] = (self._timeline.seconds() - self.result["est_prefill_s"]) / (
+                tokens - 1
+            )
 
     def advance(self, phase: str, share: float) -> None:
         """`report`, cheap enough to call for every chunk."""

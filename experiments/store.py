@@ -11,6 +11,8 @@ from typing import Any
 
 from filelock import FileLock
 
+from .imports import without_collection
+
 UI_PORT = 5000
 _SQLITE = "sqlite:///"
 
@@ -49,9 +51,10 @@ def quiet_environment() -> None:
 def open_store(uri: str, experiment: str) -> tuple[Any, str]:
     """A client, and the experiment's id."""
     quiet_environment()
-    from mlflow import MlflowClient
-    from mlflow.exceptions import MlflowException
-    from mlflow.store.db import utils as database
+    with without_collection():
+        from mlflow import MlflowClient
+        from mlflow.exceptions import MlflowException
+        from mlflow.store.db import utils as database
 
     database.MAX_RETRY_COUNT = 1
     for name in ("mlflow", "alembic", "urllib3"):
@@ -69,3 +72,15 @@ def open_store(uri: str, experiment: str) -> tuple[Any, str]:
     if found.lifecycle_stage != "active":
         raise RuntimeError(f"the experiment {experiment!r} was deleted: restore it, or set mlflow.experiment")
     return client, found.experiment_id
+
+
+def runs_of(client: Any, experiment_id: str, sweep_id: str) -> list[Any]:
+    """A sweep's parent and children."""
+    if not re.fullmatch(r"[0-9a-f]{32}", sweep_id):
+        raise ValueError(f"{sweep_id!r} is not a sweep's id")
+    runs, token = [], None
+    while True:
+        page = client.search_runs([experiment_id], f"tags.sweep_id = '{sweep_id}'", page_token=token)
+        runs += page
+        if not (token := page.token):
+            return runs

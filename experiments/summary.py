@@ -56,9 +56,14 @@ def device_of(result: Result) -> str:
 def print_summary(name: str, result: Result) -> None:
     headline, colour = _HEADLINES[result["status"]]
     say((headline, f"bold {colour}"), f"  {name}")
+    for label, text in summary_rows(result):
+        row(label, text)
+
+
+def summary_rows(result: Result) -> list[tuple[str, str]]:
     modelled = "a model of its policy" if result.get("allocator_source") == "model" else "the real allocator"
     rows = {
-        "device": device_of(result),
+        "device": "device" in result and device_of(result),
         "allocator": "allocator" in result and f"{result['allocator']} ({modelled})",
         "memory": _memory(result),
         "KV": _kv(result),
@@ -74,9 +79,8 @@ def print_summary(name: str, result: Result) -> None:
     remarks = [
         (label, text) for label, key in (("inexact", "inexact"), ("note", "notes")) for text in result.get(key, ())
     ]
-    for label, text in (*rows.items(), *(diagnosis_rows(result["oom"]) if "oom" in result else ()), *remarks):
-        if text:
-            row(label, text)
+    diagnosis = diagnosis_rows(result["oom"]) if "oom" in result else []
+    return [(label, text) for label, text in rows.items() if text] + diagnosis + remarks
 
 
 def _memory(result: Result) -> str:
@@ -107,4 +111,8 @@ def _speed(result: Result) -> str:
         if (rate := result.get(f"{phase}_tokens_per_s")) is not None:
             spread = f" (spread {result[f'{phase}_spread']:.0%})" if f"{phase}_spread" in result else ""
             parts.append(f"{phase} {rate:,.1f} tokens/s{spread}")
+    if "est_prefill_s" in result:
+        step = result.get("est_decode_s_per_token")
+        decode = f", decode {step * 1000:,.1f} ms a token" if step else ""
+        return f"prefill {result['est_prefill_s']:.3g} s{decode}, estimated"
     return ", ".join(parts) + ", measured" if parts else ""

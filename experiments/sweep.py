@@ -22,6 +22,10 @@ from .process import TrialProcess
 _VIRTUAL_TRIAL_BYTES = 2 * GIB
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
+Runner = Callable[
+    [Sequence[Trial], int | None, Callable[[Trial], None], Callable[[Trial, Result], None], Sequence[int]], None
+]
+
 
 @contextmanager
 def deferred_signals() -> Iterator[list[int]]:
@@ -76,9 +80,7 @@ def run_trials(
             while (waiting or running) and not stop:
                 while waiting and idle:
                     trial, environment = waiting.popleft(), idle.pop()
-                    trial.folder.mkdir(parents=True, exist_ok=True)
-                    (trial.folder / CONFIG).write_text(_as_yaml(trial), encoding="utf-8")
-                    process = TrialProcess(trial.spec, trial.folder, environment)
+                    process = start_trial(trial, environment)
                     running[bars.add_task(trial.name, total=1)] = trial, process, environment
                     started(trial)
                 time.sleep(0.05)
@@ -96,5 +98,8 @@ def run_trials(
                 ended(trial, result)
 
 
-def _as_yaml(trial: Trial) -> str:
-    return yaml.safe_dump(trial.config, sort_keys=False, allow_unicode=True)
+def start_trial(trial: Trial, environment: dict[str, str]) -> TrialProcess:
+    trial.folder.mkdir(parents=True, exist_ok=True)
+    config = yaml.safe_dump(trial.config, sort_keys=False, allow_unicode=True)
+    (trial.folder / CONFIG).write_text(config, encoding="utf-8")
+    return TrialProcess(trial.spec, trial.folder, environment)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from . import store
-from .files import CONFIG, LOG, PLAN, RESULT, TRACE, Result, read_progress
+from .files import CONFIG, LOG, PICTURE, PLAN, RESULT, TRACE, Result, read_progress
 from .plan import Plan, Trial
 from .process import INTERRUPTED
+from .reports.trial_picture import draw_trial
 
 _BATCH = 800  # MLflow takes 1,000 entries a call, of which 100 params and 100 tags
 _LONGEST_VALUE = 5000
@@ -33,12 +34,14 @@ def numbers_of(trial: Trial, result: Result) -> dict[str, float]:
 class Tracker:
     """MLflow takes seconds to import and to create a store, so its calls run in order on a thread of their own."""
 
-    def __init__(self, plan: Plan, command: str) -> None:
-        self.uri, self._plan, self._command = store.tracking_uri(), plan, command
+    def __init__(self, plan: Plan, command: str, sweep_id: str) -> None:
+        """Runs are tagged with `sweep_id`, by which a resumed sweep finds its own."""
+        self.uri, self._plan, self._command, self._sweep_id = store.tracking_uri(), plan, command, sweep_id
         self.error: str | None = None  # the first thing that went wrong
         self.parent_id: str | None = None
         self.run_ids: dict[Path, str] = {}  # by trial folder
         self.recorded: set[Path] = set()
+        self._earlier: dict[Path, Any] = {}  # runs of an interrupted attempt at this sweep
         self._client: Any = None
         self._thread = ThreadPoolExecutor(1)
         self._submit(self._open)
@@ -46,10 +49,19 @@ class Tracker:
     def trial_started(self, trial: Trial) -> None:
         self._submit(lambda: self._client and self._run_of(trial))
 
-    def trial_ended(self, trial: Trial, result: Result) -> None:
-        self._submit(lambda: self._client and self._record(trial, result))
+    def trial_ended(self, trial: Trial, result: Result, *, reused: bool = False) -> None:
+        self._thread.submit(draw_trial, trial.folder)
+        self._submit(lambda: self._client and self._record(trial, result, reused))
 
-    def close(self, status: str) -> None:
+    def wait(self) -> None:
+        self._thread.submit(lambda: None).result()
+
+    def close(self, status: str, artifacts: Sequence[Path] = ()) -> None:
+        for path in artifacts:
+            self._submit(lambda path=path: self.parent_id and self._client.log_artifact(self.parent_id, str(path)))
+        for run in self._earlier.values():  # of trials that this attempt did not reach either
+            if run.info.status == "RUNNING":
+                self._submit(lambda run=run: self._client.set_terminated(run.info.run_id, "KILLED"))
         self._submit(lambda: self.parent_id and self._client.set_terminated(self.parent_id, status))
         self._thread.shutdown()
 
@@ -69,20 +81,39 @@ class Tracker:
     def _open(self) -> None:
         client, self._experiment_id = store.open_store(self.uri, self._plan.experiment)
         if self._plan.sweep_folder:
+            by_trial = {
+                run.data.tags.get("trial"): run for run in store.runs_of(client, self._experiment_id, self._sweep_id)
+            }
             name = "sweep over " + (", ".join(self._plan.varying) or "nothing")
-            tags = {"command": self._command[:_LONGEST_VALUE], "folder": str(self._plan.sweep_folder)}
-            self.parent_id = client.create_run(self._experiment_id, tags=tags, run_name=name).info.run_id
+            tags = {"command": self._command[:_LONGEST_VALUE], "sweep_id": self._sweep_id}
+            parent = by_trial.get(None) or client.create_run(self._experiment_id, tags=tags, run_name=name)
+            self.parent_id = parent.info.run_id
+            client.set_tag(self.parent_id, "folder", str(self._plan.sweep_folder))
+            self._earlier = {
+                each.folder: by_trial[each.folder.name] for each in self._plan.trials if each.folder.name in by_trial
+            }
         self._client = client
 
     def _run_of(self, trial: Trial) -> str:
+        if earlier := self._earlier.pop(trial.folder, None):
+            if not earlier.data.params:  # opened, and no more
+                self.run_ids[trial.folder] = earlier.info.run_id
+            else:  # MLflow cannot take back what was logged, so the run is replaced
+                self._client.set_terminated(earlier.info.run_id, "KILLED")
+                self._client.delete_run(earlier.info.run_id)
         if trial.folder not in self.run_ids:
-            tags = {"folder": str(trial.folder), "mlflow.source.name": "alloclab"}
-            tags |= {"mlflow.parentRunId": self.parent_id} if self.parent_id else {}
+            tags = {"mlflow.source.name": "alloclab"}
+            if self.parent_id:
+                tags |= {"mlflow.parentRunId": self.parent_id, "sweep_id": self._sweep_id, "trial": trial.folder.name}
             run = self._client.create_run(self._experiment_id, tags=tags, run_name=trial.name[:250])
             self.run_ids[trial.folder] = run.info.run_id
         return self.run_ids[trial.folder]
 
-    def _record(self, trial: Trial, result: Result) -> None:
+    def _record(self, trial: Trial, result: Result, reused: bool) -> None:
+        if reused and (earlier := self._earlier.get(trial.folder)) and earlier.info.status == "FINISHED":
+            self.run_ids[trial.folder] = self._earlier.pop(trial.folder).info.run_id
+            self.recorded.add(trial.folder)
+            return
         run_id, status = self._run_of(trial), "FAILED"
         try:
             self._log(run_id, trial, result)
@@ -98,6 +129,7 @@ class Tracker:
         from mlflow.entities import Metric, Param, RunTag
 
         tags = {key: result.get(key) for key in _TAGS} | {"verdict": result.get("oom", {}).get("verdict")}
+        tags["folder"] = str(trial.folder)
         tags |= {f"version.{package}": version for package, version in result.get("versions", {}).items()}
         self._client.log_batch(
             run_id,
@@ -112,6 +144,6 @@ class Tracker:
             metrics += [Metric(f"memory/{key}", sample[key], when, step) for key in sample if key.endswith("_bytes")]
         for start in range(0, len(metrics), _BATCH):
             self._client.log_batch(run_id, metrics=metrics[start : start + _BATCH])
-        for name in (RESULT, CONFIG, LOG, TRACE, PLAN):
+        for name in (RESULT, CONFIG, LOG, TRACE, PLAN, PICTURE):
             if (path := trial.folder / name).is_file() and path.stat().st_size:
                 self._client.log_artifact(run_id, str(path))

@@ -8,20 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..devices.device import PAGE_BYTES
-from ..devices.units import GIB
 from .format import Kind, Trace
-from .ranges import blocks_in, segments_before
-
-
-def pool_extents(trace: Trace) -> list[tuple[int, int, Hashable]]:
-    """For an allocator that records no segments: the stretches of addresses that its blocks ever covered."""
-    blocks = np.sort(trace.events[trace.where(Kind.ALLOC)][["address", "bytes"]], order="address")
-    if not len(blocks):
-        return []
-    starts, reach = blocks["address"], np.maximum.accumulate(blocks["address"] + blocks["bytes"])
-    cuts = np.flatnonzero(starts[1:] > reach[:-1] + np.uint64(GIB)) + 1
-    spans = zip(starts[np.append(0, cuts)].tolist(), reach[np.append(cuts, len(starts)) - 1].tolist(), strict=True)
-    return [(start, -(-(stop - start) // PAGE_BYTES) * PAGE_BYTES, 0) for start, stop in spans]
+from .ranges import blocks_in, extents, segments_before
 
 
 def to_snapshot(trace: Trace) -> dict[str, Any]:
@@ -31,7 +19,7 @@ def to_snapshot(trace: Trace) -> dict[str, Any]:
         for site in trace.sites
     ]
     expandable, pooled = trace.allocator == "expandable", not len(trace.where(Kind.RESERVE))
-    segments = pool_extents(trace) if pooled else segments_before(trace, len(trace))
+    segments = extents(trace) if pooled else segments_before(trace, len(trace))
     actions = {
         Kind.ALLOC: ("alloc",),
         Kind.FREE: ("free_requested", "free_completed"),

@@ -76,7 +76,8 @@ def _caching(text: str) -> Diagnosis:
     if requested is None or free is None or live is None or reserved is None:
         return _unknown("the message is cut short: paste all of it", requested_bytes=requested, live_bytes=live)
     allowed = _size(text, "# allowed")
-    diagnosis = _verdict(requested, live, reserved + free, allowed) | {"reserved_bytes": reserved, "free_bytes": free}
+    diagnosis = _verdict(requested, live, reserved + free, allowed)
+    diagnosis.update(reserved_bytes=reserved, free_bytes=free)
     remarks = diagnosis["remarks"]
     if allowed is None and free > requested + 20 * MIB:
         diagnosis["verdict"] = "unknown"
@@ -102,7 +103,8 @@ def _async(text: str) -> Diagnosis:
     if live is None or requested is None or limit is None or free is None:
         return _unknown("the cudaMallocAsync backend ran out, and this message lacks its figures")
     cap = _size(text, r"memory fraction\) ?: #")
-    diagnosis = _verdict(requested, live, limit, cap) | {"free_bytes": free}
+    diagnosis = _verdict(requested, live, limit, cap)
+    diagnosis["free_bytes"] = free
     if diagnosis["verdict"] == "fragmentation":
         diagnosis["verdict"] = "unknown"
         diagnosis["remarks"].append("the driver's pool may be fragmented, or other processes may hold the rest")

@@ -7,6 +7,8 @@ from collections.abc import Hashable, Iterator
 
 import numpy as np
 
+from ..devices.device import PAGE_BYTES
+from ..devices.units import GIB
 from .format import Kind, Trace
 
 
@@ -58,3 +60,17 @@ def blocks_in(blocks: np.ndarray, address: int, size: int) -> np.ndarray:
     """Of events sorted by address, those that start in this range."""
     first, last = np.searchsorted(blocks["address"], np.array([address, address + size], np.uint64))
     return blocks[first:last]
+
+
+def extents(trace: Trace) -> list[tuple[int, int, Hashable]]:
+    """The stretches of addresses that were ever reserved; for a pool, which records no segments, ever used."""
+    reserves = trace.where(Kind.RESERVE)
+    events, gap = (trace.events[reserves], 0) if len(reserves) else (trace.events[trace.where(Kind.ALLOC)], GIB)
+    if not len(events):
+        return []
+    order = np.argsort(events["address"])
+    starts = events["address"][order]
+    reach = np.maximum.accumulate(starts + events["bytes"][order])
+    cuts = np.flatnonzero(starts[1:] > reach[:-1] + np.uint64(gap)) + 1
+    spans = zip(starts[np.append(0, cuts)].tolist(), reach[np.append(cuts, len(starts)) - 1].tolist(), strict=True)
+    return [(start, -(-(stop - start) // PAGE_BYTES) * PAGE_BYTES, 0) for start, stop in spans]

@@ -137,8 +137,9 @@ def read_trace(path: Path, device_index: int | None = None) -> Trace:
 
 def _convert(source: str, target: str, device_index: str, size: str) -> None:
     held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    limit = held + GIB + 60 * int(size)
     with contextlib.suppress(ValueError):  # the limit is already lower
-        resource.setrlimit(resource.RLIMIT_AS, (held + GIB + 60 * int(size),) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (limit, limit))
     try:
         parse(Path(source), json.loads(device_index)).save(Path(target))
     except TraceError as error:

@@ -11,8 +11,8 @@ import torch
 from .builder import Builder
 from .format import Trace
 
-_profiler: Any = torch._C._profiler
-_autograd: Any = torch._C._autograd
+_native: Any = torch._C
+_profiler, _autograd = _native._profiler, _native._autograd
 
 
 def _allocations(events: list[Any]) -> Iterator[Any]:

@@ -1,22 +1,55 @@
-// Kernel launches and cuBLAS calls: counted, and otherwise nothing.
+// Kernel launches: counted and timed, and otherwise nothing.
 #include <cstring>
 
 #include "state.hpp"
 
 using namespace vgpu;
 
-#define EACH_TYPE(what, stem) what(cublasS##stem) what(cublasD##stem) what(cublasC##stem) what(cublasZ##stem)
+namespace {
+
+// A launch shows only its threads. One of an elementwise kernel moves 4 to 8 half-precision values of 2 or 3 tensors.
+constexpr double kBytesPerThread = 32;
+
+thread_local cudaLaunchConfig_t pushed;
+
+cudaError_t launch(dim3 grid, dim3 block, cudaStream_t stream) {
+  time_kernel(stream, 0, false, kBytesPerThread * grid.x * grid.y * grid.z * block.x * block.y * block.z);
+  return launched();
+}
+
+}  // namespace
 
 extern "C" {
 
-cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t) { return launched(); }
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t*, const void*, void**) { return launched(); }
+cudaError_t cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t, cudaStream_t stream) {
+  return launch(grid, block, stream);
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
+  return launch(config->gridDim, config->blockDim, config->stream);
+}
+
 cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }
 
 // What nvcc emits for <<<...>>>, declared in crt/device_functions.h and crt/host_runtime.h.
-LAUNCH(__cudaLaunchKernel)
-ACCEPT(__cudaPushCallConfiguration)
-ACCEPT(__cudaPopCallConfiguration)
+
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {
+  pushed = {grid, block, shared_bytes, stream, nullptr, 0};
+  return 0;
+}
+
+cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_bytes, cudaStream_t* stream) {
+  *grid = pushed.gridDim;
+  *block = pushed.blockDim;
+  *shared_bytes = pushed.dynamicSmemBytes;
+  *stream = pushed.stream;
+  return cudaSuccess;
+}
+
+cudaError_t __cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_t, cudaStream_t stream) {
+  return launch(grid, block, stream);
+}
+
 cudaError_t __cudaGetKernel(const void** kernel, const void* function) {
   *kernel = function;
   return cudaSuccess;
@@ -34,47 +67,5 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
   *blocks = 2;
   return cudaSuccess;
 }
-
-int cublasCreate_v2(void** handle) {
-  *handle = new_handle<void*>();
-  return 0;
-}
-int cublasLtCreate(void** handle) { return cublasCreate_v2(handle); }
-int cublasGetMathMode(void*, int* mode) { return *mode = 0; }
-int cublasGetPointerMode_v2(void*, int* mode) { return *mode = 0; }
-
-int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int* found) {
-  *found = 1;
-  return 0;
-}
-
-ACCEPT(cublasDestroy_v2)
-ACCEPT(cublasLtDestroy)
-ACCEPT(cublasSetMathMode)
-ACCEPT(cublasSetPointerMode_v2)
-ACCEPT(cublasSetSmCountTarget)
-ACCEPT(cublasSetStream_v2)
-ACCEPT(cublasSetWorkspace_v2)
-
-LAUNCH(cublasLtMatmul)
-LAUNCH(cublasGemmEx)
-LAUNCH(cublasSgemmEx)
-LAUNCH(cublasGemmStridedBatchedEx)
-LAUNCH(cublasDotEx)
-LAUNCH(cublasSdot_v2)
-LAUNCH(cublasDdot_v2)
-LAUNCH(cublasCdotc_v2)
-LAUNCH(cublasCdotu_v2)
-LAUNCH(cublasZdotc_v2)
-LAUNCH(cublasZdotu_v2)
-EACH_TYPE(LAUNCH, gemm_v2)
-EACH_TYPE(LAUNCH, gemv_v2)
-EACH_TYPE(LAUNCH, gemmStridedBatched)
-EACH_TYPE(LAUNCH, gelsBatched)
-EACH_TYPE(LAUNCH, geqrfBatched)
-EACH_TYPE(LAUNCH, getrfBatched)
-EACH_TYPE(LAUNCH, getrsBatched)
-EACH_TYPE(LAUNCH, trsm_v2)
-EACH_TYPE(LAUNCH, trsmBatched)
 
 }  // extern "C"

@@ -96,16 +96,20 @@ size_t free_bytes() {
 
 bool has_room(size_t bytes) { return bytes <= free_bytes() && whole_pages(bytes) <= free_bytes(); }
 
-void copy(void* to, const void* from, size_t bytes) {
+void copy(void* to, const void* from, size_t bytes, cudaStream_t stream) {
   bool to_device, from_device;
   {
     Lock lock(mutex);
     to_device = is_device(reinterpret_cast<uintptr_t>(to));
     from_device = is_device(reinterpret_cast<uintptr_t>(from));
   }
-  if (to_device && !from_device) counters.h2d_bytes += bytes;
-  if (from_device && !to_device) counters.d2h_bytes += bytes;
-  if (to_device && from_device) ++counters.launches;
+  if (to_device != from_device) {
+    (to_device ? counters.h2d_bytes : counters.d2h_bytes) += bytes;
+    time_copy(to_device ? Unit::kToDevice : Unit::kToHost, stream, bytes);
+  } else if (to_device) {
+    launched();
+    time_kernel(stream, 0, false, 2.0 * bytes);
+  }
   if (card.real_numbers || !(to_device || from_device)) {
     std::memmove(to, from, bytes);
   } else if (!to_device && bytes <= kReadBack) {
@@ -264,23 +268,24 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
 
 // Copies and fills happen at once. The stream check is what holds programs to their real ordering.
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t) {
-  copy(to, from, bytes);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind, cudaStream_t stream) {
+  copy(to, from, bytes, stream);
   return cudaSuccess;
 }
 
 cudaError_t cudaMemcpy(void* to, const void* from, size_t bytes, cudaMemcpyKind) {
-  copy(to, from, bytes);
+  copy(to, from, bytes, nullptr);
   return cudaStreamSynchronize(nullptr);
 }
 
-cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t bytes, cudaStream_t) {
-  copy(to, from, bytes);
+cudaError_t cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t bytes, cudaStream_t stream) {
+  copy(to, from, bytes, stream);
   return cudaSuccess;
 }
 
-cudaError_t cudaMemsetAsync(void* pointer, int value, size_t bytes, cudaStream_t) {
-  ++counters.launches;
+cudaError_t cudaMemsetAsync(void* pointer, int value, size_t bytes, cudaStream_t stream) {
+  launched();
+  time_kernel(stream, 0, false, bytes);
   if (card.real_numbers) std::memset(pointer, value, bytes);
   return cudaSuccess;
 }

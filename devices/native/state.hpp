@@ -51,6 +51,14 @@ Handle new_handle() {
   return reinterpret_cast<Handle>(next += 16);
 }
 
+// Estimated time. These take the lock, and do nothing until the timeline is started.
+enum class Unit { kCompute, kToDevice, kToHost };
+enum class Order { kRecord, kStreamWaits, kHostWaitsForEvent, kHostWaitsForStream, kHostWaitsForDevice };
+extern std::atomic<bool> timing;
+void time_kernel(cudaStream_t stream, double flops, bool half, double bytes);
+void time_copy(Unit engine, cudaStream_t stream, double bytes);
+void time_order(Order order, cudaStream_t stream, cudaEvent_t event);
+
 // Stream checking. Each stream, and the host, is a lane; clock[lane] is how much of that lane is known to be done.
 using Clock = std::vector<uint64_t>;
 constexpr uint32_t kHostLane = 0;

@@ -116,6 +116,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
 }
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  time_order(Order::kRecord, stream, event);
   return if_checking([&] {
     clocks().by_event[event] = stream_clock(stream);
     return true;
@@ -127,16 +128,25 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  time_order(Order::kStreamWaits, stream, event);
   return if_checking([&] {
     join(clock_of(lane_of(stream)), event_clock(event));
     return true;
   });
 }
 
-cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return host_waits_for(stream_clock, stream); }
-cudaError_t cudaEventSynchronize(cudaEvent_t event) { return host_waits_for(event_clock, event); }
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  time_order(Order::kHostWaitsForStream, stream, nullptr);
+  return host_waits_for(stream_clock, stream);
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  time_order(Order::kHostWaitsForEvent, nullptr, event);
+  return host_waits_for(event_clock, event);
+}
 
 cudaError_t cudaDeviceSynchronize() {
+  time_order(Order::kHostWaitsForDevice, nullptr, nullptr);
   return if_checking([] {
     host_waits_for_device();
     return true;

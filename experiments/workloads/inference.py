@@ -66,6 +66,15 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
     return replace(spec, options={"settings": asdict(sizing.settings), "num_gpu_layers": sizing.num_gpu_layers})
 
 
+def sizing_of(spec: TrialSpec) -> Sizing:
+    """Of a spec that `resolve` has made."""
+    generation = spec.generation
+    assert generation is not None
+    shapes, settings = Architecture.from_config(generation.config), Settings(**spec.options["settings"])
+    max_tokens = generation.tokens + generation.new_tokens - 1
+    return Sizing(shapes, settings, max_tokens, ELEMENT_BYTES[generation.dtype], spec.options["num_gpu_layers"])
+
+
 def run(spec: TrialSpec, session: Session) -> None:
     generation, settings, result = spec.generation, Settings(**spec.options["settings"]), session.result
     assert generation is not None
@@ -107,7 +116,7 @@ def run(spec: TrialSpec, session: Session) -> None:
 
         session.report("prefill")
         token_ids = generate(lambda: session.report("decode"))
-        session.report("decode", 1)
+        session.decoded(len(token_ids))
     if spec.device.kind != "cpu":
         result.update(asdict(model.traffic))
     if spec.real_numbers:

@@ -102,7 +102,7 @@ def run(spec: TrialSpec, session: Session) -> None:
         session.report("prefill")
         before = session.gpu and (session.gpu.counters.h2d_bytes, session.gpu.counters.d2h_bytes)
         token_ids = generate(lambda: session.report("decode"))
-        session.report("decode", 1)
+        session.decoded(len(token_ids))
         hook.remove()
     if session.gpu and before:
         result["h2d_bytes"] = session.gpu.counters.h2d_bytes - before[0]

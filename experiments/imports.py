@@ -1,0 +1,19 @@
+"""Makes large imports faster."""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """torch, transformers and MLflow make millions of objects that never die. Left on, the garbage collector goes
+    over them again and again, which is a third of the time that they take to import."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

@@ -1,0 +1,1 @@
+"""What a sweep found: in the terminal, as one HTML file, and as CSV."""

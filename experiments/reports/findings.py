@@ -1,0 +1,120 @@
+"""What a sweep's results say: the command to run, where things fit, and how allocators compare."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import median
+
+from ...devices.units import format_bytes
+from ..summary import program
+from .sweep_data import Row, Sweep
+
+# Trials that differ in these are different jobs, and none of them is a better way to run another.
+_JOB_KEYS = ("device", "model", "tokens", "new_tokens", "dtype", "prompt", "workload.path", "workload.args")
+_SAME_TIME = 1.005
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    job: str  # empty if the sweep has only one
+    text: str
+    command: str | None
+    row: Row | None
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    rows: list[list[str]]
+
+
+def label(row: Row, keys: Sequence[str]) -> str:
+    return " ".join(f"{key}={row.params[key]}" for key in keys if key in row.params)
+
+
+def grouped(rows: Sequence[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def by_job(sweep: Sweep) -> dict[str, list[Row]]:
+    keys = [key for key in sweep.varying if key.startswith(_JOB_KEYS)]
+    return grouped(sweep.rows, lambda row: label(row, keys))
+
+
+def _memory_rank(row: Row) -> tuple[float, ...]:
+    result = row.result
+    size = result.get("min_budget_bytes") or row.working_bytes or math.inf
+    return size, result.get("allocator_source") == "model", result.get("allocator") != "caching"
+
+
+def recommend(job: str, rows: Sequence[Row]) -> Recommendation:
+    if not (fitting := [row for row in rows if row.fits]):
+        ooms = [row.result["oom"] for row in rows if "live_bytes" in row.result.get("oom", {})]
+        verdicts = ", ".join(sorted({oom["verdict"] for oom in ooms}))
+        return Recommendation(job, f"nothing fits ({verdicts})" if ooms else "no trial ran to its end", None, None)
+    if timed := [(row.seconds, row) for row in fitting if row.seconds]:
+        fastest = min(seconds for seconds, _ in timed)
+        best = min((row for seconds, row in timed if seconds <= fastest * _SAME_TIME), key=_memory_rank)
+        text = f"the fastest that fits: {best.seconds:.3g} s ({best.time_basis})"
+    else:
+        best = min(fitting, key=_memory_rank)
+        text = f"the least memory that fits ({best.basis})"
+    for words, key in (("live", "peak_live_bytes"), ("least budget", "min_budget_bytes")):
+        text += f", {words} {format_bytes(best.result[key])}" if key in best.result else ""
+    text += f", under {best.allocator}" if best.allocator else ""
+    return Recommendation(job, text, f"{program()} {shlex.join(best.overrides)}".strip(), best)
+
+
+def fit_map(sweep: Sweep) -> tuple[list[str], list[str], list[list[Row | None]]]:
+    """Row labels, column labels and cells. The swept keys are dealt to the axes so that the map is nearly square."""
+    across, down, size = [], [], lambda keys: len({label(row, keys) for row in sweep.rows})
+    for key in sweep.varying:
+        (across if size([*across, key]) <= 6 and size(across) <= size(down) else down).append(key)
+    cells = {(label(row, down), label(row, across)): row for row in sweep.rows}
+    downs, acrosses = (list(dict.fromkeys(each[axis] for each in cells)) for axis in (0, 1))
+    return downs, acrosses, [[cells.get((one, other)) for other in acrosses] for one in downs]
+
+
+def outcome(row: Row | None) -> str:
+    if row is None:
+        return ""
+    word = (
+        "fits" if row.fits else f"OOM: {row.result['oom']['verdict']}" if "oom" in row.result else row.result["status"]
+    )
+    return word + (" (model)" if row.result.get("allocator_source") == "model" else "")
+
+
+def frontier(rows: Sequence[Row]) -> list[Row]:
+    """Those that no other trial beats in both memory and time, by rising memory."""
+    best: list[Row] = []
+    for row in sorted(rows, key=lambda row: (row.working_bytes, row.seconds)):
+        if not best or (row.seconds or 0) < (best[-1].seconds or 0):
+            best.append(row)
+    return best
+
+
+def allocators_side_by_side(sweep: Sweep) -> Table:
+    """Memory is compared over the settings that every allocator fits, so that each has had the same work."""
+    groups = grouped([row for row in sweep.rows if row.allocator], lambda row: f"{row.allocator}, {row.basis}")
+    others = [key for key in sweep.varying if not key.startswith("allocator")]
+    fitted = [{label(row, others) for row in rows if row.fits} for rows in groups.values()]
+    common = set.intersection(*fitted) if fitted else set()
+    table = Table(["allocator", "fits", "median live", "median reserved", "median need"], [])
+    for name, rows in groups.items():
+        shared = [row.result for row in rows if row.fits and label(row, others) in common]
+        table.rows.append([name, f"{sum(row.fits for row in rows)} of {len(rows)}"])
+        for key, show in (
+            ("peak_live_bytes", format_bytes),
+            ("peak_reserved_bytes", format_bytes),
+            ("need", "{:.3f}".format),
+        ):
+            values = [result[key] for result in shared if key in result]
+            table.rows[-1].append(show(median(values)) if values else "")
+    return table
