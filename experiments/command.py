@@ -33,7 +33,9 @@ def main(arguments: Sequence[str]) -> int:
     return execute(make_plan(jobs), f"{program()} {shlex.join(arguments)}", runner)[0]
 
 
-def execute(plan: Plan, command: str, runner: Runner = run_trials) -> tuple[int, dict[Path, Result]]:
+def execute(
+    plan: Plan, command: str, runner: Runner = run_trials, *, report: bool = True
+) -> tuple[int, dict[Path, Result]]:
     """Runs, prints, logs and reports. Returns the exit code, and the results by folder."""
     results: dict[Path, Result] = {}
 
@@ -62,7 +64,7 @@ def execute(plan: Plan, command: str, runner: Runner = run_trials) -> tuple[int,
                 stop,
             )
             tracker.wait()
-            if plan.sweep_folder and not stop:
+            if plan.sweep_folder and report and not stop:
                 reports = build_report(plan.sweep_folder)
             status = "KILLED" if stop else "FINISHED"
         finally:
@@ -80,7 +82,7 @@ def _print_ending(plan: Plan, results: dict[Path, Result], tracker: Tracker) -> 
         counts = Counter(result["status"] for result in results.values())
         tally = ", ".join(f"{count} {status}" for status, count in counts.items())
         say((f"{len(results)} of {len(plan.trials)} trials: {tally}", "bold"))
-        for device in dict.fromkeys(map(device_of, results.values())):
+        for device in dict.fromkeys(device_of(each) for each in results.values() if "device" in each):
             row("device", device)
         modelled = {each["allocator"] for each in results.values() if each.get("allocator_source") == "model"}
         notes = [f"{name} is a model of its policy, not the real allocator" for name in sorted(modelled)]

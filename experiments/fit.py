@@ -89,7 +89,7 @@ class _Search:
     def __init__(self, command: str) -> None:
         self._command, self._rounds = command, itertools.count(1)
 
-    def run(self, jobs: Sequence[Composed], **settings: Any) -> list[Result]:
+    def run(self, jobs: Sequence[Composed], *, report: bool = True, **settings: Any) -> list[Result]:
         assert jobs[0].sweep_folder
         folder = jobs[0].sweep_folder.with_name(f"{jobs[0].sweep_folder.name}-fit{next(self._rounds)}")
         folder.mkdir()
@@ -97,7 +97,7 @@ class _Search:
             replace(job, config=job.config | settings, folder=folder / str(index), sweep_folder=folder)
             for index, job in enumerate(jobs)
         ]
-        code, results = execute(make_plan(placed), self._command)
+        code, results = execute(make_plan(placed), self._command, report=report)
         if code > 1 or not any(result["status"] in ("ok", "oom") for result in results.values()):
             raise SystemExit(code)
         return [results[job.folder] for job in placed]
@@ -145,7 +145,7 @@ class _Search:
             if (tokens := reach(best, slack)) <= (found.config["tokens"] if found else 0):
                 break
             trial = _candidate(_with(best.job, {"tokens": tokens}))
-            (result,) = self.run([trial.job], min_budget=True, trace=True)
+            (result,) = self.run([trial.job], report=False, min_budget=True, trace=True)
             if result["status"] != "ok":
                 break
             found = trial.job

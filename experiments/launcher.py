@@ -81,7 +81,7 @@ def launched_by_hydra(arguments: Sequence[str]) -> Runner:
                     begun.add(folder)
                     started(trial)
                 if (folder / _LEFT).exists() and (result := read_result(folder)):
-                    ended(waiting.pop(folder), trial.spec.first_fields() | result)
+                    ended(waiting.pop(folder), result)
         if errors and isinstance(errors[0], BadInput) and not begun:
             raise BadInput(f"{errors[0]}. For submitit, install alloclab's `slurm` extra")
         if waiting:

@@ -122,9 +122,8 @@ def test_a_browser_reaches_the_sweeps_runs_and_sees_the_report_drawn(tmp_path):
             page.goto(link)
             parent = page.get_by_role("link", name="sweep over allocator, chunk")
             expect(parent).to_be_visible()
-            page.locator(
-                "[id^='ExperimentRunsTableRowExpand'], .ag-row [role=img].anticon, .ag-row button"
-            ).first.wait_for()
+            page.locator(".ag-row", has=parent).get_by_role("button").first.click()
+            expect(page.get_by_role("link", name=re.compile("^allocator="))).to_have_count(4)
             page.screenshot(path=shots / "runs.png")
             page.goto(f"{link.partition('/#')[0]}/{parent.get_attribute('href').lstrip('/')}/artifacts/report.html")
             report = page.frame_locator("iframe")

@@ -23,6 +23,7 @@ def restore_layout(trace: Trace) -> np.ndarray:
     blocks = np.sort(start[start["kind"] == Kind.ALLOC], order="address")
     events: list[tuple[int, int, int, int, int]] = []
     holes, placed = [], set()
+    never_split = (trace.allocator_options.get("max_split_size_mb") or 1 << 40) * MIB
     names = itertools.count(1 << 62)  # addresses that no recording has
 
     def hole(size: int, stream: int) -> tuple[int, int, int, int, int]:
@@ -40,8 +41,8 @@ def restore_layout(trace: Trace) -> np.ndarray:
         for (block, size), (following, _) in itertools.pairwise([(address, 0), *inside, (address + total, 0)]):
             if size:
                 size = -(-size // _ROUNDING) * _ROUNDING
-                if not small and 0 < following - block - size <= _SMALL:
-                    size = following - block
+                if not small and (following - block - size <= _SMALL or total >= never_split):
+                    size = max(following - block, size)
                 events.append((block, size, 0, stream, Kind.ALLOC))
                 placed.add(block)
                 at = block + size

@@ -16,8 +16,8 @@ _START = re.compile(
 _LONGEST = 2000  # characters of one message
 # Colour codes, and what launchers and loggers put before each line.
 _NOISE = re.compile(
-    r"\x1b\[[\d;]*m|\\n|^(?:\x1b\[[\d;]*m|[ \t>|#]|\[[^\]\n]{0,80}\]:?|\([^)\n]{0,80}pid=\d+[^)\n]{0,40}\)|\d{1,4}: "
-    r"|\d{4}-\d\d-\d\d[T ][\d:.,]+Z?|(?:ERROR|WARNING|INFO|E)\b(?: \d\d-\d\d [\d:]+)?)+",
+    r"^(?:\x1b\[[\d;]*m|[ \t>|#]|\[[^\]\n]{0,80}\]:?|\([^)\n]{0,80}pid=\d+[^)\n]{0,40}\)|\d{1,4}: "
+    r"|\d{4}-\d\d-\d\d[T ][\d:.,]+Z?|(?:ERROR|WARNING|INFO|E)\b(?: \d\d-\d\d [\d:]+)?)+|\x1b\[[\d;]*m|\\n",
     re.MULTILINE,
 )
 
