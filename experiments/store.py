@@ -35,7 +35,7 @@ def ui_address(uri: str) -> str:
 
 def runs_link(address: str, experiment_id: str, run_id: str | None = None) -> str:
     table = f"{address}/#/experiments/{experiment_id}/runs"
-    return f"{table}/{run_id}" if run_id else f"{table}?workflowType=machine_learning"  # or it opens a GenAI page
+    return f"{table}{f'/{run_id}' if run_id else ''}?workflowType=machine_learning"  # or it opens a GenAI page
 
 
 def quiet_environment() -> None:

@@ -31,6 +31,10 @@ def numbers_of(trial: Trial, result: Result) -> dict[str, float]:
     return {key: float(v) for key, v in fields.items() if isinstance(v, int | float) and key != "format_version"}
 
 
+def _now_ms() -> int:
+    return int(time.time() * 1000)
+
+
 class Tracker:
     """MLflow takes seconds to import and to create a store, so its calls run in order on a thread of their own."""
 
@@ -42,14 +46,17 @@ class Tracker:
         self.run_ids: dict[Path, str] = {}  # by trial folder
         self.recorded: set[Path] = set()
         self._earlier: dict[Path, Any] = {}  # runs of an interrupted attempt at this sweep
+        self._times: dict[Path, list[int]] = {}  # start and end; the store hears of them later
         self._client: Any = None
         self._thread = ThreadPoolExecutor(1)
         self._submit(self._open)
 
     def trial_started(self, trial: Trial) -> None:
+        self._times[trial.folder] = [_now_ms()]
         self._submit(lambda: self._client and self._run_of(trial))
 
     def trial_ended(self, trial: Trial, result: Result, *, reused: bool = False) -> None:
+        self._times.setdefault(trial.folder, [_now_ms()]).append(_now_ms())
         self._thread.submit(draw_trial, trial.folder)
         self._submit(lambda: self._client and self._record(trial, result, reused))
 
@@ -105,7 +112,7 @@ class Tracker:
             tags = {"mlflow.source.name": "alloclab"}
             if self.parent_id:
                 tags |= {"mlflow.parentRunId": self.parent_id, "sweep_id": self._sweep_id, "trial": trial.folder.name}
-            run = self._client.create_run(self._experiment_id, tags=tags, run_name=trial.name[:250])
+            run = self._client.create_run(self._experiment_id, self._times[trial.folder][0], tags, trial.name[:250])
             self.run_ids[trial.folder] = run.info.run_id
         return self.run_ids[trial.folder]
 
@@ -122,7 +129,7 @@ class Tracker:
             elif result["status"] == "timeout" or result["reason"] == INTERRUPTED:
                 status = "KILLED"
         finally:
-            self._client.set_terminated(run_id, status)
+            self._client.set_terminated(run_id, status, self._times[trial.folder][-1])
         self.recorded.add(trial.folder)
 
     def _log(self, run_id: str, trial: Trial, result: Result) -> None:
@@ -136,7 +143,7 @@ class Tracker:
             params=[Param(key, str(value)[:_LONGEST_VALUE]) for key, value in trial.params.items()],
             tags=[RunTag(key, value[:_LONGEST_VALUE]) for key, value in tags.items() if value],
         )
-        now = int(time.time() * 1000)
+        now = _now_ms()
         metrics = [Metric(key, value, now, 0) for key, value in numbers_of(trial, result).items()]
         samples = (sample for sample in read_progress(trial.folder)[0] if "live_bytes" in sample)
         for step, sample in enumerate(samples):

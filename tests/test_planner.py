@@ -19,7 +19,18 @@ def chunk_lists(layers=6, chunks=150):
         yield from (((layer - 1, chunk), 0) for chunk in range(chunks) if layer)
 
 
-@pytest.mark.parametrize("steps", [random_requests(0, 400, 20), training_requests(20), chunk_lists()])
+def rebinding_layers(layers=32):
+    """The sizes and lifetimes of `concat`'s layers: tight in each, with blocks that live on into the next."""
+    sizes = [508, 508, 762, 762, 2064, 1016, 508, 540, 254, 128, 508, 508, 1016, 508, 508, 508, 508, 1016] * layers
+    lives = [19, 28, 19, 19, 2, 2, 16, 2, 2, 13, 20, 19, 7, 4, 6, 2, 14, 13] * layers
+    for index, size in enumerate(sizes):
+        yield from ((old, 0) for old in range(max(index - 40, 0), index) if old + lives[old] == index)
+        yield index, size * MIB
+
+
+@pytest.mark.parametrize(
+    "steps", [random_requests(0, 400, 20), training_requests(20), chunk_lists(), rebinding_layers()]
+)
 def test_plans_are_sound_by_brute_force_and_tight(steps):
     trace = trace_of(steps)
     plan, addresses = make_plan(trace), np.zeros(len(trace), np.uint64)

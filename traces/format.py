@@ -43,9 +43,7 @@ class TraceError(ValueError):
 def native() -> ctypes.CDLL:
     library, pointer, size = ctypes.CDLL(str(library_path("traces"))), ctypes.c_void_p, ctypes.c_size_t
     library.trace_pair.restype, library.trace_pair.argtypes = size, (pointer, size, pointer)
-    library.replay_open.restype, library.replay_open.argtypes = pointer, (pointer,)
-    library.replay_run.restype, library.replay_run.argtypes = size, (pointer, pointer, size, pointer)
-    library.replay_close.restype, library.replay_close.argtypes = None, (pointer,)
+    library.replay_run.restype, library.replay_run.argtypes = size, (pointer, pointer, pointer, pointer, size, size)
     return library
 
 

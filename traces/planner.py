@@ -18,16 +18,19 @@ from ..allocators.plan import ALIGNMENT, REQUEST, Plan
 from ..devices.device import PAGE_BYTES
 from .blocks import Blocks, lists, long_lived, temporaries
 from .format import Kind, Trace
+from .periodic import periodic_offsets
 
 _SMALL = 48  # blocks that go to the solver as they are
 _MOST_PACKED = 50_000  # beyond this, the greedy solver gets a whole stretch only if there is no other way
 _MOST_SEARCHED = 20_000  # blocks that branch and bound can take in seconds
-_SEARCH_SECONDS, _ALL_SEARCH_SECONDS = 5.0, 20.0
+_SEARCH_SECONDS, _ALL_SEARCH_SECONDS = 6.0, 24.0
 
 
-def _solve(blocks: Blocks, solver: str | SupermallocAllocator) -> np.ndarray:
-    columns = enumerate(zip(blocks.sizes.tolist(), blocks.ends.tolist(), strict=True))
-    problem = [omnimalloc.Allocation(id=i, size=size, start=i, end=end) for i, (size, end) in columns]
+def _solve(blocks: Blocks, solver: str | SupermallocAllocator, pinned: np.ndarray | None = None) -> np.ndarray:
+    """`pinned` has the offsets that are already decided, and -1 elsewhere."""
+    offsets = [None] * len(blocks) if pinned is None else [None if at < 0 else at for at in pinned.tolist()]
+    columns = enumerate(zip(blocks.sizes.tolist(), blocks.ends.tolist(), offsets, strict=True))
+    problem = [omnimalloc.Allocation(id=i, size=size, start=i, end=end, offset=at) for i, (size, end, at) in columns]
     placed = {each.id: each.offset for each in omnimalloc.allocate(problem, solver)}
     return np.array([placed[index] for index in range(len(blocks))], np.int64)
 
@@ -67,8 +70,16 @@ class _Planner:
                 yield folded
         if len(blocks) <= _MOST_PACKED or not reduced:
             yield _solve(blocks, "omni")
-        if len(blocks) <= _MOST_SEARCHED and (seconds := self._deadline - time.monotonic()) > 0:
-            yield _solve(blocks, SupermallocAllocator(timeout=min(seconds, _SEARCH_SECONDS)))
+        if len(blocks) > _MOST_SEARCHED:
+            return
+        if self._seconds() > 0 and (repeating := periodic_offsets(blocks, room, self._seconds())) is not None:
+            yield _solve(blocks, "omni", repeating)
+            yield _solve(blocks, "simulated_annealing", repeating)
+        if self._seconds() > 0:
+            yield _solve(blocks, SupermallocAllocator(timeout=max(self._seconds(), 0.01)))
+
+    def _seconds(self) -> float:
+        return min(self._deadline - time.monotonic(), _SEARCH_SECONDS)
 
     def _set_aside(self, blocks: Blocks, aside: np.ndarray, room: int) -> np.ndarray:
         offsets, floor = np.zeros(len(blocks), np.int64), int(blocks.sizes[aside].sum())

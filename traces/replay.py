@@ -33,6 +33,7 @@ class Outcome:
     failed_at: int | None  # the index of the request that did not fit
     stats: Stats
     oom: Oom | None
+    addresses: np.ndarray  # that each event's block had in this replay
     seconds: float  # of the host, in the replay itself
 
 
@@ -44,6 +45,12 @@ def demand_of(trace: Trace) -> Trace:
     events = trace.events[: last + 1].copy()
     events["kind"][last], events["address"][last] = Kind.ALLOC, 1 << 63
     return replace(trace, events=events)
+
+
+def _run(target: _Target, trace: Trace, addresses: np.ndarray, first: int, last: int) -> int:
+    arrays = trace.ends, trace.events, addresses  # `ends` checks that the events pair, which native code trusts
+    ends, events, out = (array.ctypes.data for array in arrays)
+    return native().replay_run(ctypes.byref(target), events, ends, out, first, last)
 
 
 class Replayer:
@@ -68,12 +75,10 @@ class Replayer:
         cap_bytes: int,
         *,
         as_recorded: bool = False,
-        addresses: np.ndarray | None = None,
         progress: Callable[[float], None] | None = None,
     ) -> Outcome:
         """`as_recorded` is for the allocator that the trace was recorded under: it starts from the recorded layout,
         and its segments take their recorded addresses. Otherwise the starting blocks go on an empty device."""
-        _ = demand.ends  # native code trusts the events to pair
         self.open(cap_bytes)
         target = _Target(
             *map(address_of, (self.functions.allocate, self.functions.deallocate)),
@@ -81,42 +86,38 @@ class Replayer:
             address_of(self._empty_cache) if self.allocator.needs_torch else None,
             address_of(self._gpu.library.vgpu_expect_segment) if as_recorded else None,
         )
-        replay = native().replay_open(ctypes.byref(target))
-        try:
-            start = time.perf_counter()
-            failed_at = self._run_all(replay, demand, as_recorded, addresses, progress)
-            seconds, oom = time.perf_counter() - start, None if failed_at is None else self.allocator.last_oom()
-            return Outcome(failed_at, self.allocator.stats(), oom, seconds)
-        finally:
-            native().replay_close(replay)
-
-    def _run_all(
-        self,
-        replay: int,
-        demand: Trace,
-        as_recorded: bool,
-        addresses: np.ndarray | None,
-        progress: Callable[[float], None] | None,
-    ) -> int | None:
-        first = 0
-        if as_recorded and (first := demand.start_events):
-            layout = restore_layout(demand)
-            placed = np.zeros(len(layout), np.uint64)
-            if native().replay_run(replay, layout.ctypes.data, len(layout), placed.ctypes.data) < len(layout):
-                raise AllocatorError("the recorded starting layout does not fit the budget: set workload.start=empty")
-            if addresses is not None:
-                blocks = layout["kind"] == Kind.ALLOC
-                moved = dict(zip(layout["address"][blocks].tolist(), placed[blocks].tolist(), strict=True))
-                addresses[:first] = [moved.get(address, 0) for address in demand.events["address"][:first].tolist()]
-        cuts = np.unique(np.linspace(first, len(demand), _SLICES + 1 if progress else 2).astype(int)).tolist()
-        for start, stop in itertools.pairwise(cuts):
-            out = None if addresses is None else addresses[start:].ctypes.data
-            done = start + native().replay_run(replay, demand.events[start:].ctypes.data, stop - start, out)
+        addresses, _ = np.full(len(demand) + 1, 0, np.uint64), demand.ends  # neither is part of the time
+        done = self._restore(target, demand, addresses) if as_recorded else 0
+        cuts = np.unique(np.linspace(done, len(demand), _SLICES + 1 if progress else 2).astype(int)).tolist()
+        start = time.perf_counter()
+        for first, last in itertools.pairwise(cuts):
+            done = _run(target, demand, addresses, first, last)
             if progress:
                 progress(done / len(demand))
-            if done < stop:
-                return done
-        return None
+            if done < last:
+                break
+        seconds, failed = time.perf_counter() - start, done < len(demand)
+        oom = self.allocator.last_oom() if failed else None
+        outcome = Outcome(done if failed else None, self.allocator.stats(), oom, addresses[:-1], seconds)
+        left = np.flatnonzero((demand.events["kind"][:done] == Kind.ALLOC) & (demand.ends[:done] >= done))
+        frees, pointers = demand.events[left], addresses[left]
+        frees["kind"] = Kind.FREE
+        native().replay_run(ctypes.byref(target), frees.ctypes.data, None, pointers.ctypes.data, 0, len(frees))
+        return outcome
+
+    def _restore(self, target: _Target, demand: Trace, addresses: np.ndarray) -> int:
+        """Does the work of the trace's starting events, and returns how many those are."""
+        layout = Trace(restore_layout(demand))
+        placed = np.zeros(len(layout) + 1, np.uint64)
+        if _run(target, layout, placed, 0, len(layout)) < len(layout):
+            raise AllocatorError("the recorded starting layout does not fit the budget: set workload.start=empty")
+        made = layout.where(Kind.ALLOC)
+        moved = dict(zip(layout.events["address"][made].tolist(), placed[made].tolist(), strict=True))
+        blocks = np.flatnonzero(demand.events["kind"][: demand.start_events] == Kind.ALLOC)
+        addresses[blocks] = addresses[demand.ends[blocks]] = np.array(
+            [moved[address] for address in demand.events["address"][blocks].tolist()], np.uint64
+        )
+        return demand.start_events
 
     def min_budget(self, demand: Trace) -> int | None:
         """A whole number of pages in which the trace completes, and in one page fewer does not.

@@ -18,7 +18,10 @@ class Heap {
 
   explicit Heap(size_t bytes) : blocks_(1) {
     heads_.fill(kNone);
-    if (bytes >= kAlignment) link(new_block({0, bytes / kAlignment * kAlignment}));
+    if (bytes < kAlignment) return;
+    const uint32_t whole = new_block();
+    blocks_[whole].bytes = bytes / kAlignment * kAlignment;
+    link(whole);
   }
 
   // Returns an offset, or kFull. `users` receives whoever last used that memory.
@@ -27,13 +30,12 @@ class Heap {
     bytes = align_up(bytes, kAlignment);
     uint32_t id = best_fit(bytes);
     if (id == kNone) return kFull;
-    unlink(id);
     users = blocks_[id].users;
-    if (const size_t spare = blocks_[id].bytes - bytes) {
+    if (blocks_[id].bytes == bytes) {
+      unlink(id);
+    } else {
       // The older neighbour is likely to stay longer, so what is left over goes beside the one likely to be freed.
-      const bool at_top = blocks_[blocks_[id].above].born < blocks_[blocks_[id].below].born;
-      const uint32_t upper = split(id, at_top ? spare : bytes);
-      link(at_top ? std::exchange(id, upper) : upper);
+      id = cut(id, bytes, blocks_[blocks_[id].above].born < blocks_[blocks_[id].below].born);
     }
     blocks_[id].born = ++requests_;
     taken_.insert(blocks_[id].offset, id);
@@ -42,18 +44,23 @@ class Heap {
 
   // False if nothing was taken at this offset.
   bool give_back(uint64_t offset, const Users& users) {
-    uint32_t id = taken_.take(offset);
+    const uint32_t id = taken_.take(offset);
     if (id == AddressMap::kMissing) return false;
     blocks_[id].users = users;
-    if (const uint32_t above = blocks_[id].above; blocks_[above].is_free) {
-      unlink(above);
-      absorb_above(id);
+    const uint32_t below = blocks_[id].below, above = blocks_[id].above;
+    if (blocks_[below].is_free) {
+      if (blocks_[above].is_free) {
+        unlink(above);
+        absorb(id, above);
+      }
+      absorb(below, id);
+      rebin(below);
+    } else if (blocks_[above].is_free) {
+      absorb(above, id);
+      rebin(above);
+    } else {
+      link(id);
     }
-    if (const uint32_t below = blocks_[id].below; blocks_[below].is_free) {
-      unlink(below);
-      absorb_above(id = below);
-    }
-    link(id);
     return true;
   }
 
@@ -68,12 +75,13 @@ class Heap {
   static constexpr size_t kMostBytes = size_t{1} << 47;
   static constexpr int kBinBits = 4, kBins = 48 << kBinBits;  // 16 bins to each power of two
 
-  struct Block {
+  struct alignas(64) Block {
     uint64_t offset = 0, bytes = 0;
     Users users{};
     uint32_t below = kNone, above = kNone;    // neighbours by address
     uint32_t previous = kNone, next = kNone;  // in its bin
     uint64_t born = 0;                        // the request that took it
+    int bin = 0;
     bool is_free = false;
   };
 
@@ -83,11 +91,10 @@ class Heap {
   }
 
   int first_filled_bin(int from) const {
-    for (int word = from / 64; word < kBins / 64; ++word) {
-      const uint64_t bits = word == from / 64 ? filled_[word] >> (from % 64) << (from % 64) : filled_[word];
-      if (bits) return word * 64 + __builtin_ctzll(bits);
-    }
-    return kBins;
+    const int word = from / 64;
+    if (const uint64_t bits = filled_[word] >> from % 64) return from + __builtin_ctzll(bits);
+    const uint64_t words = filled_words_ >> (word + 1) << (word + 1);
+    return words ? __builtin_ctzll(words) * 64 + __builtin_ctzll(filled_[__builtin_ctzll(words)]) : kBins;
   }
 
   // The smallest block that holds the request; among equals, the lowest.
@@ -107,13 +114,14 @@ class Heap {
   }
 
   void link(uint32_t id) {
-    const int bin = bin_of(blocks_[id].bytes);
+    const int bin = blocks_[id].bin = bin_of(blocks_[id].bytes);
     blocks_[id].is_free = true;
     blocks_[id].previous = kNone;
     blocks_[id].next = heads_[bin];
     blocks_[heads_[bin]].previous = id;
     heads_[bin] = id;
     filled_[bin / 64] |= uint64_t{1} << (bin % 64);
+    filled_words_ |= uint64_t{1} << (bin / 64);
   }
 
   void unlink(uint32_t id) {
@@ -122,44 +130,59 @@ class Heap {
     blocks_[block.next].previous = block.previous;
     if (block.previous != kNone) {
       blocks_[block.previous].next = block.next;
-    } else if (const int bin = bin_of(block.bytes); (heads_[bin] = block.next) == kNone) {
-      filled_[bin / 64] &= ~(uint64_t{1} << (bin % 64));
+    } else if (const int bin = block.bin; (heads_[bin] = block.next) == kNone) {
+      if (!(filled_[bin / 64] &= ~(uint64_t{1} << (bin % 64)))) filled_words_ &= ~(uint64_t{1} << (bin / 64));
     }
   }
 
-  // Cuts the block after `bytes`, and returns the upper part.
-  uint32_t split(uint32_t id, size_t bytes) {
-    const Block whole = blocks_[id];
-    const uint32_t upper = new_block({whole.offset + bytes, whole.bytes - bytes, whole.users, id, whole.above});
-    blocks_[whole.above].below = blocks_[id].above = upper;
-    blocks_[id].bytes = bytes;
-    return upper;
+  void rebin(uint32_t id) {
+    if (bin_of(blocks_[id].bytes) == blocks_[id].bin) return;
+    unlink(id);
+    link(id);
   }
 
-  void absorb_above(uint32_t id) {
-    Block &block = blocks_[id], &upper = blocks_[block.above];
-    spare_.push_back(block.above);
-    block.bytes += upper.bytes;
-    block.users.add(upper.users);
-    block.above = upper.above;
-    blocks_[upper.above].below = id;
-  }
-
-  uint32_t new_block(const Block& block) {
-    if (spare_.empty()) {
-      blocks_.push_back(block);
-      return static_cast<uint32_t>(blocks_.size() - 1);
+  // Cuts a new block from the top or bottom of a free one.
+  uint32_t cut(uint32_t from, size_t bytes, bool at_top) {
+    const uint32_t id = new_block();
+    Block &rest = blocks_[from], &block = blocks_[id];
+    block.bytes = bytes;
+    rest.bytes -= bytes;
+    if (at_top) {
+      block.offset = rest.offset + rest.bytes;
+      block.below = from;
+      block.above = rest.above;
+    } else {
+      block.offset = std::exchange(rest.offset, rest.offset + bytes);
+      block.below = rest.below;
+      block.above = from;
     }
-    const uint32_t id = spare_.back();
-    spare_.pop_back();
-    blocks_[id] = block;
+    blocks_[block.below].above = blocks_[block.above].below = id;
+    rebin(from);
     return id;
   }
 
+  // The neighbour must be in no bin.
+  void absorb(uint32_t id, uint32_t neighbour) {
+    Block &block = blocks_[id], &gone = blocks_[neighbour];
+    block.offset = std::min(block.offset, gone.offset);
+    block.bytes += gone.bytes;
+    block.users.add(gone.users);
+    blocks_[gone.below].above = gone.above;
+    blocks_[gone.above].below = gone.below;
+    gone.next = std::exchange(spare_, neighbour);
+  }
+
+  uint32_t new_block() {
+    if (spare_ != kNone) return std::exchange(spare_, blocks_[spare_].next);
+    blocks_.emplace_back();
+    return static_cast<uint32_t>(blocks_.size() - 1);
+  }
+
   std::vector<Block> blocks_;
-  std::vector<uint32_t> spare_;
+  uint32_t spare_ = kNone;  // unused entries, linked by `next`
   std::array<uint32_t, kBins> heads_;
-  std::array<uint64_t, kBins / 64> filled_{};
+  std::array<uint64_t, kBins / 64 + 1> filled_{};  // a bit for each bin that has a block
+  uint64_t filled_words_ = 0;
   AddressMap taken_;
   uint64_t requests_ = 0;
 };

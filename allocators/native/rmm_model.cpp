@@ -3,10 +3,11 @@
 // Each stream has its own free list, searched best fit. A stream that finds nothing takes a block from another
 // stream's list; then merges the other lists into its own, one at a time; then grows the pool.
 #include <algorithm>
-#include <map>
+#include <array>
 #include <set>
 #include <vector>
 
+#include "address_map.hpp"
 #include "api.h"
 #include "cuda.hpp"
 
@@ -18,52 +19,78 @@ constexpr size_t kAlignment = 256;
 
 using Chunks = std::set<char*>;  // the starts of what cudaMalloc gave; blocks never merge across one
 
+// Free blocks, found by either end through hash tables, and by size through one short sorted list for each bin.
 class FreeList {
  public:
+  // The smallest block that is large enough; among equals, the lowest.
   char* take(size_t bytes) {
-    const auto best = by_size_.lower_bound({bytes, nullptr});
-    if (best == by_size_.end()) return nullptr;
-    const auto [size, start] = *best;
-    remove(start, size);
-    if (size > bytes) add(start + bytes, size - bytes);
-    return start;
+    for (size_t bin = bin_of(bytes); bin < by_size_.size(); ++bin) {
+      const auto best = std::lower_bound(by_size_[bin].begin(), by_size_[bin].end(), Block{bytes, nullptr});
+      if (best == by_size_[bin].end()) continue;
+      const auto [size, start] = remove(by_start_.get(key(best->second)));
+      if (size > bytes) add(start + bytes, size - bytes);
+      return start;
+    }
+    return nullptr;
   }
 
   void put(char* start, size_t bytes, const Chunks& chunks) {
-    if (const auto above = by_start_.find(start + bytes); above != by_start_.end() && !chunks.count(above->first)) {
-      bytes += above->second;
-      remove(above->first, above->second);
+    if (const uint32_t above = by_start_.get(key(start + bytes)); above != kMissing && !chunks.count(start + bytes)) {
+      bytes += remove(above).first;
     }
-    if (auto below = by_start_.lower_bound(start); below != by_start_.begin() && !chunks.count(start)) {
-      if (const auto [lower, size] = *--below; lower + size == start) {
-        remove(lower, size);
-        start = lower;
-        bytes += size;
-      }
+    if (const uint32_t below = by_end_.get(key(start)); below != kMissing && !chunks.count(start)) {
+      const auto [size, lower] = remove(below);
+      start = lower;
+      bytes += size;
     }
     add(start, bytes);
   }
 
   void drain_into(FreeList& other, const Chunks& chunks) {
-    for (const auto& [start, bytes] : by_start_) other.put(start, bytes, chunks);
+    for (const std::vector<Block>& bin : by_size_) {
+      for (const auto& [bytes, start] : bin) other.put(start, bytes, chunks);
+    }
     *this = {};
   }
 
-  size_t largest() const { return by_size_.empty() ? 0 : by_size_.rbegin()->first; }
+  size_t largest() const {
+    const auto top = std::find_if(by_size_.rbegin(), by_size_.rend(), [](auto& bin) { return !bin.empty(); });
+    return top == by_size_.rend() ? 0 : top->back().first;
+  }
 
  private:
+  using Block = std::pair<size_t, char*>;
+  static constexpr uint32_t kMissing = AddressMap::kMissing;
+
+  static uint64_t key(char* address) { return reinterpret_cast<uintptr_t>(address); }
+  static size_t bin_of(size_t bytes) { return 63 - __builtin_clzll(bytes); }
+
   void add(char* start, size_t bytes) {
-    by_start_.emplace(start, bytes);
-    by_size_.emplace(bytes, start);
+    if (spare_.empty()) {
+      spare_.push_back(static_cast<uint32_t>(blocks_.size()));
+      blocks_.emplace_back();
+    }
+    const Block& block = blocks_[spare_.back()] = {bytes, start};
+    by_start_.insert(key(start), spare_.back());
+    by_end_.insert(key(start + bytes), spare_.back());
+    spare_.pop_back();
+    std::vector<Block>& bin = by_size_[bin_of(bytes)];
+    bin.insert(std::lower_bound(bin.begin(), bin.end(), block), block);
   }
 
-  void remove(char* start, size_t bytes) {
-    by_start_.erase(start);
-    by_size_.erase({bytes, start});
+  Block remove(uint32_t id) {
+    const Block block = blocks_[spare_.emplace_back(id)];
+    by_start_.take(key(block.second));
+    by_end_.take(key(block.second + block.first));
+    std::vector<Block>& bin = by_size_[bin_of(block.first)];
+    bin.erase(std::lower_bound(bin.begin(), bin.end(), block));
+    return block;
   }
 
-  std::map<char*, size_t> by_start_;
-  std::set<std::pair<size_t, char*>> by_size_;
+  std::vector<Block> blocks_;
+  std::vector<uint32_t> spare_;
+  AddressMap by_start_, by_end_;
+  std::array<std::vector<Block>, 64> by_size_;
 };
 
 struct Lane {

@@ -22,6 +22,10 @@ struct Users {
 class StreamOrder {
  public:
   Users freed_on(Stream stream) {
+    return stream ? freed_on_other(stream) : Users{1, lanes_[kDefaultLane].latest_free = ++frees_};
+  }
+
+  __attribute__((noinline)) Users freed_on_other(Stream stream) {
     const int lane = lane_of(stream);
     if (lane == kNoLane) {
       cuda::synchronize_device();
@@ -33,6 +37,10 @@ class StreamOrder {
   }
 
   void before_use_on(Stream stream, const Users& users) {
+    if (stream || users.lanes >> 1) wait_for(stream, users);  // else the default stream is the only one involved
+  }
+
+  __attribute__((noinline)) void wait_for(Stream stream, const Users& users) {
     const int lane = lane_of(stream);
     uint64_t others = lane == kNoLane ? users.lanes : users.lanes & ~(uint64_t{1} << lane);
     for (; others; others &= others - 1) {

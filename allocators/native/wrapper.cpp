@@ -39,7 +39,10 @@ struct Recording {
   }
 
   void add(uint16_t kind, void* pointer, size_t bytes, Stream stream, uint32_t site = 0) {
-    if (!find_site.load(std::memory_order_relaxed)) return;
+    if (find_site.load(std::memory_order_relaxed)) append(kind, pointer, bytes, stream, site);
+  }
+
+  __attribute__((noinline)) void append(uint16_t kind, void* pointer, size_t bytes, Stream stream, uint32_t site) {
     const uint16_t index = streams.try_emplace(stream, static_cast<uint16_t>(streams.size())).first->second;
     events.push_back({reinterpret_cast<uintptr_t>(pointer), bytes, site, index, kind});
   }
@@ -62,7 +65,7 @@ struct Wrapper {
     recording.add(TRACE_FREE, pointer, bytes, stream);
   }
 
-  void release_deferred(bool wait) {
+  __attribute__((noinline)) void release_deferred(bool wait) {
     const auto released = [&](const Deferred& block) {
       if (wait) std::for_each(block.events.begin(), block.events.end(), cuda::synchronize_event);
       if (!std::all_of(block.events.begin(), block.events.end(), cuda::is_done)) return false;
@@ -73,7 +76,7 @@ struct Wrapper {
     deferred.erase(std::remove_if(deferred.begin(), deferred.end(), released), deferred.end());
   }
 
-  bool defer(void* pointer, size_t bytes, Stream stream) {
+  __attribute__((noinline)) bool defer(void* pointer, size_t bytes, Stream stream) {
     auto users = other_streams.extract(pointer);
     if (!users) return false;
     Deferred block{pointer, bytes, stream, {}};
@@ -94,7 +97,7 @@ struct Wrapper {
     }
   }
 
-  void* take(size_t bytes, int device, Stream stream, uint32_t site) {
+  __attribute__((always_inline)) void* take(size_t bytes, int device, Stream stream, uint32_t site) {
     if (!allocate) throw std::runtime_error("alloclab's allocator is installed but has not been started");
     if (device != 0) throw std::runtime_error("alloclab's allocators serve cuda:0 only; set CUDA_VISIBLE_DEVICES");
     if (!deferred.empty()) release_deferred(false);

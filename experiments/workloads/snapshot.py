@@ -120,12 +120,10 @@ def run(spec: TrialSpec, session: Session) -> None:
         cap = least
         result["notes"].append("there is no budget, so the pool is given the least that works")
 
-    addresses = np.zeros(len(demand), np.uint64)
     outcome = replayer.run(
         demand,
         cap,
         as_recorded=spec.options["as_recorded"] and allocator.needs_torch,
-        addresses=addresses,
         progress=lambda share: session.report("replay", share, allocator.stats()),
     )
     done = len(demand) if outcome.failed_at is None else outcome.failed_at
@@ -134,7 +132,7 @@ def run(spec: TrialSpec, session: Session) -> None:
     result |= allocator.details()
     card = spec.options["card_bytes"]
     if spec.trace:
-        _as_replayed(demand, addresses, outcome.failed_at, spec, card, cap).save(session.folder / TRACE)
+        _as_replayed(demand, outcome.addresses, outcome.failed_at, spec, card, cap).save(session.folder / TRACE)
     ends_in_oom = recorded.final_oom is not None
     if outcome.failed_at is None:
         if ends_in_oom:

@@ -19,10 +19,9 @@ from alloclab.traces.replay import Replayer
 
 
 def replay(allocator, trace, cap_bytes):
-    addresses = np.zeros(len(trace), np.uint64)
     try:
-        outcome = Replayer(allocator, rig.CARD).run(trace, cap_bytes, addresses=addresses)
-        return outcome, addresses, allocator.details()
+        outcome = Replayer(allocator, rig.CARD).run(trace, cap_bytes)
+        return outcome, outcome.addresses, allocator.details()
     finally:
         allocator.close()
 
