@@ -109,6 +109,7 @@ def test_a_memory_fraction_shows_as_a_budget():
     "data",
     [
         LOG.encode(),
+        LOG.replace("9000,0", "9000.0,0.0").encode(),
         gzip.compress(LOG.encode()),
         LOG.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         ("my log\n\n" + LOG.replace(",", ";").replace("5000", "5.000") + ";;;;;\n").encode(),

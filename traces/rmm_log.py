@@ -31,14 +31,14 @@ def is_rmm_log(head: bytes) -> bool:
 
 
 def _handle(text: str) -> int:
-    return 0 if (text := text.strip()) == "(nil)" else int(text, 16)
+    return 0 if (text := text.strip()) == "(nil)" else int(text.removesuffix(".0"), 16)
 
 
 def _size(text: str) -> int:
-    """Spreadsheets add thousands separators."""
+    """Spreadsheets add thousands separators, and data frames a point."""
     if not text.isdecimal() and re.fullmatch(r"\d{1,3}([,. '\u00a0\u202f]\d{3})+", text := text.strip()):
         text = re.sub(r"\D", "", text)
-    if not 0 <= (size := int(text)) < 1 << 64:
+    if not 0 <= (size := int(text.removesuffix(".0"))) < 1 << 64:
         raise ValueError(text)
     return size
 
