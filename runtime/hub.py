@@ -40,7 +40,9 @@ def fetch(name: str, *, weights: bool) -> Path:
     except errors.RemoteEntryNotFoundError as error:
         raise ModelNotFound(f"{name} was not found on the hub, or has no config.json") from error
     except (OSError, errors.HfHubHTTPError) as error:
-        reason = str(error.__cause__ or error).strip().splitlines()[0]
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        if reason.startswith(("401", "403")):  # a mirror may refuse without saying why
+            reason += " It may be gated, private or misspelled."
         raise ModelNotFound(
             f"{name} is not a folder, is not cached, and the hub did not supply it: {reason}"
         ) from error

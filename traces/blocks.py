@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-_SHORT = 64  # the longest life of a temporary, and the longest gap between two members of a list, in blocks
+_LIST_GAP = 64  # the most blocks between two members of a list
 _LEAST_LIST = 8
 
 
@@ -76,7 +76,7 @@ def lists(blocks: Blocks, room: int) -> tuple[np.ndarray, np.ndarray]:
     index = np.arange(len(blocks))
     order = np.lexsort((index, blocks.sizes, blocks.ends))
     differs = (np.diff(blocks.ends[order]) != 0) | (np.diff(blocks.sizes[order]) != 0)
-    begins = np.append(True, differs | (np.diff(order) > _SHORT))
+    begins = np.append(True, differs | (np.diff(order) > _LIST_GAP))
     firsts, group = np.flatnonzero(begins), np.cumsum(begins) - 1
     lasts = np.append(firsts[1:], len(blocks)) - 1
     below = np.cumsum(blocks.sizes[order]) - blocks.sizes[order]
@@ -93,9 +93,9 @@ def lists(blocks: Blocks, room: int) -> tuple[np.ndarray, np.ndarray]:
     return grouping(chosen & (over[order[lasts]] == over[order[firsts]]))
 
 
-def temporaries(blocks: Blocks) -> Iterator[np.ndarray]:
+def temporaries(blocks: Blocks, longest_life: int) -> Iterator[np.ndarray]:
     """The indices of the short-lived blocks within each interval in which no other block starts or ends."""
-    index, lasting = np.arange(len(blocks)), blocks.lifetimes > _SHORT
+    index, lasting = np.arange(len(blocks)), blocks.lifetimes > longest_life
     changes = np.unique(np.concatenate([index[lasting], blocks.ends[lasting]]))
     interval = np.searchsorted(changes, index, "right")
     inside = index[~lasting & (interval == np.searchsorted(changes, blocks.ends - 1, "right"))]

@@ -109,10 +109,12 @@ class Trace:
 
     def save(self, path: Path) -> None:
         meta = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "events"}
-        with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        partial = path.with_suffix(".partial")  # so that a trial that is killed leaves no half of one
+        with zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
             archive.writestr("meta.json", json.dumps({"format": "alloclab-trace", "version": VERSION, **meta}))
             with archive.open("events.bin", "w", force_zip64=True) as file:
                 file.write(np.ascontiguousarray(self.events).view(np.uint8).data)
+        partial.replace(path)
 
     @classmethod
     def load(cls, file: Path | IO[bytes]) -> Trace:

@@ -21,6 +21,7 @@ from .format import Kind, Trace
 from .periodic import periodic_offsets
 
 _SMALL = 48  # blocks that go to the solver as they are
+_TEMPORARY_LIVES = (64, 24, 10, 4)  # in blocks
 _MOST_PACKED = 50_000  # beyond this, the greedy solver gets a whole stretch only if there is no other way
 _MOST_SEARCHED = 20_000  # blocks that branch and bound can take in seconds
 _SEARCH_SECONDS, _ALL_SEARCH_SECONDS = 6.0, 24.0
@@ -90,15 +91,23 @@ class _Planner:
     def _fold(self, blocks: Blocks, room: int) -> np.ndarray | None:
         leaders, in_list = lists(blocks, room)
         listed, list_of = blocks.merged(leaders, in_list)
-        leaders, in_scratch = np.arange(len(listed)), np.zeros(len(listed), np.int64)
-        for group in temporaries(listed):
-            if len(group) == len(blocks):
-                return None
-            scratch = Blocks(listed.sizes[group], np.searchsorted(group, listed.ends[group]))
-            leaders[group], in_scratch[group] = group[0], self.place(scratch, scratch.peak())
-        folded, scratch_of = listed.merged(leaders, in_scratch)
-        if 2 * len(folded) > len(blocks):
+        folds = []
+        for longest_life in _TEMPORARY_LIVES:  # the longer, the more is folded, and the likelier that it costs memory
+            leaders, in_scratch = np.arange(len(listed)), np.zeros(len(listed), np.int64)
+            for group in temporaries(listed, longest_life):
+                if len(group) == len(blocks):
+                    return None
+                scratch = Blocks(listed.sizes[group], np.searchsorted(group, listed.ends[group]))
+                leaders[group], in_scratch[group] = group[0], self.place(scratch, scratch.peak())
+            folded, scratch_of = listed.merged(leaders, in_scratch)
+            if 2 * len(folded) > len(blocks):
+                break
+            folds.append((folded, scratch_of, in_scratch))
+            if folded.peak() <= room:
+                break
+        if not folds:
             return None
+        folded, scratch_of, in_scratch = min(folds, key=lambda fold: fold[0].peak())
         return (self.place(folded, room)[scratch_of] + in_scratch)[list_of] + in_list
 
 
