@@ -15,6 +15,7 @@ from .operators import OperatorMode, map_tensors, tensors_in
 
 aten = torch.ops.aten
 _CPU = torch.device("cpu")
+_PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.addmm_.default)
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default)
 
 
@@ -92,7 +93,15 @@ _CUDA_ONLY: dict[Any, Callable[..., Any]] = {
 }
 
 
+def _product_in_fp32(operator: Any, args: list[Tensor], kwargs: dict[str, Any]) -> Tensor:
+    """As a card accumulates it. Many CPUs only emulate half precision, five times more slowly."""
+    product = operator(*(tensor.float() for tensor in args), **kwargs)
+    return args[0].copy_(product) if operator._schema.is_mutable else product.to(args[0].dtype)
+
+
 def compute_on_host(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if operator in _PRODUCTS and args[0].dtype in (torch.bfloat16, torch.float16) and args[-2].shape[-2] >= 16:
+        return _product_in_fp32(operator, map_tensors(on_host, args), kwargs)
     kwargs = map_tensors(on_host, kwargs)
     if "device" in kwargs:
         kwargs["device"] = _CPU

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import sys
 from ctypes import c_char, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_p
@@ -26,25 +27,31 @@ class Counters(ctypes.Structure):
     _fields_ = tuple((field, c_uint64) for field in ("launches", "h2d_bytes", "d2h_bytes", "unknown_calls"))
 
 
+@functools.cache
+def load_library() -> ctypes.CDLL:
+    if "torch" in sys.modules:
+        raise DeviceError("the virtual GPU must be loaded before torch is imported")
+    os.environ.update(
+        CUDA_VISIBLE_DEVICES="0",
+        TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC="0",
+        TORCH_DISABLE_NATIVE_JIT="1",  # these operator overrides compile for, and launch on, a real driver
+    )
+    ctypes.CDLL(str(library_path("virtual_nvml")))
+    library = ctypes.CDLL(str(library_path("virtual_gpu")), mode=ctypes.RTLD_GLOBAL)
+    if not hasattr(ctypes.CDLL("libcuda.so.1"), "vgpu_configure"):
+        raise DeviceError("the real CUDA driver is already loaded in this process; start a fresh one")
+    library.vgpu_counters.restype = ctypes.POINTER(Counters)
+    library.vgpu_races.restype = c_char_p
+    library.vgpu_begin_operation.argtypes = (c_void_p, c_int, c_char_p)
+    library.vgpu_touch.argtypes = (c_void_p, c_size_t, c_size_t, c_int)
+    return library
+
+
 class VirtualGPU:
     """One to a process, made before torch is imported. `discover.require_virtual_host` says if that torch will do."""
 
     def __init__(self, device: Device, *, real_numbers: bool = False) -> None:
-        if "torch" in sys.modules:
-            raise DeviceError("the virtual GPU must be loaded before torch is imported")
-        os.environ.update(
-            CUDA_VISIBLE_DEVICES="0",
-            TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC="0",
-            TORCH_DISABLE_NATIVE_JIT="1",  # these operator overrides compile for, and launch on, a real driver
-        )
-        self._nvml = ctypes.CDLL(str(library_path("virtual_nvml")))
-        self.library = ctypes.CDLL(str(library_path("virtual_gpu")), mode=ctypes.RTLD_GLOBAL)
-        if not hasattr(ctypes.CDLL("libcuda.so.1"), "vgpu_configure"):
-            raise DeviceError("the real CUDA driver is already loaded in this process; start a fresh one")
-        self.library.vgpu_counters.restype = ctypes.POINTER(Counters)
-        self.library.vgpu_races.restype = c_char_p
-        self.library.vgpu_begin_operation.argtypes = (c_void_p, c_int, c_char_p)
-        self.library.vgpu_touch.argtypes = (c_void_p, c_size_t, c_size_t, c_int)
+        self.library = load_library()
         self.counters: Counters = self.library.vgpu_counters().contents
         self.configure(device, real_numbers=real_numbers)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from .compose import compose_all
 from .files import Result
-from .plan import make_plan
+from .plan import Trial, make_plan
 from .sweep import run_trials
 
 
@@ -14,5 +14,9 @@ def run(*overrides: str) -> list[Result]:
     """Takes the command line's arguments, `-m` included. Each result also has its trial's `params` and `folder`."""
     plan = make_plan(compose_all(overrides))
     results: dict[Path, Result] = {}
-    run_trials(plan.trials, plan.jobs, lambda _: None, lambda trial, result: results.update({trial.folder: result}), ())
+
+    def ended(trial: Trial, result: Result) -> None:
+        results[trial.folder] = result
+
+    run_trials(plan.trials, plan.jobs, lambda _: None, ended, (), more_to_come=True)
     return [results[trial.folder] | {"params": trial.params, "folder": str(trial.folder)} for trial in plan.trials]

@@ -8,10 +8,12 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from hydra.errors import HydraException
+from hydra.plugins.sweeper import Sweeper
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -71,7 +73,9 @@ def run_hydra(task: Any, arguments: Sequence[str]) -> None:
 def compose_all(arguments: Sequence[str]) -> list[Composed]:
     """Empty if Hydra answered the command itself, as for --help."""
     jobs: list[Composed] = []
-    run_hydra(lambda config: jobs.append(current_job(config)), arguments)
+    # Hydra would first compose every job only to see that it can, which is all that this pass does.
+    with mock.patch.object(Sweeper, "validate_batch_is_legal"):
+        run_hydra(lambda config: jobs.append(current_job(config)), arguments)
     declared = {key for job in jobs for key in job.declared}
     for key in sorted({key for job in jobs for key in job.stray} - declared):
         raise unknown_key(key, (each for each in declared if each.partition(".")[0] == key.partition(".")[0]))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import importlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -17,3 +18,8 @@ def without_collection() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def import_transformers() -> None:
+    """It loads lazily, and this is most of what a trial needs."""
+    importlib.import_module("transformers.models.llama.configuration_llama")

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
+from .child import PARENT_VARIABLE, kill_group, module_command
 from .files import (
     ENDED,
     LOG,
@@ -26,38 +25,49 @@ from .files import (
     write_result,
 )
 from .spec import TrialSpec
+from .template import Template
 
 INTERRUPTED = "interrupted"
-PARENT_VARIABLE = "ALLOCLAB_PARENT_PID"
+
+
+class _Spawned:
+    def __init__(self, folder: Path, environment: dict[str, str]) -> None:
+        with (folder / LOG).open("wb") as log:
+            self._process = subprocess.Popen(
+                [*module_command("trial"), str(folder)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=environment,
+                start_new_session=True,  # so that its own children can be ended with it
+            )
+
+    def poll(self) -> int | None:
+        return self._process.poll()
+
+    def end(self) -> None:
+        kill_group(self._process.pid)
+        self._process.wait()
 
 
 class TrialProcess:
     """Start it from the main thread: the trial dies with the thread that started it."""
 
-    def __init__(self, spec: TrialSpec, folder: Path, environment: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, spec: TrialSpec, folder: Path, environment: dict[str, str] | None = None, *, one_of_many: bool = False
+    ) -> None:
         self._spec, self._folder = spec, folder
         self.phase, self.share, self._offset = "start", 0.0, 0
         folder.mkdir(parents=True, exist_ok=True)
-        for stale in (
-            ENDED,
-            RESULT,
-            PROGRESS,
-            TRACE,
-            PLAN,
-            PICTURE,
-        ):  # the user may have named a folder that was used before
+        for stale in (ENDED, RESULT, PROGRESS, TRACE, PLAN, PICTURE):  # the user may have named a used folder
             (folder / stale).unlink(missing_ok=True)
+        (folder / LOG).write_bytes(b"")
         write_json(folder / SPEC, spec.to_json())
         self._deadline = time.monotonic() + spec.timeout_s
-        with (folder / LOG).open("wb") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-u", "-m", f"{__package__}.trial", str(folder)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env={**os.environ, PARENT_VARIABLE: str(os.getpid()), "PYTHONFAULTHANDLER": "1", **(environment or {})},
-                start_new_session=True,  # so that its own children can be ended with it
-            )
+        variables = {**os.environ, PARENT_VARIABLE: str(os.getpid()), "PYTHONFAULTHANDLER": "1", **(environment or {})}
+        # A script must do its own imports, and a real driver does not survive a fork.
+        forks = one_of_many and spec.device.kind == "virtual" and spec.generation is not None
+        self._process = Template.fork(folder, variables) if forks else _Spawned(folder, variables)
 
     def poll(self) -> Result | None:
         samples, self._offset = read_progress(self._folder, self._offset)
@@ -82,9 +92,7 @@ class TrialProcess:
         return self._end("failed", INTERRUPTED)
 
     def _end(self, status: str, reason: str) -> Result:
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
+        self._process.end()
         result = read_result(self._folder)
         if result is None:
             result = write_result(self._folder, {"status": status, "reason": reason, **self._spec.first_fields()})

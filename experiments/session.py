@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import sys
 import time
@@ -21,7 +20,7 @@ from ..traces.record import Recorder
 from ..traces.verdict import judge
 from .errors import Unsupported
 from .files import PROGRESS, TRACE, Result
-from .imports import without_collection
+from .imports import import_transformers, without_collection
 from .planning import supply_plan
 from .spec import TrialSpec
 
@@ -49,7 +48,7 @@ class Session:
         with without_collection():
             self._start()
             if self.spec.generation:
-                importlib.import_module("transformers.models.llama.configuration_llama")
+                import_transformers()
         if self.spec.trace:
             self._start_recording()
         with ExitStack() as stack:

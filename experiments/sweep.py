@@ -68,6 +68,8 @@ def run_trials(
     started: Callable[[Trial], None],
     ended: Callable[[Trial, Result], None],
     stop: Sequence[int],
+    *,
+    more_to_come: bool = False,
 ) -> None:
     """Returns when all have ended, or soon after `stop` gets an entry."""
     waiting, idle = deque(trials), worker_environments(trials, jobs)[::-1]
@@ -80,7 +82,7 @@ def run_trials(
             while (waiting or running) and not stop:
                 while waiting and idle:
                     trial, environment = waiting.popleft(), idle.pop()
-                    process = start_trial(trial, environment)
+                    process = start_trial(trial, environment, one_of_many=more_to_come or len(trials) > 1)
                     running[bars.add_task(trial.name, total=1)] = trial, process, environment
                     started(trial)
                 time.sleep(0.05)
@@ -98,8 +100,8 @@ def run_trials(
                 ended(trial, result)
 
 
-def start_trial(trial: Trial, environment: dict[str, str]) -> TrialProcess:
+def start_trial(trial: Trial, environment: dict[str, str], *, one_of_many: bool = False) -> TrialProcess:
     trial.folder.mkdir(parents=True, exist_ok=True)
     config = yaml.safe_dump(trial.config, sort_keys=False, allow_unicode=True)
     (trial.folder / CONFIG).write_text(config, encoding="utf-8")
-    return TrialProcess(trial.spec, trial.folder, environment)
+    return TrialProcess(trial.spec, trial.folder, environment, one_of_many=one_of_many)

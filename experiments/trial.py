@@ -5,11 +5,9 @@ It needs neither Hydra nor MLflow.
 
 from __future__ import annotations
 
-import ctypes
 import json
 import os
 import resource
-import signal
 import sys
 import time
 import traceback
@@ -17,11 +15,11 @@ from pathlib import Path
 
 from ..runtime import UnsupportedModel
 from . import workloads
+from .child import die_with_parent
 from .errors import Unsupported
 from .files import SPEC, Result, write_result
 from .fingerprint import versions
 from .follow_up import follow_up
-from .process import PARENT_VARIABLE
 from .session import Session
 from .spec import TrialSpec
 
@@ -51,18 +49,9 @@ def run_trial(spec: TrialSpec, folder: Path) -> Result:
     return write_result(folder, result)
 
 
-def _die_with_parent() -> None:
-    """Even a parent that is killed outright leaves no trial behind."""
-    if parent := os.environ.pop(PARENT_VARIABLE, None):
-        set_parent_death_signal = 1
-        ctypes.CDLL(None).prctl(set_parent_death_signal, signal.SIGKILL)
-        if os.getppid() != int(parent):
-            sys.exit(1)
-
-
-def main() -> None:
-    _die_with_parent()
-    folder = Path(sys.argv[1]).absolute()
+def main(where: str) -> None:
+    die_with_parent()
+    folder = Path(where).absolute()
     result = run_trial(TrialSpec.from_json(json.loads((folder / SPEC).read_bytes())), folder)
     sys.stdout.flush()
     sys.stderr.flush()
@@ -70,4 +59,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

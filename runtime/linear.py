@@ -1,5 +1,6 @@
 """Matrix products with weights. On the CPU they go through oneDNN, with weights kept in its blocked layout:
-PyTorch's default path reorders half-precision weights at every call, and on AMD leaves AVX-512 unused."""
+PyTorch's default path reorders half-precision weights at every call, and on AMD leaves AVX-512 unused.
+A CPU that has no half-precision instructions multiplies in fp32 and rounds the result."""
 
 from __future__ import annotations
 
@@ -12,16 +13,21 @@ from torch import Tensor
 _onednn: Any = torch.ops.mkldnn
 _NO_ACTIVATION = "none", [], ""
 _TYPICAL_ROWS = 1024  # a hint for the layout; any number of rows works
+_WIDENED_ROWS = 16  # from here on, converting the weights costs less than emulating half precision
+
+
+def _onednn_dtypes() -> tuple[torch.dtype, ...]:
+    if not torch.backends.mkldnn.is_available():
+        return ()
+    halves = {torch.bfloat16: _onednn._is_mkldnn_bf16_supported(), torch.float16: _onednn._is_mkldnn_fp16_supported()}
+    return torch.float32, *(dtype for dtype, supported in halves.items() if supported)
+
+
+_PACKED_DTYPES = _onednn_dtypes()
 
 
 def _has_onednn(weight: Tensor) -> bool:
-    if not (weight.is_cpu and torch.backends.mkldnn.is_available()):
-        return False
-    if weight.dtype == torch.float32:
-        return True
-    return (
-        _onednn._is_mkldnn_bf16_supported if weight.dtype == torch.bfloat16 else _onednn._is_mkldnn_fp16_supported
-    )()
+    return weight.is_cpu and weight.dtype in _PACKED_DTYPES
 
 
 def pack(weight: Tensor) -> Tensor:
@@ -38,6 +44,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor
     if weight.is_mkldnn:
         out = _onednn._linear_pointwise(x, weight, bias, *_NO_ACTIVATION)
         return out if add_to is None else add_to.add_(out)
+    if weight.is_cpu and weight.dtype not in _PACKED_DTYPES and len(x) >= _WIDENED_ROWS:
+        out = F.linear(x.float(), weight.float(), None if bias is None else bias.float())
+        return out.to(x.dtype) if add_to is None else add_to.add_(out)
     if add_to is None:
         return F.linear(x, weight, bias)
     add_to.addmm_(x, weight.T)

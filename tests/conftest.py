@@ -1,6 +1,9 @@
+import os
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from command_line import environment
 
 from alloclab.devices import discover
 
@@ -29,6 +32,23 @@ def small_log(tmp_path):
     rows += [f"1,0:0:0.0,free,{index:#x},{30 << 20},0" for index in (1, 4)] + [f"1,0:0:0.0,allocate,0x9,{50 << 20},0"]
     (path := tmp_path / "rmm.csv").write_text("\n".join(["Thread,Time,Action,Pointer,Size,Stream", *rows, ""]))
     return path
+
+
+@pytest.fixture
+def trials(tmp_path, tmp_path_factory, monkeypatch):
+    """The results of a command line, without the seconds that MLflow takes to start."""
+    from alloclab.experiments.api import run
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(discover, "real_gpus", list)
+
+    def run_line(line, *more, **variables):
+        # The same environment for every test, so that they share a template process.
+        shared = environment(tmp_path_factory.getbasetemp(), PYTEST_CURRENT_TEST="", **variables)
+        with mock.patch.dict(os.environ, shared, clear=True):
+            return [result | {"folder": Path(result["folder"])} for result in run(*line.split(), *map(str, more))]
+
+    return run_line
 
 
 @pytest.fixture

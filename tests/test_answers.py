@@ -25,28 +25,28 @@ def recommended(done):
     return shlex.split(re.search(r"(?:Recommended|The longest).*\n +python \S+ (.*)", done.out)[1])
 
 
-def test_the_estimate_is_near_the_published_time_and_never_beats_the_cards_rates(tmp_path):
-    (result,) = alloclab(tmp_path, "tokens=64000 num_gpu_blocks=0").results
+def test_the_estimate_is_near_the_published_time_and_never_beats_the_cards_rates(trials):
+    (result,) = trials("tokens=64000 num_gpu_blocks=0")
     assert result["est_prefill_s"] == pytest.approx(27.08, rel=0.3)
     per_layer = 2 * 218e6 * 64000 + 2 * 4096 * 64000**2  # the last layer does almost none of this
     assert result["est_prefill_s"] >= 31 * per_layer / 71e12
     assert 15 * result["est_decode_s_per_token"] >= result["h2d_bytes"] / 31.5e9
 
 
-def test_the_estimate_follows_chunk_buffers_and_utilization(tmp_path):
+def test_the_estimate_follows_chunk_buffers_and_utilization(trials):
     job = f"-m {FOUR_LAYERS} tokens=16384 allocator=arena"
-    tiny, small, large = alloclab(tmp_path, f"{job} chunk=16,64,4096").results
+    tiny, small, large = trials(f"{job} chunk=16,64,4096")
     assert tiny["est_prefill_s"] > small["est_prefill_s"] > large["est_prefill_s"]
-    one, two = alloclab(tmp_path, f"{job} num_gpu_blocks=0 num_kv_buffers=1,2").results
+    one, two = trials(f"{job} num_gpu_blocks=0 num_kv_buffers=1,2")
     assert two["est_decode_s_per_token"] < one["est_decode_s_per_token"]
-    low, high = alloclab(tmp_path, "-m allocator=arena utilization=0.8,0.9").results
+    low, high = trials("-m allocator=arena utilization=0.8,0.9")
     assert high["est_decode_s_per_token"] < low["est_decode_s_per_token"]
     assert high["h2d_bytes"] < low["h2d_bytes"]
 
 
-def test_fit_gives_a_command_that_fits(tmp_path):
+def test_fit_gives_a_command_that_fits(tmp_path, trials):
     done = alloclab(tmp_path, "fit tokens=65536 device=rtx3090")
-    (result,) = alloclab(tmp_path, "", *recommended(done)).results
+    (result,) = trials("", *recommended(done))
     assert (result["status"], result["tokens"]) == ("ok", 65536)
     assert result["est_prefill_s"] <= 1.01 * min(each["est_prefill_s"] for each in done.results)
 
@@ -84,7 +84,7 @@ def test_the_address_map_shows_a_hole():
     assert address_map(trace_of((name, 100) for name in range(5000))).live.shape == (240, 500)
 
 
-def test_a_users_text_stays_text_in_the_page_and_the_csv(tmp_path, small_log):
+def test_a_users_text_stays_text_in_the_page_and_the_csv(tmp_path, trials, small_log):
     names = ["=SUM(1) <img src=x onerror=1>.csv", "$x^$ [red].csv"]
     for name in names:
         shutil.copy(small_log, tmp_path / name)

@@ -9,8 +9,8 @@ from command_line import ALLOCATORS, ROOT, THE_OOM, alloclab
 from alloclab.devices.units import GIB, MIB
 
 
-def test_every_allocator_fits_64k_in_70_percent_with_the_same_live_peak(tmp_path):
-    results = alloclab(tmp_path, f"-m {ALLOCATORS},planned chunk=128 num_kv_buffers=1 utilization=0.7").results
+def test_every_allocator_fits_64k_in_70_percent_with_the_same_live_peak(trials):
+    results = trials(f"-m {ALLOCATORS},planned chunk=512 num_kv_buffers=1 utilization=0.7")
     assert [(r["status"], r["allocator"], r["allocator_source"]) for r in results] == [
         ("ok", name, "model" if name == "rmm" else "real")
         for name in ("caching", "expandable", "rmm", "arena", "planned")
@@ -24,8 +24,8 @@ def test_every_allocator_fits_64k_in_70_percent_with_the_same_live_peak(tmp_path
     assert results[-1]["plan_bytes"] <= results[-1]["peak_live_bytes"] + 2 * MIB
 
 
-def test_the_64k_oom_is_diagnosed(tmp_path):
-    whole, chunked = alloclab(tmp_path, f"-m {THE_OOM} runtime.chunk_rope=false,true").results
+def test_the_64k_oom_is_diagnosed(tmp_path, trials):
+    whole, chunked = trials(f"-m {THE_OOM} runtime.chunk_rope=false,true")
     oom = whole["oom"]
     assert (oom["verdict"], oom["requested_bytes"]) == ("fragmentation", 508 * MIB)
     assert oom["live_bytes"] == pytest.approx(22.49 * GIB, rel=0.01)
@@ -40,35 +40,35 @@ def test_the_64k_oom_is_diagnosed(tmp_path):
 
     assert json.loads(alloclab(tmp_path, "explain --json", whole["folder"]).out)["verdict"] == "fragmentation"
     assert "only fail later" in alloclab(tmp_path, "explain", whole["folder"] / "result.json").out
-    (replayed,) = alloclab(tmp_path, "workload=snapshot", f"workload.path={whole['folder']}/trace.zip").results
+    (replayed,) = trials("workload=snapshot", f"workload.path={whole['folder']}/trace.zip")
     for key in ("status", "peak_live_bytes", "peak_reserved_bytes"):
         assert replayed[key] == whole[key]
     assert replayed["oom"]["live_bytes"] == oom["live_bytes"]
 
 
-def test_gpu_only_needs_a_larger_card(tmp_path):
-    small, large = alloclab(tmp_path, "-m runtime=gpu_only device=rtx3090,a100_40gb").results
+def test_gpu_only_needs_a_larger_card(trials):
+    small, large = trials("-m runtime=gpu_only device=rtx3090,a100_40gb")
     assert (small["status"], small["oom"]["verdict"], large["status"], large["h2d_bytes"]) == ("oom", "budget", "ok", 0)
 
 
-def test_streaming_memory_does_not_grow_with_length(tmp_path):
-    short, long = alloclab(tmp_path, "-m runtime=streaming tokens=65536,196608 budget=16.5GiB num_gpu_blocks=0").results
+def test_streaming_memory_does_not_grow_with_length(trials):
+    short, long = trials("-m runtime=streaming tokens=65536,196608 budget=16.5GiB num_gpu_blocks=0")
     assert (short["status"], long["status"]) == ("ok", "ok")
     assert long["peak_live_bytes"] == pytest.approx(short["peak_live_bytes"], rel=0.01)
     assert any("goes past the 131072" in note for note in long["notes"])
 
 
-def test_131k_tokens_on_a_4_gib_card(tmp_path):
+def test_131k_tokens_on_a_4_gib_card(trials):
     line = "tokens=131000 runtime.offload_weights=true device.memory=4GiB chunk=1024 num_kv_buffers=1"
-    (result,) = alloclab(tmp_path, line).results
+    (result,) = trials(line)
     assert (result["status"], result["num_gpu_layers"]) == ("ok", 1)
 
 
-def test_we_hold_less_and_launch_less_than_transformers(tmp_path):
+def test_we_hold_less_and_launch_less_than_transformers(trials):
     common = "chunk=1024 num_gpu_blocks=0 num_kv_buffers=1 new_tokens=2"
-    (peer,) = alloclab(tmp_path, f"workload=transformers workload.mode=offloaded {common}").results
+    (peer,) = trials(f"workload=transformers workload.mode=offloaded {common}")
     assert peer["peak_live_bytes"] == pytest.approx(16.69 * GIB, rel=0.02)
-    ours = alloclab(tmp_path, f"-m runtime=layerwise,streaming {common}").results
+    ours = trials(f"-m runtime=layerwise,streaming {common}")
     for result, share in zip(ours, (0.65, 0.25), strict=True):
         assert result["peak_live_bytes"] - result["weight_bytes"] <= share * (
             peer["peak_live_bytes"] - peer["weight_bytes"]
@@ -76,8 +76,8 @@ def test_we_hold_less_and_launch_less_than_transformers(tmp_path):
     assert ours[0]["prefill_launches"] <= peer["prefill_launches"] / 2
 
 
-def test_replaying_a_runs_own_trace_gives_its_figures(tmp_path):
-    for run in alloclab(tmp_path, "-m allocator=expandable,rmm tokens=8192 chunk=1000 num_gpu_blocks=1").results:
-        (replayed,) = alloclab(tmp_path, "workload=snapshot", f"workload.path={run['folder']}/trace.zip").results
+def test_replaying_a_runs_own_trace_gives_its_figures(trials):
+    for run in trials("-m allocator=expandable,rmm tokens=8192 chunk=1000 num_gpu_blocks=1"):
+        (replayed,) = trials("workload=snapshot", f"workload.path={run['folder']}/trace.zip")
         for key in ("allocator", "peak_live_bytes", "peak_reserved_bytes"):
             assert replayed[key] == run[key]

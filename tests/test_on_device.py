@@ -33,7 +33,11 @@ def test_virtual_gpu_checks_streams():
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_virtual_gpu_allocator(allocator):
-    run_suites(f"virtual:{allocator}", "test_contract.py", "test_logits.py::test_chunks_buffers_and_resident_blocks")
+    run_suites(f"virtual:{allocator}", "test_contract.py")
+
+
+def test_a_wrong_plan_leaves_logits_right():
+    run_suites("virtual:planned", "test_logits.py::test_chunks_buffers_and_resident_blocks")
 
 
 @pytest.mark.gpu

@@ -5,14 +5,14 @@ import sys
 
 import pytest
 import tiny
-from command_line import ALLOCATORS, ROOT, alloclab, environment
+from command_line import ALLOCATORS, ROOT, environment
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The river ran past the old mill, and the miller's daughter said: the capital of France is"
 JOB = "model=smollm2_135m dtype=float32 chunk=7 block_size=4 num_gpu_blocks=1 num_kv_buffers=2 new_tokens=6"
 
 
-def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(tmp_path):
+def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(trials):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -20,10 +20,8 @@ def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(tmp_pa
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     expected = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :].tolist()
 
-    virtual = alloclab(tmp_path, f"-m {JOB} {ALLOCATORS},planned jobs=2", f"prompt={PROMPT}").results
-    cpu = alloclab(
-        tmp_path, f"-m {JOB} device=cpu repeats=2 workload=inference,transformers", f"prompt={PROMPT}"
-    ).results
+    virtual = trials(f"-m {JOB} {ALLOCATORS},planned jobs=2", f"prompt={PROMPT}")
+    cpu = trials(f"-m {JOB} device=cpu repeats=2 workload=inference,transformers", f"prompt={PROMPT}")
     assert [result["token_ids"] for result in virtual + cpu] == [expected] * 7
     assert not any("decode_tokens_per_s" in result for result in virtual)
     for result in cpu:
@@ -32,24 +30,24 @@ def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(tmp_pa
         assert result["text"] == AutoTokenizer.from_pretrained(NAME).decode(expected)
 
 
-def test_the_needle_is_found_at_4000_tokens(tmp_path):
+def test_the_needle_is_found_at_4000_tokens(trials):
     line = "model=smollm2_135m tokens=4000 chunk=1500 num_gpu_blocks=1 new_tokens=8 allocator=arena"
-    (result,) = alloclab(tmp_path, line).results
+    (result,) = trials(line)
     assert (result["tokens"], result["needle_found"]) == (4000, True)
 
 
-def test_compile_gives_the_same_tokens_on_the_cpu_and_is_unsupported_on_the_virtual_gpu(tmp_path):
+def test_compile_gives_the_same_tokens_on_the_cpu_and_is_unsupported_on_the_virtual_gpu(tmp_path, trials):
     tiny.save("qwen3", tmp_path / "m")
     line = "-m model=hf model.name=m dtype=float32 device=cpu,rtx3090 runtime.compile=false,true repeats=0 new_tokens=3"
-    eager, compiled, virtual, refused = alloclab(tmp_path, line, "prompt=w1 w5 w9 w3", expect=1).results
+    eager, compiled, virtual, refused = trials(line, "prompt=w1 w5 w9 w3")
     assert eager["token_ids"] == compiled["token_ids"] == virtual["token_ids"]
     assert compiled["peak_live_bytes"] > compiled["weight_bytes"]
     assert refused["status"] == "unsupported"
 
 
-def test_the_cpus_trace_is_replayed_through_the_chosen_allocator(tmp_path):
+def test_the_cpus_trace_is_replayed_through_the_chosen_allocator(trials):
     line = "model=smollm2_135m tokens=64 new_tokens=2 repeats=0 device=cpu allocator=arena min_budget=true"
-    (result,) = alloclab(tmp_path, line).results
+    (result,) = trials(line)
     assert (result["device_kind"], result["allocator"]) == ("cpu", "arena")
     assert result["weight_bytes"] < result["peak_live_bytes"] <= result["min_budget_bytes"] < 2 * result["weight_bytes"]
     assert any("was replayed through arena" in note for note in result["notes"])

@@ -12,11 +12,11 @@ from alloclab.devices.units import MIB
 
 
 @pytest.mark.parametrize("settings", ["", "expandable_segments:True", "max_split_size_mb:64"])
-def test_a_wrapped_recording_replays_to_pytorchs_own_figures_and_oom(tmp_path, settings):
+def test_a_wrapped_recording_replays_to_pytorchs_own_figures_and_oom(tmp_path, trials, settings):
     program = [sys.executable, ROOT / "tests/scripts/record_until_oom.py", tmp_path / "oom.json"]
     env = environment(tmp_path, PYTORCH_CUDA_ALLOC_CONF=settings)
     truth = json.loads(subprocess.run(program, env=env, capture_output=True, check=True).stdout)
-    (result,) = alloclab(tmp_path, "workload=snapshot workload.path=oom.json").results
+    (result,) = trials("workload=snapshot workload.path=oom.json")
     assert (result["status"], result["allocator"]) == ("oom", "expandable" if "expandable" in settings else "caching")
     assert result["oom"]["live_bytes"] == truth["live_bytes"]
     assert result["peak_reserved_bytes"] == pytest.approx(truth["peak_reserved_bytes"], rel=0.02)
@@ -26,25 +26,24 @@ def test_a_wrapped_recording_replays_to_pytorchs_own_figures_and_oom(tmp_path, s
     assert "record_until_oom.py" in explained["holders"][0]["line"]
 
 
-def test_budgets_verdicts_and_saved_plans(tmp_path, small_log):
+def test_budgets_verdicts_and_saved_plans(trials, small_log):
     job = f"-m workload=snapshot workload.path={small_log}"
-    small, tight, enough = alloclab(tmp_path, f"{job} budget=100MiB,120MiB,140MiB").results
+    small, tight, enough = trials(f"{job} budget=100MiB,120MiB,140MiB")
     assert [result["oom"]["verdict"] for result in (small, tight)] == ["budget", "fragmentation"]
     assert tight["oom"]["uncapped"] == {"peak_live_bytes": 120 * MIB, "perfect_allocator_finishes": True}
     assert (enough["status"], enough["allocator"], enough["min_budget_bytes"]) == ("ok", "rmm", 140 * MIB)
 
-    planned = [alloclab(tmp_path, f"{job} allocator=planned budget=120MiB").results[0] for _ in range(2)]
-    planned += alloclab(tmp_path, f"{job} allocator=planned allocator.plan={planned[0]['folder']}/plan.zip").results
+    planned = [trials(f"{job} allocator=planned budget=120MiB")[0] for _ in range(2)]
+    planned += trials(f"{job} allocator=planned allocator.plan={planned[0]['folder']}/plan.zip")
     assert [(result["plan_source"], result["need"]) for result in planned] == [("trace", 1), ("cache", 1), ("file", 1)]
 
 
-def test_real_snapshots(tmp_path, snapshots):
+def test_real_snapshots(trials, snapshots):
     with (snapshots / "INDEX.tsv").open() as file:
         index = list(csv.DictReader(file, delimiter="\t"))
     paths = "workload.path=" + ",".join(str(snapshots / row["file"]) for row in index)
     recorded, rmm, arena, planned = (
-        alloclab(tmp_path, f"-m workload=snapshot allocator={name}", paths).results
-        for name in ("caching", "rmm", "arena", "planned")
+        trials(f"-m workload=snapshot allocator={name}", paths) for name in ("caching", "rmm", "arena", "planned")
     )
     for row, result, plan in zip(index, recorded, planned, strict=True):
         live, tolerance = int(row["peak_live_bytes"]), 0 if row["starts_empty"] == "yes" else 0.02

@@ -10,36 +10,37 @@ from alloclab.devices.units import GIB, MIB
 from alloclab.traces.format import Kind, Trace
 
 
-def run_script(folder, path, line, *more, **options):
-    return alloclab(folder, f"-m workload=script {line}", f"workload.path={ROOT / path}", *more, **options).results
+@pytest.fixture
+def run_script(trials):
+    return lambda path, line, *more: trials(f"-m workload=script {line}", f"workload.path={ROOT / path}", *more)
 
 
 def log_of(result):
     return (result["folder"] / "trial.log").read_text()
 
 
-def test_gpt2_trains_under_every_allocator(tmp_path):
-    results = run_script(tmp_path, "examples/train_gpt2.py", ALLOCATORS, "workload.args=--steps 2")
+def test_gpt2_trains_under_every_allocator(run_script):
+    results = run_script("examples/train_gpt2.py", ALLOCATORS, "workload.args=--steps 2")
     assert len({result["peak_live_bytes"] for result in results}) == 1
     for result in results:
         assert result["peak_live_bytes"] > 16 * 124e6  # weights, gradients and two moments
         assert "step 1: loss" in log_of(result)
         assert "train_gpt2.py" in result["inexact"][0]
-    (lean,) = run_script(tmp_path, "examples/train_gpt2.py", "allocator=planned", "workload.args=[--checkpointing]")
+    (lean,) = run_script("examples/train_gpt2.py", "allocator=planned", "workload.args=[--checkpointing]")
     assert lean["peak_live_bytes"] < results[0]["peak_live_bytes"] - GIB
     assert lean["plan_hit_rate"] == 1
 
 
-def test_an_8b_model_generates_under_every_allocator(tmp_path):
-    results = run_script(tmp_path, "examples/generate_8b.py", ALLOCATORS)
+def test_an_8b_model_generates_under_every_allocator(run_script):
+    results = run_script("examples/generate_8b.py", ALLOCATORS)
     assert len({result["peak_live_bytes"] for result in results}) == 1
     assert all("8 new tokens, peak 15." in log_of(result) for result in results)
 
 
-def test_convolutions_statistics_snapshots_and_checkpoints(tmp_path):
+def test_convolutions_statistics_snapshots_and_checkpoints(tmp_path, run_script):
     (tmp_path / "model.pt").write_text("three days of training")
     arguments = "workload.args=--benchmark 'a, b' $HOME;"
-    for result in run_script(tmp_path, "tests/scripts/many_habits.py", "allocator=caching,arena", arguments):
+    for result in run_script("tests/scripts/many_habits.py", "allocator=caching,arena", arguments):
         assert "['--benchmark', 'a, b', '$HOME;']" in log_of(result)
         assert result["peak_live_bytes"] > 512 * MIB  # though the script reset its peak
         assert any("cuDNN's workspaces" in reason for reason in result["inexact"])
@@ -47,14 +48,12 @@ def test_convolutions_statistics_snapshots_and_checkpoints(tmp_path):
     assert (tmp_path / "model.pt").read_text() == "three days of training"
 
 
-def test_each_verdict_names_the_scripts_line(tmp_path):
+def test_each_verdict_names_the_scripts_line(tmp_path, run_script):
     (tmp_path / "hog.py").write_text(
         "import sys, torch\nkept = torch.empty(2 << 30, dtype=torch.uint8, device='cuda')\n"
         "torch.empty(int(sys.argv[1]) << 30, dtype=torch.uint8, device='cuda')\n"
     )
-    results = run_script(
-        tmp_path, tmp_path / "hog.py", "allocator=rmm budget=4GiB min_budget=true workload.args='3','30'"
-    )
+    results = run_script(tmp_path / "hog.py", "allocator=rmm budget=4GiB min_budget=true workload.args='3','30'")
     assert [result["oom"]["verdict"] for result in results] == ["budget", "capacity"]
     assert [result["min_budget_bytes"] for result in results] == [5 * GIB, 32 * GIB]
     assert "hog.py:2" in results[0]["oom"]["holders"][0]["line"]
@@ -62,9 +61,9 @@ def test_each_verdict_names_the_scripts_line(tmp_path):
 
 
 @pytest.mark.parametrize(("allocator", "reason"), [("arena", "CuPy needs a real GPU"), ("async", "inside the driver")])
-def test_what_cannot_work_is_refused_before_the_script_loads(tmp_path, allocator, reason):
+def test_what_cannot_work_is_refused_before_the_script_loads(tmp_path, run_script, allocator, reason):
     (tmp_path / "job.py").write_text("open('ran', 'w')\nimport cupy\n")
-    (result,) = run_script(tmp_path, tmp_path / "job.py", f"allocator={allocator}", expect=1)
+    (result,) = run_script(tmp_path / "job.py", f"allocator={allocator}")
     assert (result["status"], (tmp_path / "ran").exists()) == ("unsupported", False)
     assert reason in result["reason"]
 

@@ -66,6 +66,38 @@ def test_a_timeout_is_a_recorded_outcome(tmp_path):
     assert query(tmp_path, "select status from runs") == [("KILLED",)]
 
 
+def forked_trial(sweep, number, folder):
+    """The process of a sweep's trial, once it has reached its prefill."""
+    progress = f"multirun/*/*/{number}/progress.jsonl"
+    wait_for(lambda: any("prefill" in path.read_text() for path in folder.glob(progress)))
+    (template,) = psutil.Process(sweep.pid).children()
+    (trial,) = template.children()
+    return trial
+
+
+def test_forked_trials_are_killed_and_interrupted_like_any_other(tmp_path):
+    sweep = start(tmp_path, "-m chunk=4,5,4096,6 jobs=1 allocator=arena")
+    (first := forked_trial(sweep, 0, tmp_path)).kill()
+    (second := forked_trial(sweep, 1, tmp_path)).parent().kill()
+    last = forked_trial(sweep, 3, tmp_path)
+    pids = [first.pid, second.pid, last.pid, last.ppid()]
+    sweep.send_signal(signal.SIGINT)
+    sweep.communicate(timeout=120)
+    reasons = [result.get("reason", "ok").partition(",")[0] for result in results_in(tmp_path)]
+    assert reasons == ["the trial process was killed (SIGKILL)"] * 2 + ["ok", "interrupted"]
+    assert len(set(pids)) == 4
+    wait_for(lambda: all(map(is_gone, pids)), 10)
+
+
+def test_a_forked_trial_gives_the_result_of_a_spawned_one(trials):
+    job = "tokens=4096 chunk=1000 allocator.max_split_size_mb=64"
+    assert trials(f"{job} timeout_s=0.05")[0]["status"] == "timeout"
+    _, forked = trials(f"-m {job} allocator=expandable,caching jobs=1")
+    subprocess.run([sys.executable, "-m", "alloclab.experiments.trial", forked["folder"]], check=True)
+    spawned = json.loads((forked["folder"] / "result.json").read_text())
+    assert {key for key in spawned if spawned[key] != forked[key]} <= {"wall_s", "peak_host_bytes"}
+
+
 def test_ctrl_c_leaves_no_process_and_no_running_run(tmp_path):
     sweep = start(tmp_path, script(tmp_path, MISBEHAVE), "workload.args='hang','fine'")
     wait_for((tmp_path / "pids").exists)

@@ -75,7 +75,8 @@ def _write_csv(sweep: Sweep, path: Path) -> None:
 
 def _print(sweep: Sweep, recommendations: Sequence[Recommendation]) -> None:
     downs, acrosses, cells = fit_map(sweep)
-    fits = Table(["", *acrosses], [[name, *map(outcome, line)] for name, line in zip(downs, cells, strict=True)])
+    heads = [name.replace("=", "=\n") for name in acrosses]  # or a narrow terminal breaks them inside a word
+    fits = Table(["", *heads], [[name, *map(outcome, line)] for name, line in zip(downs, cells, strict=True)])
     for table in (fits, allocators_side_by_side(sweep)):
         if len(table.rows) > 1:
             shown = RichTable(box=box.SIMPLE_HEAD)

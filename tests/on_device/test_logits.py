@@ -1,6 +1,7 @@
 """The runtime against transformers, in fp32."""
 
 import copy
+import functools
 
 import pytest
 import rig
@@ -14,6 +15,7 @@ PROMPT, STEPS = 45, 11  # with blocks of 8, decode crosses a block boundary and 
 IDS = torch.randint(tiny.VOCABULARY, (PROMPT + STEPS,), generator=torch.Generator().manual_seed(1))
 
 
+@functools.cache
 def their_logits(model, prompt=PROMPT):
     model = copy.deepcopy(model)  # dynamic RoPE remembers the longest sequence it has seen
     out = model.generate(
