@@ -10,7 +10,7 @@ from alloclab.devices.units import GIB, MIB
 
 
 def test_every_allocator_fits_64k_in_70_percent_with_the_same_live_peak(trials):
-    results = trials(f"-m {ALLOCATORS},planned chunk=512 num_kv_buffers=1 utilization=0.7")
+    results = trials(f"-m {ALLOCATORS},planned chunk=1024 num_kv_buffers=1 utilization=0.7")
     assert [(r["status"], r["allocator"], r["allocator_source"]) for r in results] == [
         ("ok", name, "model" if name == "rmm" else "real")
         for name in ("caching", "expandable", "rmm", "arena", "planned")

@@ -13,7 +13,7 @@ ALLOCATORS = ("caching", "expandable", "rmm", "arena", "planned")
 def run_suites(rig, *suites):
     folder = Path(__file__).parent / "on_device"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *(str(folder / s) for s in suites)]
-    environment = os.environ | {"ALLOCLAB_TEST_ON": rig, "OMP_NUM_THREADS": "1"}
+    environment = os.environ | {"ALLOCLAB_TEST_ON": rig, "OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
     assert rig.startswith("cuda") or "skipped" not in done.stdout
@@ -23,8 +23,8 @@ def test_cpu():
     run_suites("cpu", "test_logits.py", "test_attention.py")
 
 
-def test_virtual_gpu_computes():
-    run_suites("virtual:arena", "test_logits.py", "test_attention.py", "test_virtual_gpu.py")
+def test_virtual_gpu_computes_even_under_a_wrong_plan():
+    run_suites("virtual:planned", "test_logits.py", "test_attention.py", "test_virtual_gpu.py")
 
 
 def test_virtual_gpu_checks_streams():
@@ -34,10 +34,6 @@ def test_virtual_gpu_checks_streams():
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_virtual_gpu_allocator(allocator):
     run_suites(f"virtual:{allocator}", "test_contract.py")
-
-
-def test_a_wrong_plan_leaves_logits_right():
-    run_suites("virtual:planned", "test_logits.py::test_chunks_buffers_and_resident_blocks")
 
 
 @pytest.mark.gpu

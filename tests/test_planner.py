@@ -1,5 +1,6 @@
 import itertools
 import random
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +8,8 @@ from synthetic import assert_no_overlap, random_requests, trace_of, training_req
 
 from alloclab.allocators.plan import REQUEST, Plan, PlanError
 from alloclab.devices.units import MIB
-from alloclab.traces.format import Kind
+from alloclab.traces import planner
+from alloclab.traces.format import Kind, Trace
 from alloclab.traces.planner import make_plan
 
 
@@ -37,6 +39,15 @@ def test_plans_are_sound_by_brute_force_and_tight(steps):
     addresses[trace.where(Kind.ALLOC)] = plan.requests["offset"]
     assert_no_overlap(trace, addresses)
     assert plan.size_bytes <= trace.peak_live_bytes + 4 * MIB
+
+
+@pytest.mark.parametrize("name", ["concat_smollm2", "llama_checkpointing", "vit_accumulating"])
+def test_searches_finish_what_greedy_packing_cannot(name, monkeypatch):
+    trace = Trace.load(Path(__file__).parent / f"recorded/{name}.zip")
+    enough = max(1.002 * trace.peak_live_bytes, trace.peak_live_bytes + 2 * MIB)
+    assert make_plan(trace).size_bytes <= enough
+    monkeypatch.setattr(planner, "SEARCHES", ())
+    assert make_plan(trace).size_bytes > enough
 
 
 def test_the_validator_agrees_with_brute_force():

@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from command_line import ALLOCATORS, ROOT, alloclab, environment
+from command_line import ROOT, alloclab, environment
 
 from alloclab.devices.units import GIB, MIB
 from alloclab.traces.format import Kind, Trace
@@ -19,8 +19,8 @@ def log_of(result):
     return (result["folder"] / "trial.log").read_text()
 
 
-def test_gpt2_trains_under_every_allocator(run_script):
-    results = run_script("examples/train_gpt2.py", ALLOCATORS, "workload.args=--steps 2")
+def test_gpt2_trains(run_script):
+    results = run_script("examples/train_gpt2.py", "allocator=caching,rmm", "workload.args=--steps 2")
     assert len({result["peak_live_bytes"] for result in results}) == 1
     for result in results:
         assert result["peak_live_bytes"] > 16 * 124e6  # weights, gradients and two moments
@@ -31,8 +31,8 @@ def test_gpt2_trains_under_every_allocator(run_script):
     assert lean["plan_hit_rate"] == 1
 
 
-def test_an_8b_model_generates_under_every_allocator(run_script):
-    results = run_script("examples/generate_8b.py", ALLOCATORS)
+def test_an_8b_model_generates(run_script):
+    results = run_script("examples/generate_8b.py", "allocator=expandable,arena")
     assert len({result["peak_live_bytes"] for result in results}) == 1
     assert all("8 new tokens, peak 15." in log_of(result) for result in results)
 

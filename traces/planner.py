@@ -2,82 +2,82 @@
 
 Stretches of time with nothing live between them are independent, and equal ones are solved once. Within a stretch,
 long-lived blocks are set aside at the bottom, which breaks it up further; or lists and runs of temporaries are folded
-into single blocks. The first way that fits the least possible size is taken.
+into single blocks. What greedy packing then leaves too high goes to one search after another, the cheapest first.
 """
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 
 import numpy as np
-import omnimalloc
-from omnimalloc.allocators import SupermallocAllocator
 
 from ..allocators.plan import ALIGNMENT, REQUEST, Plan
 from ..devices.device import PAGE_BYTES
 from .blocks import Blocks, lists, long_lived, temporaries
 from .format import Kind, Trace
-from .periodic import periodic_offsets
+from .searches import SEARCHES, Search, solve
 
 _SMALL = 48  # blocks that go to the solver as they are
 _TEMPORARY_LIVES = (64, 24, 10, 4)  # in blocks
 _MOST_PACKED = 50_000  # beyond this, the greedy solver gets a whole stretch only if there is no other way
-_MOST_SEARCHED = 20_000  # blocks that branch and bound can take in seconds
-_SEARCH_SECONDS, _ALL_SEARCH_SECONDS = 6.0, 24.0
-
-
-def _solve(blocks: Blocks, solver: str | SupermallocAllocator, pinned: np.ndarray | None = None) -> np.ndarray:
-    """`pinned` has the offsets that are already decided, and -1 elsewhere."""
-    offsets = [None] * len(blocks) if pinned is None else [None if at < 0 else at for at in pinned.tolist()]
-    columns = enumerate(zip(blocks.sizes.tolist(), blocks.ends.tolist(), offsets, strict=True))
-    problem = [omnimalloc.Allocation(id=i, size=size, start=i, end=end, offset=at) for i, (size, end, at) in columns]
-    placed = {each.id: each.offset for each in omnimalloc.allocate(problem, solver)}
-    return np.array([placed[index] for index in range(len(blocks))], np.int64)
+_MOST_SEARCHED = 20_000  # blocks that a search can take in seconds
+_SEARCH_SECONDS, _ALL_SEARCH_SECONDS = 6.0, 30.0
 
 
 class _Planner:
-    """Greedy packing alone, unless it is given time to search."""
+    def __init__(self) -> None:
+        self._known: dict[tuple[bytes, bytes], np.ndarray] = {}  # the best offsets for each stretch
+        self._tried: set[tuple[object, ...]] = set()  # a stretch, greedily; or a stretch in a room, by a search
+        self._search: Search | None = None
+        self._deadline = math.inf
 
-    def __init__(self, search_seconds: float) -> None:
-        self._solved: dict[tuple[bytes, bytes, int], np.ndarray] = {}
-        self._deadline = time.monotonic() + search_seconds
+    def plan(self, blocks: Blocks) -> np.ndarray:
+        room = -(-blocks.peak() // PAGE_BYTES) * PAGE_BYTES  # nothing smaller can be reserved
+        offsets = self.place(blocks, room)
+        if room + PAGE_BYTES <= blocks.peak() * 1.002:  # then one more page is not worth a search
+            room += PAGE_BYTES
+        self._deadline = time.monotonic() + _ALL_SEARCH_SECONDS
+        for search in SEARCHES:
+            if blocks.height(offsets) > room:
+                self._search = search
+                offsets = self.place(blocks, room)
+        return offsets
 
     def place(self, blocks: Blocks, room: int) -> np.ndarray:
         """Offsets, within `room` if it can be done."""
         offsets = np.zeros(len(blocks), np.int64)
         for span, stretch in blocks.stretches():
             if len(stretch) > 1:
-                if (key := (stretch.sizes.tobytes(), stretch.ends.tobytes(), room)) not in self._solved:
-                    self._solved[key] = self._best(stretch, room)
-                offsets[span] = self._solved[key]
+                offsets[span] = self._best(stretch, room)
         return offsets
 
     def _best(self, blocks: Blocks, room: int) -> np.ndarray:
-        best = blocks.stacked()
-        attempts = self._attempts(blocks, room)
-        while blocks.height(best) > room and (offsets := next(attempts, None)) is not None:
-            best = min(best, offsets, key=blocks.height)
+        key = blocks.sizes.tobytes(), blocks.ends.tobytes()
+        if (*key, room, self._search) in self._tried:
+            return self._known[key]
+        self._tried.add((*key, room, self._search))
+        attempts = self._attempts(blocks, room, key)
+        best = self._known.setdefault(key, blocks.stacked())
+        while blocks.height(best) > room and self._seconds() > 0 and (offsets := next(attempts, None)) is not None:
+            best = self._known[key] = min(best, offsets, key=blocks.height)
         return best
 
-    def _attempts(self, blocks: Blocks, room: int) -> Iterator[np.ndarray]:
-        reduced = False
+    def _attempts(self, blocks: Blocks, room: int, key: tuple[bytes, bytes]) -> Iterator[np.ndarray]:
+        set_aside = folded = False
         if len(blocks) > _SMALL:
-            if (aside := long_lived(blocks, room)).any():
-                reduced = True
+            if set_aside := (aside := long_lived(blocks, room)).any():
                 yield self._set_aside(blocks, aside, room)
-            if not (reduced and len(blocks) > _MOST_PACKED) and (folded := self._fold(blocks, room)) is not None:
-                reduced = True
-                yield folded
-        if len(blocks) <= _MOST_PACKED or not reduced:
-            yield _solve(blocks, "omni")
-        if len(blocks) > _MOST_SEARCHED:
-            return
-        if self._seconds() > 0 and (repeating := periodic_offsets(blocks, room, self._seconds())) is not None:
-            yield _solve(blocks, "omni", repeating)
-            yield _solve(blocks, "simulated_annealing", repeating)
-        if self._seconds() > 0:
-            yield _solve(blocks, SupermallocAllocator(timeout=max(self._seconds(), 0.01)))
+            if not (set_aside and len(blocks) > _MOST_PACKED) and (offsets := self._fold(blocks, room)) is not None:
+                folded = True
+                yield offsets
+        if key not in self._tried and (len(blocks) <= _MOST_PACKED or not (set_aside or folded)):
+            self._tried.add(key)
+            yield solve(blocks, "omni")
+        worth_searching = not set_aside and len(blocks) <= _MOST_SEARCHED and blocks.peak() <= room
+        if self._search and worth_searching:
+            yield from self._search(blocks, room, self._known[key], max(self._seconds(), 0.1))
 
     def _seconds(self) -> float:
         return min(self._deadline - time.monotonic(), _SEARCH_SECONDS)
@@ -116,10 +116,5 @@ def make_plan(trace: Trace) -> Plan:
     requests = np.zeros(len(starts), REQUEST)
     requests["bytes"], requests["start"], requests["end"] = trace.events["bytes"][starts], starts, trace.ends[starts]
     sizes = -(-requests["bytes"].astype(np.int64) // ALIGNMENT) * ALIGNMENT
-    blocks = Blocks(sizes, np.searchsorted(starts, requests["end"]))
-    room = -(-blocks.peak() // PAGE_BYTES) * PAGE_BYTES  # nothing smaller can be reserved
-    offsets = _Planner(0).place(blocks, room)
-    if blocks.height(offsets) > room + PAGE_BYTES:
-        offsets = min(offsets, _Planner(_ALL_SEARCH_SECONDS).place(blocks, room + PAGE_BYTES), key=blocks.height)
-    requests["offset"] = offsets
+    requests["offset"] = _Planner().plan(Blocks(sizes, np.searchsorted(starts, requests["end"])))
     return Plan(requests)
