@@ -19,8 +19,9 @@ struct SourceLocation {
 
 constexpr size_t kRoomForError = 1024;  // c10::Error takes under 200 bytes
 
+// This searches libc10.so too. Which of the two has the type differs between releases.
 void* in_c10(const char* symbol) {
-  static void* c10 = dlopen("libc10.so", RTLD_NOW | RTLD_NOLOAD);
+  static void* c10 = dlopen("libc10_cuda.so", RTLD_NOW | RTLD_NOLOAD);
   return c10 ? dlsym(c10, symbol) : nullptr;
 }
 
