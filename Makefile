@@ -6,12 +6,14 @@ ORACLE := .venv/oracle
 GPU_BIN := .venv-gpu/bin
 NATIVE := CMakeLists.txt $(wildcard */native/*)
 
-.PHONY: run test lint install gpu-check
+.PHONY: run test pytest lint install gpu-check
 
 run: install
 	$(BIN)/python run.py $(or $(ARGS),allocator=rmm chunk=128)
 
-test: lint $(ORACLE)
+test: lint pytest
+
+pytest: install $(ORACLE)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: install

@@ -11,14 +11,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command_line import ROOT, alloclab, start
+from sizes import FOUR_LAYERS, sized
 from synthetic import trace_of
 
 from alloclab.devices.units import MIB
 from alloclab.traces.address_map import address_map
 from alloclab.traces.builder import Builder
 from alloclab.traces.format import Kind
-
-FOUR_LAYERS = "model.config.num_hidden_layers=4"
 
 
 def recommended(done):
@@ -45,16 +44,15 @@ def test_the_estimate_follows_chunk_buffers_and_utilization(trials):
 
 
 def test_fit_gives_a_command_that_fits(tmp_path, trials):
-    done = alloclab(tmp_path, "fit tokens=65536 device=rtx3090")
+    done = alloclab(tmp_path, f"fit tokens=65536 device=rtx3090 {sized(f'{FOUR_LAYERS} budget=5GiB', '')}")
     (result,) = trials("", *recommended(done))
     assert (result["status"], result["tokens"]) == ("ok", 65536)
     assert result["est_prefill_s"] <= 1.01 * min(each["est_prefill_s"] for each in done.results)
 
 
 def test_fit_says_what_is_missing_and_the_longest_context(tmp_path):
-    done = alloclab(
-        tmp_path, f"fit {FOUR_LAYERS} budget=5GiB runtime=gpu_only runtime.offload_weights=false chunk=1024"
-    )
+    fixed = "runtime=gpu_only runtime.offload_weights=false chunk=1024 allocator=arena"
+    done = alloclab(tmp_path, f"fit {FOUR_LAYERS} budget=5GiB {fixed}")
     missing = float(re.search(r"Nothing fits: ([\d.]+) MiB is missing", done.out)[1]) * MIB
     assert missing == pytest.approx(done.results[0]["min_budget_bytes"] - done.results[0]["cap_bytes"], abs=MIB)
     longest = [result for result in done.results if result["status"] == "ok"][-1]

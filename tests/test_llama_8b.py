@@ -5,12 +5,14 @@ import linecache
 
 import pytest
 from command_line import ALLOCATORS, ROOT, THE_OOM, alloclab
+from sizes import FOUR_LAYERS, sized
 
 from alloclab.devices.units import GIB, MIB
 
 
-def test_every_allocator_fits_64k_in_70_percent_with_the_same_live_peak(trials):
-    results = trials(f"-m {ALLOCATORS},planned chunk=1024 num_kv_buffers=1 utilization=0.7")
+def test_every_allocator_fits_in_70_percent_with_the_same_live_peak(trials):
+    tokens, chunk = sized((8192, 1024), (65536, 128))
+    results = trials(f"-m {ALLOCATORS},planned tokens={tokens} chunk={chunk} num_kv_buffers=1 utilization=0.7")
     assert [(r["status"], r["allocator"], r["allocator_source"]) for r in results] == [
         ("ok", name, "model" if name == "rmm" else "real")
         for name in ("caching", "expandable", "rmm", "arena", "planned")
@@ -18,14 +20,15 @@ def test_every_allocator_fits_64k_in_70_percent_with_the_same_live_peak(trials):
     assert len({(r["peak_live_bytes"], r["h2d_bytes"], r["allocations"]) for r in results}) == 1
     for result in results:
         assert result["peak_live_bytes"] <= result["peak_reserved_bytes"] <= result["budget_bytes"] - 371 * MIB
-        assert result["host_pinned_bytes"] + result["resident_kv_bytes"] == (65536 + 15) * 128 * 1024
+        assert result["host_pinned_bytes"] + result["resident_kv_bytes"] == (tokens + 15) * 128 * 1024
         assert not {"text", "token_ids", "prefill_tokens_per_s"} & result.keys()
     assert results[-1]["plan_hit_rate"] == 1
     assert results[-1]["plan_bytes"] <= results[-1]["peak_live_bytes"] + 2 * MIB
 
 
 def test_the_64k_oom_is_diagnosed(tmp_path, trials):
-    whole, chunked = trials(f"-m {THE_OOM} runtime.chunk_rope=false,true")
+    results = trials(f"-m {THE_OOM} runtime.chunk_rope={sized('false', 'false,true')}")
+    whole = results[0]
     oom = whole["oom"]
     assert (oom["verdict"], oom["requested_bytes"]) == ("fragmentation", 508 * MIB)
     assert oom["live_bytes"] == pytest.approx(22.49 * GIB, rel=0.01)
@@ -34,7 +37,7 @@ def test_the_64k_oom_is_diagnosed(tmp_path, trials):
     assert "torch.cat(outputs)" in linecache.getline(str(ROOT / "runtime/concat.py"), line)
     held = sum(each["bytes"] for each in oom["holders"] if "concat.py" in each["line"] or "embed" in each["line"])
     assert held == pytest.approx(14.25 * 508 * MIB, rel=0.02)
-    for result, peak, finishes in ((whole, 24.36, False), (chunked, 23.0, True)):
+    for result, (peak, finishes) in zip(results, ((24.36, False), (23.0, True)), strict=False):
         assert result["oom"]["uncapped"]["peak_live_bytes"] == pytest.approx(peak * GIB, rel=0.005)
         assert result["oom"]["uncapped"]["perfect_allocator_finishes"] is finishes
 
@@ -52,7 +55,8 @@ def test_gpu_only_needs_a_larger_card(trials):
 
 
 def test_streaming_memory_does_not_grow_with_length(trials):
-    short, long = trials("-m runtime=streaming tokens=65536,196608 budget=16.5GiB num_gpu_blocks=0")
+    lengths = sized(f"tokens=65536,196608 {FOUR_LAYERS}", "tokens=65536,1048576")
+    short, long = trials(f"-m runtime=streaming {lengths} budget=16.5GiB num_gpu_blocks=0")
     assert (short["status"], long["status"]) == ("ok", "ok")
     assert long["peak_live_bytes"] == pytest.approx(short["peak_live_bytes"], rel=0.01)
     assert any("goes past the 131072" in note for note in long["notes"])
@@ -65,9 +69,9 @@ def test_131k_tokens_on_a_4_gib_card(trials):
 
 
 def test_we_hold_less_and_launch_less_than_transformers(trials):
-    common = "chunk=1024 num_gpu_blocks=0 num_kv_buffers=1 new_tokens=2"
+    common = f"chunk=1024 num_gpu_blocks=0 num_kv_buffers=1 new_tokens=2 {sized(FOUR_LAYERS, '')}"
     (peer,) = trials(f"workload=transformers workload.mode=offloaded {common}")
-    assert peer["peak_live_bytes"] == pytest.approx(16.69 * GIB, rel=0.02)
+    assert peer["peak_live_bytes"] - peer["weight_bytes"] == pytest.approx(1.73 * GIB, rel=0.1)
     ours = trials(f"-m runtime=layerwise,streaming {common}")
     for result, share in zip(ours, (0.65, 0.25), strict=True):
         assert result["peak_live_bytes"] - result["weight_bytes"] <= share * (

@@ -6,6 +6,7 @@ import sys
 import pytest
 import tiny
 from command_line import ALLOCATORS, ROOT, environment
+from sizes import sized
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The river ran past the old mill, and the miller's daughter said: the capital of France is"
@@ -20,9 +21,10 @@ def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(trials
     model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
     expected = model.generate(ids, max_new_tokens=6, do_sample=False)[0, ids.shape[1] :].tolist()
 
-    virtual = trials(f"-m {JOB} {ALLOCATORS},planned jobs=2", f"prompt={PROMPT}")
+    allocators = sized("allocator=arena", f"{ALLOCATORS},planned")
+    virtual = trials(f"-m {JOB} {allocators} jobs=2", f"prompt={PROMPT}")
     cpu = trials(f"-m {JOB} device=cpu repeats=2 workload=inference,transformers", f"prompt={PROMPT}")
-    assert [result["token_ids"] for result in virtual + cpu] == [expected] * 7
+    assert [result["token_ids"] for result in virtual + cpu] == [expected] * sized(3, 7)
     assert not any("decode_tokens_per_s" in result for result in virtual)
     for result in cpu:
         assert result["prefill_tokens_per_s"] == pytest.approx(sum(result["timing"]["prefill_tokens_per_s"]) / 2)
@@ -30,10 +32,11 @@ def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(trials
         assert result["text"] == AutoTokenizer.from_pretrained(NAME).decode(expected)
 
 
-def test_the_needle_is_found_at_4000_tokens(trials):
-    line = "model=smollm2_135m tokens=4000 chunk=1500 num_gpu_blocks=1 new_tokens=8 allocator=arena"
+def test_the_needle_is_found(trials):
+    tokens = sized(500, 4000)
+    line = f"model=smollm2_135m tokens={tokens} chunk={tokens * 3 // 8} block_size=256 num_gpu_blocks=1 new_tokens=8"
     (result,) = trials(line)
-    assert (result["tokens"], result["needle_found"]) == (4000, True)
+    assert (result["tokens"], result["needle_found"]) == (tokens, True)
 
 
 def test_compile_gives_the_same_tokens_on_the_cpu_and_is_unsupported_on_the_virtual_gpu(tmp_path, trials):

@@ -4,7 +4,8 @@ import subprocess
 import sys
 
 import pytest
-from command_line import ROOT, alloclab, environment
+from command_line import ALLOCATORS, ROOT, environment
+from sizes import sized
 
 from alloclab.devices.units import GIB, MIB
 from alloclab.traces.format import Kind, Trace
@@ -20,7 +21,7 @@ def log_of(result):
 
 
 def test_gpt2_trains(run_script):
-    results = run_script("examples/train_gpt2.py", "allocator=caching,rmm", "workload.args=--steps 2")
+    results = run_script("examples/train_gpt2.py", sized("allocator=caching", ALLOCATORS), "workload.args=--steps 2")
     assert len({result["peak_live_bytes"] for result in results}) == 1
     for result in results:
         assert result["peak_live_bytes"] > 16 * 124e6  # weights, gradients and two moments
@@ -32,7 +33,7 @@ def test_gpt2_trains(run_script):
 
 
 def test_an_8b_model_generates(run_script):
-    results = run_script("examples/generate_8b.py", "allocator=expandable,arena")
+    results = run_script("examples/generate_8b.py", sized("allocator=rmm", ALLOCATORS))
     assert len({result["peak_live_bytes"] for result in results}) == 1
     assert all("8 new tokens, peak 15." in log_of(result) for result in results)
 
@@ -68,14 +69,13 @@ def test_what_cannot_work_is_refused_before_the_script_loads(tmp_path, run_scrip
     assert reason in result["reason"]
 
 
-def test_a_third_party_backend_is_one_class_and_one_yaml(tmp_path, small_log):
+def test_a_third_party_backend_is_one_class_and_one_yaml(tmp_path, small_log, trials, monkeypatch):
     example = ROOT / "examples/bump_allocator"
+    monkeypatch.syspath_prepend(example)
     (tmp_path / "job.py").write_text("import torch\nx = torch.ones(1000, 1000, device='cuda')\nx @ x\n")
     line = f"-m --config-dir={example}/conf allocator=bump allocator.alignment=512"
     for workload, path, live in (("script", "job.py", 8_000_000), ("snapshot", small_log, 120 * MIB)):
-        (result,) = alloclab(
-            tmp_path, line, f"workload={workload}", f"workload.path={path}", PYTHONPATH=example
-        ).results
+        (result,) = trials(line, f"workload={workload}", f"workload.path={path}", PYTHONPATH=str(example))
         assert (result["status"], result["allocator"]) == ("ok", "bump")
         assert live <= result["peak_live_bytes"] < live + 10 * MIB
     assert result["min_budget_bytes"] == 140 * MIB  # it cannot reuse the first block

@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 from command_line import alloclab, environment, query, results_in, start, wait_for
+from sizes import FOUR_LAYERS
 
 from alloclab.devices.units import MIB
 
@@ -76,7 +77,7 @@ def forked_trial(sweep, number, folder):
 
 
 def test_forked_trials_are_killed_and_interrupted_like_any_other(tmp_path):
-    sweep = start(tmp_path, "-m chunk=4,5,4096,6 jobs=1 allocator=arena")
+    sweep = start(tmp_path, f"-m {FOUR_LAYERS} chunk=4,5,4096,6 jobs=1 allocator=arena")
     (first := forked_trial(sweep, 0, tmp_path)).kill()
     (second := forked_trial(sweep, 1, tmp_path)).parent().kill()
     last = forked_trial(sweep, 3, tmp_path)

@@ -80,11 +80,10 @@ def run(spec: TrialSpec, session: Session) -> None:
         result["weight_bytes"] = sum(parameter.nbytes for parameter in model.parameters())
         model.generation_config = GenerationConfig(  # greedy, whatever the model's own settings say
             max_new_tokens=generation.new_tokens,
-            use_cache=True,
             eos_token_id=sorted(prompt.stop_ids) or None,
             pad_token_id=min(prompt.stop_ids, default=None),
             prefill_chunk_size=None if mode == "plain" else spec.options["chunk"],
-            cache_implementation="offloaded" if mode == "offloaded" else None,
+            cache_implementation={"offloaded": "offloaded", "chunked": "dynamic"}.get(mode),
         )
 
         def generate(prefilled: Callable[[], None]) -> list[int]:

@@ -11,7 +11,7 @@ import torch
 from alloclab.runtime import Engine, Settings, load_model
 from alloclab.runtime.settings import SCHEDULES
 
-PROMPT, STEPS = 45, 11  # with blocks of 8, decode crosses a block boundary and flushes
+PROMPT, STEPS = 45, 6  # with blocks of 4, decode crosses a block boundary and flushes
 IDS = torch.randint(tiny.VOCABULARY, (PROMPT + STEPS,), generator=torch.Generator().manual_seed(1))
 
 
@@ -32,7 +32,7 @@ def assert_matches(saved, name, num_gpu_layers=None, prompt=PROMPT, **settings):
     folder, theirs = saved(name)
     with rig.computing():
         model = load_model(folder, device=rig.device, dtype=torch.float32, num_gpu_layers=num_gpu_layers)
-        defaults = {"chunk": 16, "num_kv_buffers": 2, "block_size": 8, "slot_tokens": 12}
+        defaults = {"chunk": 16, "num_kv_buffers": 2, "block_size": 4, "slot_tokens": 12}
         engine = Engine(model, Settings(**defaults | settings), prompt + STEPS)
         logits = [engine.prefill(IDS[:prompt]).cpu()]
         logits += [engine.decode(token).cpu() for token in IDS[prompt : prompt + STEPS].tolist()]
@@ -41,7 +41,7 @@ def assert_matches(saved, name, num_gpu_layers=None, prompt=PROMPT, **settings):
 
 @pytest.mark.parametrize("schedule", ["layerwise", "streaming"])
 @pytest.mark.parametrize(
-    ("chunk", "buffers", "blocks"), [(1, 1, 0), (7, 2, 1), (11, 3, 3), (44, 4, 0), (64, 1, 6), (13, 2, 99)]
+    ("chunk", "buffers", "blocks"), [(2, 1, 0), (7, 2, 2), (11, 3, 6), (44, 4, 0), (64, 1, 12), (13, 2, 99)]
 )
 def test_chunks_buffers_and_resident_blocks(saved, schedule, chunk, buffers, blocks):
     assert_matches(saved, "llama3", schedule=schedule, chunk=chunk, num_kv_buffers=buffers, num_gpu_blocks=blocks)

@@ -9,6 +9,7 @@ import pytest
 import rig
 import tiny
 import torch
+from sizes import sized
 
 import alloclab.runtime
 from alloclab.devices.stream_check import StreamRace
@@ -70,7 +71,7 @@ def exercise(name="llama3", num_gpu_layers=None, new_tokens=12, **settings):
 
 @pytest.mark.parametrize("num_gpu_layers", [None, 1])
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen2", "qwen3"])
+@pytest.mark.parametrize("name", sized(["llama3", "qwen2"], ["llama3", "mistral", "qwen2", "qwen3"]))
 def test_the_runtime_has_no_race(name, schedule, num_gpu_layers):
     before = rig.gpu.counters.launches
     exercise(name, num_gpu_layers, 6, schedule=schedule, num_gpu_blocks=1)
