@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import ctypes
 import multiprocessing
+import os
 import sys
 import tempfile
 import time
@@ -50,6 +51,7 @@ _LEAST_EVENTS = 200_000  # a timing; shorter traces are repeated
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # the budget search runs out of memory thousands of times
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 

@@ -12,7 +12,8 @@ from alloclab.devices.units import GIB, MIB
 
 def test_every_allocator_fits_in_70_percent_with_the_same_live_peak(trials):
     tokens, chunk = sized((8192, 1024), (65536, 128))
-    results = trials(f"-m {ALLOCATORS},planned tokens={tokens} chunk={chunk} num_kv_buffers=1 utilization=0.7")
+    tight = "num_kv_buffers=1 utilization=0.7 new_tokens=3"
+    results = trials(f"-m {ALLOCATORS},planned tokens={tokens} chunk={chunk} {tight}")
     assert [(r["status"], r["allocator"], r["allocator_source"]) for r in results] == [
         ("ok", name, "model" if name == "rmm" else "real")
         for name in ("caching", "expandable", "rmm", "arena", "planned")
@@ -20,7 +21,7 @@ def test_every_allocator_fits_in_70_percent_with_the_same_live_peak(trials):
     assert len({(r["peak_live_bytes"], r["h2d_bytes"], r["allocations"]) for r in results}) == 1
     for result in results:
         assert result["peak_live_bytes"] <= result["peak_reserved_bytes"] <= result["budget_bytes"] - 371 * MIB
-        assert result["host_pinned_bytes"] + result["resident_kv_bytes"] == (tokens + 15) * 128 * 1024
+        assert result["host_pinned_bytes"] + result["resident_kv_bytes"] == (tokens + 2) * 128 * 1024
         assert not {"text", "token_ids", "prefill_tokens_per_s"} & result.keys()
     assert results[-1]["plan_hit_rate"] == 1
     assert results[-1]["plan_bytes"] <= results[-1]["peak_live_bytes"] + 2 * MIB
