@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import itertools
+import sys
 import tempfile
 from statistics import median
 
@@ -60,6 +61,7 @@ def speed(device: str, lengths: str, chunk: int, dtypes: str, rounds: int) -> No
             rows[-1].append(f"{median(sides[1]) / median(sides[0]):.2f}x")
         peer, ours = run(*both, "device=rtx3090", "new_tokens=1")
         rows[-1].append(f"{ours['prefill_launches'] / peer['prefill_launches']:.2f}x")
+        print("done:", *rows[-1], file=sys.stderr, flush=True)  # a row can take a quarter of an hour
     columns = ["dtype", "tokens", "prefill, theirs", "ours", "ratio", "decode, theirs", "ours", "ratio", "launches"]
     title = f"Tokens a second, median (spread) of {rounds}: SmolLM2-135M, measured on {device}, chunk {chunk}"
     show(f"{title}. Launches are counted on the virtual rtx3090", columns, rows)
