@@ -104,6 +104,8 @@ def run(spec: TrialSpec, session: Session) -> None:
         token_ids = generate(lambda: session.report("decode"))
         session.decoded(len(token_ids))
         hook.remove()
+    if result.get("peak_live_bytes", math.inf) < result["weight_bytes"]:
+        result["notes"].append("live memory leaves out the weights, which transformers loaded outside the CPU's trace")
     if session.gpu and before:
         result["h2d_bytes"] = session.gpu.counters.h2d_bytes - before[0]
         result["d2h_bytes"] = session.gpu.counters.d2h_bytes - before[1]
