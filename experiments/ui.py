@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -14,6 +13,7 @@ import time
 from collections.abc import Sequence
 
 from . import store
+from .child import kill_group
 from .errors import BadInput
 from .summary import say
 from .sweep import deferred_signals
@@ -62,8 +62,7 @@ def _serve(uri: str, port: int, link: str) -> int:
                     say(link, ("\nCtrl-C stops the server.", "dim"))
                 time.sleep(0.1)
         finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(server.pid, signal.SIGKILL)
+            kill_group(server.pid)
             server.wait()
         if not stop:
             log.seek(0)
