@@ -2,6 +2,7 @@
 // for requests that the plan did not foresee or whose place is still in use.
 #include <stdexcept>
 
+#include "address_map.hpp"
 #include "api.h"
 #include "heap.hpp"
 #include "occupancy.hpp"

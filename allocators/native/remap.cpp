@@ -21,10 +21,10 @@ namespace {
 enum Kind { kWholePages, kLarge, kSmall, kKinds };
 constexpr size_t kSmallBytes = size_t{1} << 20;
 
-Kind kind_of(size_t bytes) {
-  if (bytes < kSmallBytes) return kSmall;
-  return align_up(bytes, Heap::kAlignment) % kPageBytes ? kLarge : kWholePages;
-}
+struct Region {
+  uint64_t mapped_up_to;  // every page of the region below this offset is mapped, so most requests need not look
+  Heap heap;
+};
 
 // Addresses cost nothing, so a region has far more than a job is likely to fragment. Sizes are given as powers of two.
 constexpr size_t kAddressesPerByte = 8;
@@ -45,36 +45,32 @@ class Remap {
       : region_bits_(region_bits),
         cap_pages_(cap_bytes / kPageBytes),
         table_(base, start_of(kKinds)),
-        heaps_(kKinds, Heap(size_t{1} << region_bits, Heap::Top::kOpen)) {}
+        regions_{new_region(kWholePages), new_region(kLarge), new_region(kSmall)} {}
 
   void* allocate(size_t bytes, Stream stream) {
-    const Kind kind = kind_of(bytes);
+    Region& region = region_for(bytes);
     Users users;
-    const uint64_t offset = heaps_[kind].take(bytes, users);
+    const uint64_t offset = region.heap.take(bytes, users);
     if (offset == Heap::kFull) return nullptr;
-    const PageSpan span = pages_touched(start_of(kind) + offset, bytes);
-    if (!table_.all_mapped(span) && !back(span, stream)) {
-      heaps_[kind].give_back(offset, users);
-      return nullptr;
-    }
+    if (offset + bytes > region.mapped_up_to && !back(region, offset, bytes, stream, users)) return nullptr;
     order_.before_use_on(stream, users);
-    return table_.base() + start_of(kind) + offset;
+    return table_.base() + offset;
   }
 
   // False if no live block starts there.
   bool deallocate(void* pointer, Stream stream) {
     const uint64_t offset = static_cast<char*>(pointer) - table_.base(), kind = offset >> region_bits_;
-    return kind < kKinds && heaps_[kind].give_back(offset - start_of(kind), order_.freed_on(stream));
+    return kind < kKinds && regions_[kind].heap.give_back(offset, order_.freed_on(stream));
   }
 
   void empty_cache() {
     const Idle idle = find_idle(SIZE_MAX);
-    order_.before_unmapping(idle.users);
+    about_to_unmap(idle);
     table_.release(idle.pages);
     count_reserved();
   }
 
-  size_t spare_bytes() const {
+  size_t spare_bytes() {
     return (cap_pages_ - table_.mapped_pages() + find_idle(SIZE_MAX).pages.size()) * kPageBytes;
   }
 
@@ -86,15 +82,29 @@ class Remap {
 
  private:
   uint64_t start_of(size_t kind) const { return kind << region_bits_; }
+  Region new_region(Kind kind) const { return {start_of(kind), Heap(start_of(1), Heap::Top::kOpen, start_of(kind))}; }
+
+  Region& region_for(size_t bytes) {
+    if (bytes < kSmallBytes) return regions_[kSmall];
+    return align_up(bytes, Heap::kAlignment) % kPageBytes ? regions_[kLarge] : regions_[kWholePages];
+  }
+
+  void about_to_unmap(const Idle& idle) {
+    order_.before_unmapping(idle.users);
+    for (const size_t page : idle.pages) {
+      uint64_t& mapped_up_to = regions_[page * kPageBytes >> region_bits_].mapped_up_to;
+      mapped_up_to = std::min<uint64_t>(mapped_up_to, page * kPageBytes);
+    }
+  }
 
   // Best fit uses the largest free blocks last, and each from the bottom up, so their top pages are given up first.
-  Idle find_idle(size_t most) const {
+  Idle find_idle(size_t most) {
     Idle idle;
-    for (size_t kind = 0; kind < kKinds; ++kind) {
-      heaps_[kind].each_free_from_largest(kPageBytes, [&](uint64_t offset, size_t bytes, const Users& users) {
+    for (Region& region : regions_) {
+      region.heap.free_blocks().each_from_largest(kPageBytes, [&](const Block& gap) {
         const size_t before = idle.pages.size();
-        table_.collect_mapped(pages_within(start_of(kind) + offset, bytes), most, idle.pages);
-        if (idle.pages.size() > before) idle.users.add(users);
+        table_.collect_mapped(pages_within(gap.offset, gap.bytes), most, idle.pages);
+        if (idle.pages.size() > before) idle.users.add(gap.users);
         return idle.pages.size() < most;
       });
     }
@@ -117,14 +127,24 @@ class Remap {
     const Idle idle = find_idle(count);
     // A capture forbids waiting, and the graph would later run on the pages that had been taken from it.
     if (idle.pages.size() < count || cuda::is_capturing(stream)) return false;
-    order_.before_unmapping(idle.users);
+    about_to_unmap(idle);
     for (const size_t page : idle.pages) physical.push_back(table_.unmap(page));
     page_moves += count;
     return true;
   }
 
-  // Maps whatever of the span is not mapped yet. False if there is not enough memory.
-  __attribute__((noinline)) bool back(PageSpan span, Stream stream) {
+  // Puts memory behind a block that has just been placed. If there is not enough, takes it back and returns false.
+  __attribute__((noinline)) bool back(Region& region, uint64_t offset, size_t bytes, Stream stream, Users users) {
+    const PageSpan span = pages_touched(offset, bytes);
+    if (!table_.all_mapped(span) && !map_missing(span, stream)) {
+      region.heap.give_back(offset, users);
+      return false;
+    }
+    if (span.first * kPageBytes <= region.mapped_up_to) region.mapped_up_to = span.last * kPageBytes;
+    return true;
+  }
+
+  bool map_missing(PageSpan span, Stream stream) {
     const std::vector<size_t> missing = table_.unmapped_in(span);
     std::vector<PhysicalPage> physical = create_pages(missing.size());
     if (physical.size() < missing.size() && !take_idle_pages(missing.size() - physical.size(), stream, physical)) {
@@ -144,7 +164,7 @@ class Remap {
   int region_bits_;
   size_t cap_pages_;
   PageTable table_;
-  std::vector<Heap> heaps_;  // by kind
+  Region regions_[kKinds];
   StreamOrder order_;
 };
 

@@ -10,11 +10,17 @@ namespace alloclab {
 class SpinLock {
  public:
   void lock() {
-    while (held_.exchange(true, std::memory_order_acquire)) std::this_thread::yield();
+    if (!try_lock()) wait();
   }
   void unlock() { held_.store(false, std::memory_order_release); }
 
  private:
+  bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
+
+  __attribute__((noinline, cold)) void wait() {
+    while (!try_lock()) std::this_thread::yield();
+  }
+
   std::atomic<bool> held_{false};
 };
 

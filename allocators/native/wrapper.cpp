@@ -43,7 +43,7 @@ struct Recording {
     if (find_site.load(std::memory_order_relaxed)) append(kind, pointer, bytes, stream, site);
   }
 
-  __attribute__((noinline)) void append(uint16_t kind, void* pointer, size_t bytes, Stream stream, uint32_t site) {
+  __attribute__((noinline, cold)) void append(uint16_t kind, void* pointer, size_t bytes, Stream stream, uint32_t site) {
     const uint16_t index = streams.try_emplace(stream, static_cast<uint16_t>(streams.size())).first->second;
     events.push_back({reinterpret_cast<uintptr_t>(pointer), bytes, site, index, kind});
   }
@@ -68,7 +68,7 @@ struct Wrapper {
     recording.add(TRACE_FREE, pointer, bytes, stream);
   }
 
-  __attribute__((noinline)) void release_deferred(bool wait) {
+  __attribute__((noinline, cold)) void release_deferred(bool wait) {
     const auto released = [&](const Deferred& block) {
       if (wait) std::for_each(block.events.begin(), block.events.end(), cuda::synchronize_event);
       if (!std::all_of(block.events.begin(), block.events.end(), cuda::is_done)) return false;
@@ -79,7 +79,7 @@ struct Wrapper {
     deferred.erase(std::remove_if(deferred.begin(), deferred.end(), released), deferred.end());
   }
 
-  __attribute__((noinline)) bool defer(void* pointer, size_t bytes, Stream stream) {
+  __attribute__((noinline, cold)) bool defer(void* pointer, size_t bytes, Stream stream) {
     auto users = other_streams.extract(pointer);
     if (!users) return false;
     Deferred block{pointer, bytes, stream, {}};
@@ -100,7 +100,7 @@ struct Wrapper {
     }
   }
 
-  [[noreturn]] __attribute__((noinline)) void refuse_card(int device) const {
+  [[noreturn]] __attribute__((noinline, cold)) void refuse_card(int device) const {
     throw std::runtime_error("alloclab's allocators serve one card a process. This one's first tensor was on cuda:" +
                              std::to_string(card) + ", and another is wanted on cuda:" + std::to_string(device));
   }
@@ -137,13 +137,14 @@ Wrapper& wrapper = *new Wrapper;  // never destroyed: tensors are freed during e
 void report(const std::exception& error) { std::fprintf(stderr, "alloclab: %s\n", error.what()); }
 
 // Runs Python, so the lock must not be held.
-void open_if_waiting(int device) {
-  const auto open = late_opener.load(std::memory_order_acquire);
-  if (!open) return;
-  char problem[1024];
-  problem[0] = 0;
+__attribute__((noinline, cold)) void open_late(void (*open)(int, char*, size_t), int device) {
+  char problem[1024] = "";
   open(device, problem, sizeof problem);
   if (problem[0]) throw std::runtime_error(problem);
+}
+
+void open_if_waiting(int device) {
+  if (const auto open = late_opener.load(std::memory_order_acquire)) open_late(open, device);
 }
 
 }  // namespace

@@ -59,6 +59,35 @@ def test_the_search_gives_a_budget_that_works_where_a_page_less_does_not(backend
     assert replay(backend(), trace, least - PAGE_BYTES)[0].failed_at is not None
 
 
+def gaps_between(blocks, slab_bytes):
+    """The size and the start of each."""
+    ends = [0, *(end for _, end in sorted(blocks))]
+    starts = [*(start for start, _ in sorted(blocks)), slab_bytes]
+    return [(start - end, end) for end, start in zip(ends, starts, strict=True) if start > end]
+
+
+@pytest.mark.parametrize("sizes", [range(1, 5), range(1000, 1100), range(1, 20_000)])
+@pytest.mark.parametrize("most_live", [6, 300])
+def test_the_arena_takes_the_smallest_gap_that_will_do_and_the_lowest_of_equals(sizes, most_live):
+    rng, steps, held = random.Random(0), [], []
+    for name in range(3000):
+        while len(held) > rng.randrange(most_live // 2, most_live * 2):
+            steps.append((held.pop(rng.randrange(len(held))), 0))
+        steps.append((name, 256 * rng.choice(sizes)))
+        held.append(name)
+    trace = trace_of(steps)
+    outcome, addresses, _ = replay(Arena(), trace, 4 * GIB)
+    assert outcome.failed_at is None
+    offsets, live = addresses - addresses.min(), {}
+    for (name, size, _, _, kind), offset in zip(trace.events.tolist(), offsets.tolist(), strict=True):
+        if kind == Kind.ALLOC:
+            room, start = min(gap for gap in gaps_between(live.values(), 4 * GIB) if gap[0] >= size)
+            assert offset in (start, start + room - size)
+            live[name] = offset, offset + size
+        else:
+            del live[name]
+
+
 def test_more_streams_than_the_arena_has_lanes():
     trace = trace_of((*step, step[0] % 100) for step in random_requests(0, 2000))
     outcome, addresses, _ = replay(Arena(), trace, GIB)

@@ -17,12 +17,13 @@ struct Target {
   alloclab::Ties* ties;                                    // may be null
 };
 
-void* allocate_for(const Target& target, const trace_event* events, size_t index) {
+// Kept out of the replay's loop, which it would slow for every other trace.
+__attribute__((noinline)) void* settle_tie(const Target& target, const trace_event* events, size_t index, void* given) {
   const size_t bytes = events[index].bytes;
   void* const stream = target.streams[events[index].stream];
   const auto allocate = [&] { return target.allocate(bytes, 0, stream); };
   const auto deallocate = [&](void* block) { target.deallocate(block, bytes, 0, stream); };
-  return target.ties ? target.ties->settle(events, index, allocate(), allocate, deallocate) : allocate();
+  return target.ties->settle(events, index, given, allocate, deallocate);
 }
 
 }  // namespace
@@ -63,8 +64,10 @@ size_t replay_run(const Target* target, const trace_event* events, const uint32_
   for (size_t i = first; i < last; ++i) {
     const trace_event& event = events[i];
     if (event.kind == TRACE_ALLOC) {
-      addresses[i] = addresses[ends[i]] = allocate_for(*target, events, i);
-      if (!addresses[i]) return i;
+      void* block = target->allocate(event.bytes, 0, target->streams[event.stream]);
+      if (target->ties) block = settle_tie(*target, events, i, block);
+      addresses[i] = addresses[ends[i]] = block;
+      if (!block) return i;
     } else if (event.kind == TRACE_FREE) {
       target->deallocate(addresses[i], event.bytes, 0, target->streams[event.stream]);
     } else if ((event.kind == TRACE_EMPTY_CACHE || event.kind == TRACE_OOM) && target->empty_cache) {
