@@ -10,12 +10,13 @@ from __future__ import annotations
 import argparse
 import contextlib
 import ctypes
+import functools
 import multiprocessing
 import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import mean
@@ -28,8 +29,9 @@ from alloclab.allocators import Allocator, Functions, install, load_backend
 from alloclab.allocators.planned import Planned
 from alloclab.devices.device import MOST_VIRTUAL_BYTES
 from alloclab.devices.presets import preset, virtual_card
+from alloclab.devices.units import MIB
 from alloclab.experiments.api import run
-from alloclab.traces.format import Kind, Trace, TraceError
+from alloclab.traces.format import EVENT, Kind, Trace, TraceError
 from alloclab.traces.formats.readers import read_trace
 from alloclab.traces.packing.planner import make_plan
 from alloclab.traces.replay import Replayer, demand_of
@@ -49,12 +51,23 @@ RUNTIMES = {
     ),
 }
 _LEAST_EVENTS = 200_000  # a timing; shorter traces are repeated
+_TENSORS = 10_000  # a timing through torch
+
+
+def fresh_process() -> ProcessPoolExecutor:
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # the budget search runs out of memory thousands of times
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
 def in_fresh_process(function: Callable[..., Any], *args: Any) -> Any:
-    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # the budget search runs out of memory thousands of times
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+    with fresh_process() as process:
+        return process.submit(function, *args).result()
+
+
+@contextlib.contextmanager
+def a_process_each(names: Sequence[str]) -> Iterator[dict[str, ProcessPoolExecutor]]:
+    with contextlib.ExitStack() as stack:
+        yield {name: stack.enter_context(fresh_process()) for name in names}
 
 
 def create(name: str) -> Allocator:
@@ -80,45 +93,69 @@ def closed_loop(trace: Trace) -> tuple[Trace, int]:
     return Trace(np.tile(events, 1 + -(-_LEAST_EVENTS // len(events)))), len(events)
 
 
-def measure(name: str, paths: dict[str, Path], rounds: int) -> dict[str, tuple[float | None, float]]:
-    """trace -> need, and nanoseconds for an allocation and its free."""
-    allocator, figures = create(name), {}
-    replayer = Replayer(allocator, virtual_card("rtx3090"))
-    for label, path in paths.items():
-        trace = demand_of(Trace.load(path))
-        if isinstance(allocator, Planned):
-            allocator.in_use = make_plan(trace)
-        need = None if name == REAL_RMM else (replayer.min_budget(trace) or 0) / trace.peak_live_bytes
-        loop, warm_up = closed_loop(trace)
-        if isinstance(allocator, Planned) and allocator.in_use:
-            once = allocator.in_use.requests
-            again = np.tile(once, len(loop) // (2 * len(once)))
-            for column in ("start", "end"):
-                again[column] += (np.arange(len(again)) // len(once) * len(trace)).astype(np.uint32)
-            allocator.in_use = type(allocator.in_use)(again)
-        seconds = min(replayer.run(loop, MOST_VIRTUAL_BYTES, warm_up_events=warm_up).seconds for _ in range(rounds))
-        figures[label] = need, seconds / ((len(loop) - warm_up) / 2) * 1e9
-    return figures
+@functools.cache
+def replayer_of(name: str) -> Replayer:
+    return Replayer(create(name), virtual_card("rtx3090"))
 
 
-def through_torch(name: str, folder: Path, count: int = 200_000) -> float:
-    """Nanoseconds for `torch.empty` and the tensor's death."""
+@functools.lru_cache(1)
+def loop_of(path: Path) -> tuple[Trace, int]:
+    return closed_loop(demand_of(Trace.load(path)))
+
+
+def prepare(name: str, path: Path) -> float | None:
+    """Readies this process's allocator for the trace's loop, and returns its need."""
+    replayer, trace = replayer_of(name), demand_of(Trace.load(path))
+    allocator = replayer.allocator
+    if isinstance(allocator, Planned):
+        allocator.in_use = make_plan(trace)
+    need = None if name == REAL_RMM else (replayer.min_budget(trace) or 0) / trace.peak_live_bytes
+    if isinstance(allocator, Planned) and allocator.in_use:
+        once = allocator.in_use.requests
+        again = np.tile(once, len(loop_of(path)[0]) // (2 * len(once)))
+        for column in ("start", "end"):
+            again[column] += (np.arange(len(again)) // len(once) * len(trace)).astype(np.uint32)
+        allocator.in_use = type(allocator.in_use)(again)
+    return need
+
+
+def time_loop(name: str, path: Path) -> float:
+    """Nanoseconds for an allocation and its free."""
+    loop, warm_up = loop_of(path)
+    seconds = replayer_of(name).run(loop, MOST_VIRTUAL_BYTES, warm_up_events=warm_up).seconds
+    return seconds / ((len(loop) - warm_up) / 2) * 1e9
+
+
+def fastest_in_turns(
+    processes: dict[str, ProcessPoolExecutor], rounds: int, timing: Callable[..., float], *args: Any
+) -> dict[str, float]:
+    """The allocators take turns, so that a machine whose speed drifts treats them alike."""
+    times: dict[str, list[float]] = {name: [] for name in processes}
+    for _ in range(rounds):
+        for name, process in processes.items():
+            times[name].append(process.submit(timing, name, *args).result())
+    return {name: min(each) for name, each in times.items()}
+
+
+def install_in_torch(name: str, rounds: int) -> None:
     options = {}
     if name == "planned":
-        pair = np.zeros(2, Trace.load(next(folder.rglob("trace.zip"))).events.dtype)
-        pair["address"], pair["bytes"], pair["kind"] = 1, 1 << 20, (Kind.ALLOC, Kind.FREE)
-        make_plan(Trace(np.tile(pair, count))).save(folder / "plan.zip")
-        options["plan"] = str(folder / "plan.zip")
+        pair = np.zeros(2, EVENT)
+        pair["address"], pair["bytes"], pair["kind"] = 1, MIB, (Kind.ALLOC, Kind.FREE)
+        make_plan(Trace(np.tile(pair, rounds * _TENSORS))).save(Path("plan.zip"))
+        options["plan"] = "plan.zip"
     install(name, device="rtx3090", **options)
+
+
+def time_torch(_name: str) -> float:
+    """Nanoseconds for `torch.empty` and the tensor's death."""
     import torch
 
-    device, times = torch.device("cuda", 0), []
-    for _ in range(20):
-        start = time.thread_time()
-        for _ in range(count // 20):
-            torch.empty(1 << 20, dtype=torch.uint8, device=device)
-        times.append(time.thread_time() - start)
-    return min(times) / (count // 20) * 1e9
+    device = torch.device("cuda", 0)
+    start = time.thread_time()
+    for _ in range(_TENSORS):
+        torch.empty(MIB, dtype=torch.uint8, device=device)
+    return (time.thread_time() - start) / _TENSORS * 1e9
 
 
 def gather(snapshots: Path | None, folder: Path) -> dict[str, Path]:
@@ -136,29 +173,47 @@ def gather(snapshots: Path | None, folder: Path) -> dict[str, Path]:
     return paths
 
 
+def show_needs(needs: dict[str, dict[str, Any]]) -> None:
+    def row(title: str, labels: list[str]) -> list[str]:
+        return [title, *(f"{mean(needs[label][name] for label in labels):.3f}" for name in ALLOCATORS)]
+
+    rows = [row(label, [label]) for label in needs]
+    if snapshots := [label for label in needs if label not in RUNTIMES]:
+        rows.append(row("mean of the snapshots", snapshots))
+    show("Need (rmm is the model)", ["trace", *ALLOCATORS], rows)
+
+
+def show_times(times: dict[str, dict[str, float]], torch_ns: dict[str, float]) -> None:
+    names = (*ALLOCATORS, REAL_RMM)
+    means = {name: mean(each[name] for each in times.values()) for name in names}
+    rows = [
+        [label, *(f"{ns[name]:.0f}" for name in names), f"{ns[REAL_RMM] / ns['remap']:.1f}"]
+        for label, ns in (times | {"mean": means}).items()
+    ]
+    rows.append(["through torch.empty", *(f"{ns:.0f}" for ns in torch_ns.values()), "", ""])
+    show("Nanoseconds for an allocation and its free, replay loop included", ["trace", *names, "real / remap"], rows)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--snapshots", type=lambda text: Path(text).absolute(), help="a folder of PyTorch snapshots")
-    parser.add_argument("--rounds", type=int, default=7, help="timings a cell; the fastest is kept")
+    parser.add_argument("--rounds", type=int, default=21, help="timings a cell; the fastest is kept")
     options = parser.parse_args()
     if not options.snapshots:
         print("No --snapshots folder was given, so only the runtime's traces are used.")
+    needs, times = {}, {}  # by trace, then by allocator
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         paths = gather(options.snapshots, Path(scratch))
-        figures = {name: in_fresh_process(measure, name, paths, options.rounds) for name in (*ALLOCATORS, REAL_RMM)}
-        torch_ns = [in_fresh_process(through_torch, name, Path(scratch)) for name in ALLOCATORS]
-
-    def needs(labels: list[str]) -> list[str]:
-        return [f"{mean(figures[name][label][0] for label in labels):.3f}" for name in ALLOCATORS]
-
-    rows = [[label, *needs([label])] for label in paths]
-    if snapshots := [label for label in paths if label not in RUNTIMES]:
-        rows.append(["mean of the snapshots", *needs(snapshots)])
-    show("Need (rmm is the model)", ["trace", *ALLOCATORS], rows)
-    rows = [[label, *(f"{each[label][1]:.0f}" for each in figures.values())] for label in paths]
-    rows.append(["mean", *(f"{mean(cell[1] for cell in each.values()):.0f}" for each in figures.values())])
-    rows.append(["through torch.empty", *(f"{ns:.0f}" for ns in torch_ns), ""])
-    show("Nanoseconds for an allocation and its free, replay loop included", ["trace", *figures], rows)
+        with a_process_each((*ALLOCATORS, REAL_RMM)) as processes:
+            for label, path in paths.items():
+                needs[label] = {name: each.submit(prepare, name, path).result() for name, each in processes.items()}
+                times[label] = fastest_in_turns(processes, options.rounds, time_loop, path)
+        with a_process_each(ALLOCATORS) as processes:
+            for name, each in processes.items():
+                each.submit(install_in_torch, name, options.rounds).result()
+            torch_ns = fastest_in_turns(processes, options.rounds, time_torch)
+    show_needs(needs)
+    show_times(times, torch_ns)
 
 
 if __name__ == "__main__":
