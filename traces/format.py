@@ -45,6 +45,7 @@ def native() -> ctypes.CDLL:
     library, pointer, size = ctypes.CDLL(str(library_path("traces"))), ctypes.c_void_p, ctypes.c_size_t
     library.trace_pair.restype, library.trace_pair.argtypes = size, (pointer, size, pointer)
     library.replay_run.restype, library.replay_run.argtypes = size, (pointer, pointer, pointer, pointer, size, size)
+    library.sites_start.restype = None
     return library
 
 

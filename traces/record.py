@@ -20,7 +20,7 @@ from ..allocators.caching import without_importing_inductor
 from ..allocators.core import address_of, core
 from ..devices.torch_names import current, patch
 from .builder import Builder
-from .format import EVENT, MOST_EVENTS, Frame, Kind, Trace
+from .format import EVENT, MOST_EVENTS, Frame, Kind, Trace, native
 from .formats.snapshot import EventReader
 
 _SITE_BYTES = 64 << 10  # smaller requests to a pluggable allocator get no stack
@@ -34,29 +34,19 @@ class Stacks:
 
     def __init__(self, builder: Builder) -> None:
         self._builder = builder
-        self._known: dict[tuple[Any, ...], int] = {}
-        self._codes: list[Any] = []  # kept alive, since their ids are keys
 
     def here(self) -> int:
-        caller = frame = sys._getframe().f_back
-        places: list[int] = []
-        while frame:  # this runs for every request, so it gathers no more than the key
-            places += id(frame.f_code), frame.f_lasti
-            frame = frame.f_back
-        key = tuple(places)
-        if (site := self._known.get(key)) is None:
-            frames = [each for each, _ in traceback.walk_stack(caller)] if caller else []
-            stack: list[Frame] = [(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in frames]
-            site = self._known[key] = self._builder.site(stack)
-            self._codes += [each.f_code for each in frames]
-        return site
+        caller = sys._getframe().f_back
+        frames = traceback.walk_stack(caller) if caller else ()
+        stack: list[Frame] = [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in frames]
+        return self._builder.site(stack)
 
 
 class _WrapperEvents:
     def __init__(self, builder: Builder) -> None:
         self._builder, self._batch = builder, np.empty(_BATCH, EVENT)
-        self._find_site = ctypes.CFUNCTYPE(ctypes.c_uint32)(Stacks(builder).here)
-        core().wrapper_trace(address_of(self._find_site), _SITE_BYTES)
+        native().sites_start(ctypes.py_object(Stacks(builder).here))
+        core().wrapper_trace(address_of(native().sites_find), _SITE_BYTES)
 
     def drain(self) -> None:
         while count := core().wrapper_take_events(self._batch.ctypes.data, _BATCH):

@@ -1,0 +1,90 @@
+// Finds the site of the Python stack that is asking for memory.
+//
+// A program makes hundreds of thousands of requests from a few hundred stacks. So Python is asked about each stack
+// once, and its answer is kept here.
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <utility>
+#include <vector>
+
+// From CPython 3.11's C API. The interpreter that loads this library supplies them, so one build serves every version.
+extern "C" {
+struct PyObject;
+int PyGILState_Ensure();
+void PyGILState_Release(int);
+void Py_IncRef(PyObject*);
+void Py_DecRef(PyObject*);
+PyObject* PyEval_GetFrame();
+PyObject* PyFrame_GetBack(PyObject*);
+PyObject* PyFrame_GetCode(PyObject*);
+int PyFrame_GetLasti(PyObject*);
+PyObject* PyObject_CallNoArgs(PyObject*);
+long PyLong_AsLong(PyObject*);
+void PyErr_WriteUnraisable(PyObject*);
+}
+
+namespace {
+
+// Each frame's code and its instruction, innermost first.
+using Stack = std::vector<std::pair<PyObject*, int>>;
+
+constexpr uint32_t kNoSite = 0;
+constexpr std::size_t kUsualDepth = 64;
+
+// The GIL guards both. They are never destroyed, since tensors may be made during exit.
+PyObject* ask_python = nullptr;
+std::map<Stack, uint32_t>& known = *new std::map<Stack, uint32_t>;
+
+Stack current_stack() {
+  Stack stack;
+  stack.reserve(kUsualDepth);
+  PyObject* frame = PyEval_GetFrame();
+  Py_IncRef(frame);
+  while (frame) {
+    PyObject* code = PyFrame_GetCode(frame);
+    stack.emplace_back(code, PyFrame_GetLasti(frame));
+    Py_DecRef(code);  // the running frame still holds it
+    PyObject* caller = PyFrame_GetBack(frame);
+    Py_DecRef(frame);
+    frame = caller;
+  }
+  return stack;
+}
+
+uint32_t site_of(const Stack& stack) {
+  if (const auto found = known.find(stack); found != known.end()) return found->second;
+  PyObject* answer = PyObject_CallNoArgs(ask_python);
+  if (!answer) {
+    PyErr_WriteUnraisable(ask_python);
+    return kNoSite;
+  }
+  const auto site = static_cast<uint32_t>(PyLong_AsLong(answer));
+  Py_DecRef(answer);
+  if (known.emplace(stack, site).second) {
+    for (const auto& [code, instruction] : stack) Py_IncRef(code);  // or other code could take its address
+  }
+  return site;
+}
+
+}  // namespace
+
+// Forgets every stack. `site_here()` returns the site of its caller's stack.
+extern "C" void sites_start(PyObject* site_here) {
+  const int gil = PyGILState_Ensure();
+  Py_IncRef(site_here);
+  PyObject* earlier = std::exchange(ask_python, site_here);
+  for (const auto& [stack, site] : std::exchange(known, {})) {
+    for (const auto& [code, instruction] : stack) Py_DecRef(code);
+  }
+  Py_DecRef(earlier);
+  PyGILState_Release(gil);
+}
+
+// Any thread may call it, with or without the GIL.
+extern "C" uint32_t sites_find() {
+  const int gil = PyGILState_Ensure();
+  const uint32_t site = site_of(current_stack());
+  PyGILState_Release(gil);
+  return site;
+}
