@@ -26,11 +26,11 @@ def _stored_bytes(*values: Any) -> int:
     for value in values:
         if not isinstance(value, Tensor):
             total += _stored_bytes(*value) if isinstance(value, list | tuple) else 0
-        elif value.is_contiguous():
-            total += value.nbytes
-        else:
+        elif 0 in value.stride():
             sizes = [size for size, stride in zip(value.shape, value.stride(), strict=True) if stride]
             total += math.prod(sizes) * value.itemsize
+        else:
+            total += value.nbytes
     return total
 
 

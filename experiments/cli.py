@@ -8,6 +8,7 @@ import sys
 
 from ..devices import DeviceError
 from .errors import BadInput, storage_failure
+from .imports import without_collection
 from .reports.terminal import say
 
 _COMMANDS = ("ui", "explain", "fit", "report")
@@ -18,7 +19,9 @@ def main() -> None:
     if arguments and arguments[0] in _COMMANDS:
         module, *arguments = arguments
     try:
-        sys.exit(importlib.import_module(f".commands.{module}", __package__).main(arguments))
+        with without_collection():
+            command = importlib.import_module(f".commands.{module}", __package__)
+        sys.exit(command.main(arguments))
     except (BadInput, DeviceError) as error:
         say(("error: ", "bold red"), str(error), stderr=True)
         sys.exit(2)

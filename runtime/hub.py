@@ -1,4 +1,7 @@
-"""Turns a hub id or a folder into a folder, or says why it cannot."""
+"""Turns a hub id or a folder into a folder, or says why it cannot.
+
+The hub's client is slow to import, and a preset or a folder needs none, so it is imported only for a download.
+"""
 
 from __future__ import annotations
 
@@ -6,11 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download
-
 _PRETRAINED_FILES = ["*.json", "model*.safetensors", "tokenizer*", "merges.txt", "*.jinja"]
-# The hub's own HTTP error derives from its HTTP library's, whichever that is. Its Xet client raises RuntimeError.
-_TRANSFER_ERRORS: tuple[type[Exception], ...] = (*errors.HfHubHTTPError.__bases__, OSError, RuntimeError)
 
 
 class ModelNotFound(ValueError):
@@ -28,6 +27,19 @@ def fetch(name: str, *, weights: bool) -> Path:
         return path
     if name.startswith(("/", ".", "~")) or path.exists():
         raise ModelNotFound(f"there is no folder {name}")
+    return _download(name, weights=weights)
+
+
+def _transfer_errors() -> tuple[type[Exception], ...]:
+    """The hub's own HTTP error derives from its HTTP library's, whichever that is. Xet raises RuntimeError."""
+    from huggingface_hub import errors
+
+    return (*errors.HfHubHTTPError.__bases__, OSError, RuntimeError)
+
+
+def _download(name: str, *, weights: bool) -> Path:
+    from huggingface_hub import errors, hf_hub_download
+
     try:
         folder = Path(hf_hub_download(name, "config.json")).parent
         return _download_weights(name) if weights else folder
@@ -41,7 +53,7 @@ def fetch(name: str, *, weights: bool) -> Path:
         ) from error
     except errors.RemoteEntryNotFoundError as error:
         raise ModelNotFound(f"{name} was not found on the hub, or has no config.json") from error
-    except _TRANSFER_ERRORS as error:
+    except _transfer_errors() as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         if reason.startswith(("401", "403")):  # a mirror may refuse without saying why
             reason += " It may be gated, private or misspelled."
@@ -51,11 +63,13 @@ def fetch(name: str, *, weights: bool) -> Path:
 
 
 def _download_weights(name: str) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
     try:
         return Path(snapshot_download(name, allow_patterns=_PRETRAINED_FILES))
     except errors.HfHubHTTPError:
         raise
-    except _TRANSFER_ERRORS as error:
+    except _transfer_errors() as error:
         raise ModelNotFound(
             f"the download of {name} stopped partway ({type(error).__name__}: {error}). Check the connection and the "
             "free disk space, then run the command again: finished files are kept"

@@ -94,7 +94,7 @@ def test_values_as_people_type_them(plan_of, typed, meant):
 
 
 def test_a_download_that_drops_halfway(plan_of, tmp_path, monkeypatch):
-    from alloclab.runtime import hub
+    import huggingface_hub as hub
 
     (tmp_path / "config.json").write_text(json.dumps(tiny.BASE))
     monkeypatch.setattr(hub, "hf_hub_download", lambda *_: tmp_path / "config.json")
@@ -196,7 +196,7 @@ def test_an_unsupported_model_is_refused_by_name(plan_of, tmp_path, changes, nam
     ("error", "message"), [("GatedRepoError", "is gated: accept"), ("RepositoryNotFoundError", "was not found")]
 )
 def test_a_gated_model_and_a_missing_one_are_told_apart(plan_of, monkeypatch, error, message):
-    from alloclab.runtime import hub
+    import huggingface_hub as hub
 
     def refuse(*_):
         kind = getattr(hub.errors, error)

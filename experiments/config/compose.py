@@ -20,13 +20,15 @@ from ..errors import BadInput
 from .composed import Composed
 from .keys import GROUPS, lookup, unknown_key
 from .overrides import key_of, prepare, refusal, top_level_keys
-from .quoting import NAME_KEYS, TEXT_KEYS, override_for
+from .quoting import NAME_KEYS, TEXT_KEYS, override_for, quote
 from .user_command import attach_command, split_command, with_implied_workload
 
 
 @functools.cache
-def _options_of(group: str, choice: str) -> frozenset[str]:
-    return frozenset(hydra.compose(f"{group}/{choice}")[group])
+def _options_by_group(choices: tuple[tuple[str, str], ...]) -> dict[str, frozenset[str]]:
+    """The keys that the chosen files declare. They are composed together, since each call to Hydra is slow."""
+    files = hydra.compose(overrides=[f"+{group}={quote(choice)}" for group, choice in choices])
+    return {group: frozenset(files[group]) for group, _ in choices}
 
 
 def _tidy(value: Any) -> Any:
@@ -57,10 +59,10 @@ def current_config(config: DictConfig) -> Composed:
         folder=Path(run.runtime.output_dir),
         sweep_folder=Path(run.sweep.dir).absolute() if run.mode == RunMode.MULTIRUN else None,
     )
-    for group, choice in composed.choices.items():
+    for group in GROUPS:
         if not isinstance(composed.config.get(group), dict):
             raise BadInput(f"{group} cannot be removed: choose one of its options, which --help lists")
-        options = _options_of(group, choice)
+    for group, options in _options_by_group(tuple(composed.choices.items())).items():
         composed.declared |= {f"{group}.{key}" for key in options}
         for key in composed.config[group].keys() - options:
             composed.stray.add(f"{group}.{key}")

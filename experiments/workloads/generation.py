@@ -5,10 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from pathlib import Path
-from typing import Any
-
-from huggingface_hub.utils.tqdm import disable_progress_bars
-from tokenizers import Tokenizer
+from typing import TYPE_CHECKING, Any
 
 from ...devices import discover
 from ...devices.units import GIB, format_bytes
@@ -20,6 +17,9 @@ from ..errors import BadInput
 from ..records.spec import Generation
 from ..text_files import read_text
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
 ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
 MOST_TOKENS = 1 << 24  # positions are exact in fp32 up to here
 _MOST_PROMPT_BYTES = 16 << 20
@@ -30,6 +30,8 @@ _PROCESS_BYTES = GIB  # torch and transformers, before any tensor
 
 @functools.cache
 def _fetch(name: str, *, weights: bool) -> Path:
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
     if not sys.stderr.isatty():
         disable_progress_bars()
     return hub.fetch(name, weights=weights)
@@ -87,6 +89,8 @@ def _count_tokens(tokenizer: Tokenizer, prompt: str, limit: int | None) -> int:
 
 @functools.cache
 def _tokenizer(folder: Path) -> Tokenizer:
+    from tokenizers import Tokenizer
+
     try:
         tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # the library raises nothing narrower
