@@ -111,7 +111,7 @@ PATCHED = {
     "torch._C:_accelerator_setDeviceIndex": "the same",
     # When the trace begins: traces/record.py.
     "torch._C:_cuda_emptyCache": "is an event of the trace",
-    "torch._C:_accelerator_emptyCache": "the same; in step 3 it is made to reach our allocators",
+    "torch._C:_accelerator_emptyCache": "the same; it is also made to reach our allocators",
 }
 
 # Releases that lack these also lack what the patch is for.

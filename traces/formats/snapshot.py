@@ -134,7 +134,7 @@ def _one_device(snapshot: dict[str, Any], index: int, events: list[dict[str, Any
 
     allocator = "expandable" if expandable else "caching"
     start_sites = [reader.segment_site(stream) for _, _, stream in held]
-    trace = builder.build(held, source="a PyTorch snapshot", allocator=allocator, allocator_options=_options(settings))
+    trace = builder.build(held, source="a PyTorch snapshot", allocator=allocator, allocator_options=options_in(settings))
     trace.events["site"][: len(start_sites)] = start_sites
     _find_card(trace, [event.get("device_free") for event in events if event["action"] == "oom"])
     if not events:
@@ -177,7 +177,7 @@ def _live_blocks(segment: dict[str, Any]) -> Iterator[tuple[int, int, Any]]:
         address += block["size"]
 
 
-def _options(settings: dict[str, Any]) -> dict[str, Any]:
+def options_in(settings: dict[str, Any]) -> dict[str, Any]:
     text = "".join(str(settings.get(key) or "") for key in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"))
     options: dict[str, Any] = {}
     for key, value in re.findall(r"(\w+):(\[[^\]]*\]|[\d.]+)", text.replace(" ", "")):

@@ -10,7 +10,7 @@ from ....allocators.caching import SETTINGS_VARIABLES, set_torch_options
 from ....devices.presets import preset
 from ....devices.torch_names import current, patch
 from ....devices.units import format_bytes
-from ....traces.formats.snapshot import _options
+from ....traces.formats.snapshot import options_in
 from ...errors import Unsupported
 from ...records.options import ScriptOptions
 from ...records.result import Result
@@ -78,7 +78,7 @@ class AllocatorSettings:
         if backend == "native":
             native: Any = torch._C
             settings = native._cuda_memorySnapshot(None)["allocator_settings"]
-            name, options = "expandable" if settings["expandable_segments"] else "caching", _options(settings)
+            name, options = "expandable" if settings["expandable_segments"] else "caching", options_in(settings)
         elif backend == "cudaMallocAsync":
             name = "async"
         else:
