@@ -134,7 +134,8 @@ def _one_device(snapshot: dict[str, Any], index: int, events: list[dict[str, Any
 
     allocator = "expandable" if expandable else "caching"
     start_sites = [reader.segment_site(stream) for _, _, stream in held]
-    trace = builder.build(held, source="a PyTorch snapshot", allocator=allocator, allocator_options=options_in(settings))
+    options = options_in(settings)
+    trace = builder.build(held, source="a PyTorch snapshot", allocator=allocator, allocator_options=options)
     trace.events["site"][: len(start_sites)] = start_sites
     _find_card(trace, [event.get("device_free") for event in events if event["action"] == "oom"])
     if not events:
