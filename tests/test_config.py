@@ -60,6 +60,10 @@ SMOL = "model=smollm2_135m"
         ("device.capability=7.0", "device.capability must be from 7.5 to 12.0"),
         ("device.half_share=1.2", "device.half_share must be a number above 0 and at most 1"),
         ("device=A100", "device must be one of a100_40gb, a100_80gb"),
+        ("device=4060", "device=4060 is not allowed: device must be one of"),
+        ("-m device=3090,4060", "device=4060 is not allowed"),
+        ("model=true", "model must be one of"),
+        ("experiment=null", "experiment must be one of"),
         ("tokens=0.1k", "tokens=0.1k is not allowed"),
         ("utilization=110%", "utilization must be a number above 0 and at most 1"),
         ("min_budget=true trace=false", "needs trace=true"),
@@ -105,8 +109,17 @@ def test_a_download_that_drops_halfway(plan_of, tmp_path, monkeypatch):
             plan_of("model=hf model.name=some/dropped")
 
 
-def test_a_refusal_is_one_line_and_exit_2_with_nothing_logged(tmp_path):
-    done = alloclab(tmp_path, "-m chunk=128,0", expect=2)
+@pytest.mark.parametrize("name", ["4060", "lab-card.v2"])
+def test_a_users_own_card_may_have_any_name(plan_of, tmp_path, name):
+    (tmp_path / "mine/device").mkdir(parents=True)
+    (tmp_path / f"mine/device/{name}.yaml").write_text("defaults: [rtx4090, _self_]\nmemory: 8GiB\n")
+    (trial,) = plan_of(f"--config-dir=mine device={name} device.sms=24").trials
+    assert (trial.spec.device.total_bytes, trial.spec.device.sms) == (8 << 30, 24)
+
+
+@pytest.mark.parametrize("line", ["-m chunk=128,0", "~allocator"])
+def test_a_refusal_is_one_line_and_exit_2_with_nothing_logged(tmp_path, line):
+    done = alloclab(tmp_path, line, expect=2)
     assert (done.out, len(done.err.splitlines()), done.results) == ("", 1, [])
     assert not (tmp_path / "mlflow.db").exists()
 

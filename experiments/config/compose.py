@@ -86,8 +86,18 @@ def run_hydra(task: Any, arguments: Sequence[str]) -> None:
 def compose_all(arguments: Sequence[str]) -> list[Composed]:
     """Empty if Hydra answered the command itself, as for --help."""
     found: list[Composed] = []
+    refusals: list[BadInput] = []
+
+    def collect(config: DictConfig) -> None:
+        try:
+            found.append(current_config(config))
+        except BadInput as error:  # raised from here, it would get a line of Hydra's own above it
+            refusals.append(error)
+
     ours, command = split_command(arguments)
-    run_hydra(lambda config: found.append(current_config(config)), with_implied_workload(ours, command))
+    run_hydra(collect, with_implied_workload(ours, command))
+    if refusals:
+        raise refusals[0]
     for composed in found:
         attach_command(composed, command)
     declared = {key for composed in found for key in composed.declared}

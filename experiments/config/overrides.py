@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from ...devices import discover
 from ..errors import BadInput
 from .keys import GROUPS, unknown_key
-from .quoting import NAME_KEYS, is_plain_text, quote
+from .quoting import NAME_KEYS, is_plain_text, quote, quote_choices
 from .spellings import respell
 
 _OWN_CONFIGS = ("--config-dir", "-cd", "--config-path", "-cp", "hydra.searchpath")
@@ -45,6 +45,8 @@ def prepare(arguments: Sequence[str]) -> list[str]:
             value = ",".join(map(quote, value.split(",") if sweep and key in NAME_KEYS else [value]))
         elif not (own_groups and key in (*GROUPS, "experiment")):  # the user's own files may have any name
             value = respell(key, value)
+        if key in (*GROUPS, "experiment"):
+            value = quote_choices(value)
         if key.partition(".")[0] in GROUPS and "." in key:
             # Hydra would end a sweep at the first choice that lacks this option. compose.py checks it instead.
             head = f"++{key}" if head == key else head

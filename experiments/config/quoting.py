@@ -13,6 +13,7 @@ TEXT_KEYS = ("prompt", "workload.args")  # commas are part of the text, even in 
 NAME_KEYS = ("prompt_file", "model.name", "workload.path", "allocator.plan", "mlflow.experiment")  # commas separate
 
 _STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
+_NOT_READ_AS_TEXT = re.compile(r"[-+.\d][\w.+-]*|true|false|null|inf|nan", re.IGNORECASE)
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
@@ -20,6 +21,16 @@ def quote(text: str) -> str:
     """As a string in Hydra's grammar that OmegaConf will not interpolate."""
     text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
     return "'" + re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text) + "'"
+
+
+def quote_choices(value: str) -> str:
+    """A group's choices, such as `4060,rtx3090`. Hydra would read the first as a number, and fail on it."""
+
+    def as_text(item: re.Match[str]) -> str:
+        name = item[0].strip()
+        return quote(name) if _NOT_READ_AS_TEXT.fullmatch(name) else item[0]
+
+    return re.sub(r"[^,()\[\]]+", as_text, value)
 
 
 def is_one_string(value: str) -> bool:
