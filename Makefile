@@ -10,10 +10,12 @@ NATIVE := CMakeLists.txt $(wildcard */native/*)
 run: install
 	$(BIN)/python run.py $(or $(ARGS),allocator=rmm chunk=128)
 
-test: lint pytest
+# Side by side, since pyright uses one core.
+test: install $(ORACLE)
+	$(MAKE) --no-print-directory -j2 lint pytest
 
-test-all: CHOSEN :=
-test-all: lint pytest
+test-all:
+	$(MAKE) --no-print-directory test CHOSEN=
 
 pytest: install $(ORACLE)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(CHOSEN) $(ARGS)

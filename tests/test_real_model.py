@@ -63,6 +63,7 @@ def test_compile_with_shapes_only_fuses_kernels_on_the_virtual_gpu(tmp_path, tri
     assert 0 < cached["prefill_launches"] < eager["prefill_launches"]
 
 
+@pytest.mark.slow
 def test_the_cpus_trace_is_replayed_through_the_chosen_allocator(trials):
     line = "model=smollm2_135m tokens=64 new_tokens=2 repeats=0 device=cpu allocator=arena min_budget=true"
     (result,) = trials(line)
@@ -71,6 +72,7 @@ def test_the_cpus_trace_is_replayed_through_the_chosen_allocator(trials):
     assert any("was replayed through arena" in note for note in result["notes"])
 
 
+@pytest.mark.slow
 def test_the_documented_example(tmp_path):
     example = ROOT / "examples/generate_with_runtime.py"
     assert example.read_text() in (ROOT / "docs/runtime.md").read_text()

@@ -80,6 +80,7 @@ def test_what_cannot_work_is_refused_before_the_script_loads(tmp_path, run_scrip
     assert reason in result["reason"]
 
 
+@pytest.mark.slow
 def test_a_third_party_backend_is_one_class_and_one_yaml(tmp_path, small_log, trials, monkeypatch):
     example = ROOT / "examples/bump_allocator"
     monkeypatch.syspath_prepend(example)

@@ -1,8 +1,12 @@
 import functools
 
 import pytest
-import rig  # noqa: F401  (loads the device before anything imports torch)
 import tiny
+
+from alloclab.experiments.imports import without_collection
+
+with without_collection():
+    import rig  # noqa: F401  (loads the device before anything imports torch)
 
 
 @pytest.fixture(scope="session")

@@ -35,7 +35,7 @@ assert numbers[numbers % 3 == 0].tolist() == [0, 3, 6, 9]
 assert torch.tensor([2, 2, 5], device="cuda").unique().tolist() == [2, 5]
 assert torch.empty(10, 1 << 20, device="cuda")[numbers > 6].shape == (3, 1 << 20)
 assert torch.equal(torch.ones(3, device="cuda").cumsum(0).cpu(), torch.tensor([1.0, 2.0, 3.0]))
-assert torch.special.erfcx(torch.empty(1 << 20, device="cuda")).shape == (1 << 20,)  # compiled at run time
+assert torch.special.entr(torch.empty(1 << 20, device="cuda")).shape == (1 << 20,)  # compiled at run time
 
 try:
     torch.empty(1 << 40, device="cuda")
