@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Any
 
 import torch
-from transformers import AutoConfig
+from transformers.models.auto.configuration_auto import AutoConfig
 
 from .architecture import Architecture, UnsupportedModel
 from .checkpoint import RandomWeights, Safetensors

@@ -42,7 +42,7 @@ class Prompt:
             seeded = torch.Generator().manual_seed(generation.seed)
             self.ids = torch.randint(vocabulary, (generation.tokens,), generator=seeded)
             return
-        from transformers import AutoTokenizer
+        from transformers.models.auto.tokenization_auto import AutoTokenizer
 
         self._tokenizer = AutoTokenizer.from_pretrained(generation.folder)
         self.stop_ids = hub.stop_ids(hub.fetch(generation.folder, weights=True))

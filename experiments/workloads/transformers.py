@@ -90,7 +90,9 @@ class _RandomWeight:
 
 def _load_quantized(generation: Generation, device: str) -> Any:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
+    from transformers.models.auto.configuration_auto import AutoConfig
+    from transformers.models.auto.modeling_auto import AutoModelForCausalLM
+    from transformers.utils.quantization_config import BitsAndBytesConfig
 
     from ..worker.weights.transformers_models import saved_layout
 
@@ -112,7 +114,8 @@ def _load_quantized(generation: Generation, device: str) -> Any:
 
 def _load(generation: Generation, device: str) -> Any:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.models.auto.configuration_auto import AutoConfig
+    from transformers.models.auto.modeling_auto import AutoModelForCausalLM
 
     dtype = getattr(torch, generation.dtype)
     try:
@@ -153,7 +156,7 @@ def run(spec: TrialSpec, session: Session) -> None:
         raise Unsupported("workload.mode=offloaded needs a real or virtual GPU: on the CPU use chunked or plain")
     with session.measuring(foreign_code=True):
         import torch
-        from transformers import GenerationConfig
+        from transformers.generation.configuration_utils import GenerationConfig
 
         from .prompts import Prompt
 
