@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 from unittest import mock
@@ -6,6 +7,11 @@ import pytest
 from command_line import environment
 
 from alloclab.devices import discover
+
+# torch, transformers and MLflow leave millions of objects here, which the collector would go over again and again.
+# The suites of `on_device/` keep Python's own setting, since their tensors' lifetimes depend on it.
+if "ALLOCLAB_TEST_ON" not in os.environ:
+    gc.set_threshold(100_000)
 
 
 def pytest_collection_modifyitems(items):

@@ -1,17 +1,11 @@
 """torch.compile, Triton and CUDA graphs in whole trials, and what is read from source."""
 
 import pytest
-from test_on_device import run_suites
 
 from alloclab.devices.units import MIB
 from alloclab.experiments.errors import Unsupported
 from alloclab.experiments.worker.compiling.graph_source import first_use_of_graphs, refuse_graphs_in
 from alloclab.experiments.worker.compiling.written import written_names
-
-
-def test_kernels_and_graphs_on_the_virtual_gpu(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    run_suites("shapes:caching", "test_kernels.py")
 
 
 @pytest.mark.parametrize(

@@ -82,10 +82,8 @@ def test_refused(plan_of, line, message):
             "tokens=64k utilization=90% dtype=bf16 device=RTX3090 allocator=RMM",
             "tokens=65536 utilization=0.9 dtype=bfloat16 device=rtx3090 allocator=rmm",
         ),
-        (
-            "-m tokens=1.5K,1e3 dtype=FP16,torch.float32 device=4090,H100",
-            "-m tokens=1536,1000 dtype=float16,float32 device=rtx4090,h100_80gb",
-        ),
+        ("-m tokens=1.5K,1e3 dtype=FP16", "-m tokens=1536,1000 dtype=float16"),
+        ("-m device=4090,H100 dtype=torch.float32", "-m device=rtx4090,h100_80gb dtype=float32"),
         (
             "-m chunk=range(1k,3k,1k) utilization=choice(82.5%,1) allocator=expandable_segments runtime=GPU-only",
             "-m chunk=range(1024,3072,1024) utilization=choice(0.825,1) allocator=expandable runtime=gpu_only",

@@ -8,6 +8,13 @@ from pathlib import Path
 import pytest
 
 ALLOCATORS = ("caching", "expandable", "rmm", "arena", "remap", "planned")
+# These share the process of an allocator's contract suite, since each process takes seconds to import torch.
+FURTHER_SUITES = {
+    "caching": ("test_streams.py", "test_watching.py"),
+    "remap": ("test_remap.py",),
+    # The rig's plan is wrong, and the numbers must be right even so.
+    "planned": ("test_logits.py", "test_attention.py", "test_virtual_gpu.py", "test_virtual_memory.py"),
+}
 
 
 def run_suites(rig, *suites):
@@ -24,24 +31,14 @@ def test_cpu():
     run_suites("cpu", "test_logits.py", "test_attention.py")
 
 
-def test_virtual_gpu_computes_even_under_a_wrong_plan():
-    run_suites(
-        "virtual:planned", "test_logits.py", "test_attention.py", "test_virtual_gpu.py", "test_virtual_memory.py"
-    )
-
-
-def test_virtual_gpu_checks_streams():
-    run_suites("virtual:caching", "test_streams.py", "test_watching.py")
-
-
-def test_virtual_gpu_with_shapes_only():
-    run_suites("shapes:caching", "test_host_values.py", "test_doubts.py", "test_watching.py")
+def test_virtual_gpu_with_shapes_only(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # so that kernels are compiled anew
+    run_suites("shapes:caching", "test_host_values.py", "test_doubts.py", "test_watching.py", "test_kernels.py")
 
 
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_virtual_gpu_allocator(allocator):
-    own_suites = ["test_remap.py"] if allocator == "remap" else []
-    run_suites(f"virtual:{allocator}", "test_contract.py", *own_suites)
+    run_suites(f"virtual:{allocator}", "test_contract.py", *FURTHER_SUITES.get(allocator, ()))
 
 
 @pytest.mark.slow
