@@ -43,6 +43,7 @@ def test_only_a_sure_use_of_graphs_is_found_in_the_source(tmp_path, source, line
     assert first_use_of_graphs(path) == line
 
 
+@pytest.mark.slow
 def test_graphs_are_refused_under_our_allocators(tmp_path, job):
     hidden = "import torch\nif torch.cuda.is_available():\n    with torch.cuda.graph(torch.cuda.CUDAGraph()): pass"
     result = job(hidden, "allocator=arena")

@@ -28,6 +28,7 @@ def link_in(text):
     return re.search(r"http://127\.0\.0\.1:\d+(/\S+)", text)[1]
 
 
+@pytest.mark.slow
 def test_the_link_names_a_view_whose_columns_the_trials_have(tmp_path, small_log):
     done = alloclab_here(tmp_path, sweep_of(small_log))
     parent = link_in(done.out).partition("viewStateShareKey=")[2]

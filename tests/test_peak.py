@@ -45,6 +45,7 @@ def test_gpt2s_kinds_equal_the_arithmetic_and_the_example_has_no_doubts(trials):
     assert "doubts" not in result
 
 
+@pytest.mark.slow
 def test_generation_has_weights_kv_and_activations_and_a_sweep_over_allocators_has_need(trials):
     results = trials(
         "-m model.config.num_hidden_layers=2 runtime=gpu_only tokens=1024 new_tokens=2 allocator=arena,rmm"

@@ -36,6 +36,7 @@ def on_mock_card(folder, allocator, program, library=""):
     return TrialProcess(spec, folder, mock).wait()
 
 
+@pytest.mark.slow
 def test_cupy_shares_the_cap_and_the_trace(tmp_path):
     result = on_mock_card(tmp_path, "arena", WITH_CUPY)
     assert (result["status"], result["oom"]["verdict"], result["oom"]["live_bytes"]) == ("oom", "budget", 3 * GIB)

@@ -33,6 +33,7 @@ def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(trials
         assert result["text"] == AutoTokenizer.from_pretrained(NAME).decode(expected)
 
 
+@pytest.mark.slow
 def test_the_needle_is_found(trials):
     tokens = sized(500, 4000)
     line = f"model=smollm2_135m tokens={tokens} chunk={tokens * 3 // 8} block_size=256 num_gpu_blocks=1 new_tokens=8"

@@ -104,6 +104,7 @@ def test_keys_override_a_scripts_settings_with_a_note(job):
     assert "expandable_segments:True" in overridden[0] and "fraction of 0.5" in overridden[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("block", "owner"),
     [("torch.cuda.stream(torch.cuda.Stream())", "another stream"), ("torch.cuda.use_mem_pool(pool)", "a private pool")],

@@ -45,6 +45,7 @@ def test_an_8b_model_generates(run_script):
     assert all("8 new tokens, peak 15." in log_of(result) and "doubts" not in result for result in results)
 
 
+@pytest.mark.slow
 def test_convolutions_statistics_snapshots_and_checkpoints(tmp_path, run_script):
     (tmp_path / "model.pt").write_text("three days of training")
     arguments = "workload.args=--benchmark 'a, b' $HOME;"

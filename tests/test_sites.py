@@ -1,5 +1,7 @@
 """A pluggable allocator's trace has the stacks that PyTorch records for its own."""
 
+import pytest
+
 from alloclab.experiments.records.files import TRACE
 from alloclab.traces.format import Kind, Trace
 
@@ -32,6 +34,7 @@ def stacks_of(result):
     return [(int(event["bytes"]) >> 20, jobs_own[event["site"]]) for event in made]
 
 
+@pytest.mark.slow
 def test_each_request_has_the_stack_that_made_it(job):
     torchs, ours = map(stacks_of, job.sweep(PROGRAM, "allocator=caching,remap"))
     assert [mib for mib, _ in ours] == [1, 2, 3] * 3 + list(range(4, 25))

@@ -103,6 +103,7 @@ def test_a_forked_trial_gives_the_result_of_a_spawned_one(trials):
     assert {key for key in spawned if spawned[key] != forked[key]} <= {"wall_s", "peak_host_bytes"}
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process_and_no_running_run(tmp_path):
     sweep = start(tmp_path, script(tmp_path, MISBEHAVE), "workload.args='hang','fine'")
     wait_for((tmp_path / "pids").exists)
@@ -130,6 +131,7 @@ def test_a_killed_sweep_resumes_and_records_each_trial_once(tmp_path):
     assert query(tmp_path, "select count(*) from runs where status = 'RUNNING'") == [(0,)]
 
 
+@pytest.mark.slow
 def test_results_that_missed_the_store_are_uploaded_but_never_reused_for_other_input(tmp_path, small_log):
     job, down = f"-m workload=snapshot workload.path={small_log} allocator=rmm,arena", f"http://127.0.0.1:{free_port()}"
     first = alloclab_here(tmp_path, job, MLFLOW_TRACKING_URI=down, MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")

@@ -78,6 +78,7 @@ def test_the_runtime_has_no_race(name, schedule, num_gpu_layers):
     assert rig.gpu.counters.launches > before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buffers", [1, 3, 4])
 @pytest.mark.parametrize("schedule", ["layerwise", "streaming"])
 def test_the_ring_has_no_race_at_any_size(schedule, buffers):
@@ -125,6 +126,7 @@ def races(scenario):
     return False
 
 
+@pytest.mark.slow
 def test_removing_any_one_wait_is_caught(monkeypatch):
     waits = Waits(monkeypatch)
     assert not any(map(races, SCENARIOS))
