@@ -17,8 +17,10 @@ test: install $(ORACLE)
 test-all:
 	$(MAKE) --no-print-directory test CHOSEN=
 
+# Through the environment, the choice also reaches the pytest processes that tests/test_on_device.py starts.
+pytest: export PYTEST_ADDOPTS += $(CHOSEN)
 pytest: install $(ORACLE)
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(CHOSEN) $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
