@@ -34,8 +34,7 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info[:2] <= (3, 13) or sys.exit("alloclab needs Python 3.11 to 3.13: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
-# An editable install keeps a fixed map of modules, so it is redone when one moves.
-.venv/installed: pyproject.toml devices/old_names.py $(NATIVE) | $(BIN)/python
+.venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[$(EXTRAS)]'
 	touch $@
 

@@ -55,7 +55,8 @@ class Caching(Allocator):
     """The fields are options of PYTORCH_CUDA_ALLOC_CONF; None leaves PyTorch's default."""
 
     name = "caching"
-    needs_torch = True
+    needs_torch = torch_keeps_books = gives_memory_back = restores_layout = True
+    takes_whole_cap = False
     expandable_segments: ClassVar[bool] = False
 
     max_split_size_mb: int | None = None

@@ -13,13 +13,6 @@ from ..devices.torch_names import require_torch_names
 from .figures import Oom, Stats
 from .torch_statistics import answer_torch_statistics
 
-_TRAITS_OF_TORCHS_OWN = {
-    "torch_keeps_books": True,
-    "takes_whole_cap": False,
-    "gives_memory_back": True,
-    "restores_layout": True,
-}
-
 
 class AllocatorError(RuntimeError):
     """The allocator cannot be used here, or is not the one that is active."""
@@ -52,13 +45,6 @@ class Allocator(ABC):
     room: Room
     _card = 0
     _earlier_peaks = 0, 0
-
-    def __init_subclass__(cls, **options: Any) -> None:
-        """A backend that says only `needs_torch = True` is taken to be like PyTorch's own."""
-        super().__init_subclass__(**options)
-        if vars(cls).get("needs_torch"):
-            for trait, value in _TRAITS_OF_TORCHS_OWN.items():
-                setattr(cls, trait, vars(cls).get(trait, value))
 
     def check(self, device: Device) -> None:  # noqa: B027
         """Raise AllocatorError if this allocator cannot work on the device."""

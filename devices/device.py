@@ -5,15 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from .old_names import old_names_of
 from .units import GIB, MIB
 
 DeviceKind = Literal["cuda", "virtual", "cpu"]
 
-REAL_CONTEXT_ALLOWANCE_BYTES = GIB  # for a card of which nothing is known
 _LAZY_LOAD_BYTES = 256 * MIB  # a context grows after CUDA has started, as kernels and library handles load
-
-__getattr__ = old_names_of(__name__)
 
 MOST_VIRTUAL_BYTES = 2048 * GIB
 PAGE_BYTES = 2 * MIB  # the driver hands out memory in these units

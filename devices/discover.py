@@ -12,7 +12,6 @@ import sys
 from pathlib import Path
 
 from .device import PAGE_BYTES, Device, DeviceError
-from .host_memory import available_host_bytes as available_host_bytes
 from .list_cards import Driver
 from .units import format_bytes
 

@@ -41,7 +41,7 @@ def machine(stub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(stub))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(discover, "available_host_bytes", lambda: 64 * GIB)
+    monkeypatch.setattr(host_memory, "available_host_bytes", lambda: 64 * GIB)
     yield with_driver
     discover.driver.cache_clear()
 
@@ -138,7 +138,7 @@ def test_on_mixed_cards_a_trial_takes_the_card_that_it_runs_on(machine, monkeypa
 
 def test_host_ram_is_checked_for_all_trials_that_run_at_once(machine, monkeypatch):
     machine("13000 0" + f"; {RTX3090} 0" * 4)
-    monkeypatch.setattr(discover, "available_host_bytes", lambda: 20 * GIB)
+    monkeypatch.setattr(host_memory, "available_host_bytes", lambda: 20 * GIB)
     sweep = "-m tokens=65536 num_gpu_blocks=0"  # 8 GiB of KV each
     with pytest.raises(BadInput, match=r"4 trials may run at once.*Set jobs=2"):
         spec_of(sweep)
@@ -160,7 +160,7 @@ def test_the_limit_of_a_slurm_job_counts(tmp_path, monkeypatch, membership, root
     (tmp_path / "own").write_text(membership)
     monkeypatch.setattr(host_memory, "_MEMBERSHIP", tmp_path / "own")
     monkeypatch.setattr(host_memory, "_GROUPS", tmp_path)
-    assert discover.available_host_bytes() == 64 * MIB
+    assert host_memory.available_host_bytes() == 64 * MIB
 
 
 @pytest.mark.parametrize(("driver", "said"), [("12080 0", "12"), ("13010 0", "13"), ("13000 803", "CUDA error 803")])

@@ -172,7 +172,7 @@ def test_another_process_is_named_but_our_own_under_another_id_is_not():
     assert "others_bytes" not in diagnose_messages(new("4.00 GiB", "0 bytes", own, "22.51 GiB"))[0]
     both = f"Process 8 has 17.00 GiB memory in use. {own}"
     (found,) = diagnose_messages(new("4.00 GiB", "0 bytes", both, "40.00 GiB"))
-    assert (found["verdict"], found["others_bytes"], found["other_processes_bytes"]) == ("others", 17 * GIB, 17 * GIB)
+    assert (found["verdict"], found["others_bytes"]) == ("others", 17 * GIB)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from command_line import ROOT
 
-from alloclab.devices import discover
+from alloclab.devices import discover, host_memory
 from alloclab.devices.libraries import library_path
 from alloclab.devices.list_cards import Driver
 from alloclab.devices.presets import choices_of, virtual_card
@@ -54,7 +54,7 @@ def on_card(mock_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(worker_process, "_Spawned", start)
     monkeypatch.setattr(discover, "driver", lambda: Driver(13000, [CARD]))
-    monkeypatch.setattr(discover, "available_host_bytes", lambda: 64 * GIB)
+    monkeypatch.setattr(host_memory, "available_host_bytes", lambda: 64 * GIB)
     monkeypatch.setenv("PYTHONPATH", str(mock_folder))
     monkeypatch.setenv("MOCK_LIBRARY", str(mock_folder / "host.so"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(mock_folder / "cache"))

@@ -26,9 +26,9 @@ from alloclab.traces.format import Kind, Trace
 from alloclab.traces.packing import exact, greedy, native, parameters
 from alloclab.traces.packing.allowance import Allowance
 from alloclab.traces.packing.blocks import UNPLACED, Blocks
-from alloclab.traces.packing.periodic import periodic_offsets
+from alloclab.traces.packing.periodic import repeating_offsets
 from alloclab.traces.packing.planner import make_plan
-from alloclab.traces.packing.searches import SEARCHES, solve
+from alloclab.traces.packing.searches import SEARCHES
 
 AMPLE_STEPS = 10**9
 SHAPES = {
@@ -119,9 +119,9 @@ def hard_for_greedy_packing(search):
 @each_search
 def test_each_search_reaches_the_peak_where_greedy_packing_does_not(search):
     blocks = hard_for_greedy_packing(search)
-    start = solve(blocks, "omni")
+    start = greedy.solve(blocks, "omni")
     assert blocks.height(start) > blocks.peak()
-    for offsets in search(blocks, blocks.peak(), start, seconds=1):
+    for offsets in search.run(blocks, blocks.peak(), start, Allowance(10**9)):
         assert_sound(blocks, offsets)
         if blocks.height(offsets) == blocks.peak():
             return
@@ -136,11 +136,13 @@ def test_a_search_that_cannot_succeed_stops_when_its_steps_are_spent(search):
     assert -(10**7) < allowance.left < 10**8
 
 
-def test_a_time_limit_stands_for_steps():
+def test_more_steps_continue_the_same_search():
     blocks = blocks_of(trace_of(rebinding_layers()))
-    short, long = ([each.tolist() for each in periodic_offsets(blocks, blocks.peak(), limit)] for limit in (0.05, 0.2))
-    assert 0 < len(short) < len(long) and long[: len(short)] == short
-    assert not list(periodic_offsets(blocks, blocks.peak(), seconds=0))
+    none, short, long = (
+        [each.tolist() for each in repeating_offsets(blocks, blocks.peak(), Allowance(steps))]
+        for steps in (0, 5 * 10**7, 2 * 10**8)
+    )
+    assert 0 == len(none) < len(short) < len(long) and long[: len(short)] == short
 
 
 def test_planning_reads_no_clock_and_does_not_depend_on_threads(monkeypatch):
@@ -205,7 +207,7 @@ def test_native_first_fit_gives_up_when_too_high_or_out_of_steps():
 
 def test_what_is_too_large_for_omnimalloc_is_packed_as_low_without_it(monkeypatch):
     problems = [random_blocks(seed, 500, 60) for seed in range(10)]
-    theirs = sum(blocks.height(solve(blocks, "omni")) for blocks in problems)
+    theirs = sum(blocks.height(greedy.solve(blocks, "omni")) for blocks in problems)
     monkeypatch.setattr(parameters, "MOST_OMNIMALLOC_PAIRS", 0)
     monkeypatch.delattr(greedy, "solve")
     ours = sum(blocks.height(greedy.pack_greedily(blocks, 0, Allowance(AMPLE_STEPS))) for blocks in problems)

@@ -15,6 +15,7 @@ from alloclab.allocators.rmm_pool import torch_plugin_path
 from alloclab.devices.presets import preset, virtual_card
 from alloclab.devices.units import GIB, MIB
 from alloclab.experiments import gpu_check
+from alloclab.experiments.records.options import ScriptOptions
 from alloclab.experiments.records.spec import AllocatorSpec, TrialSpec
 from alloclab.experiments.stages.trial_process import TrialProcess
 from alloclab.traces.format import Trace
@@ -28,7 +29,7 @@ WITH_CUPY = (
 
 def on_mock_card(folder, allocator, program, library=""):
     (folder / "job.py").write_text(program)
-    options = {"path": str(folder / "job.py"), "args": [], "cwd": str(folder), "cupy": "cupy" in program}
+    options = ScriptOptions(str(folder / "job.py"), cwd=str(folder), cupy="cupy" in program)
     device = replace(virtual_card("rtx3090"), kind="cuda")
     chosen = AllocatorSpec(allocator, preset("allocator", allocator)["backend"], {})
     spec = TrialSpec(device, chosen, 4 * GIB, "script", options, rerun_uncapped=False)

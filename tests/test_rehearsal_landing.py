@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import os
 import pickle
 import signal
 import zipfile
@@ -11,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from rehearsing import Job, fill, python, shell, tree
 
-from alloclab.experiments.rehearsal import placing, restore_kept_files
+from alloclab.experiments.rehearsal import placing
 
 
 def torch_file():
@@ -152,20 +151,3 @@ def test_only_libraries_bytecode_is_kept(tmp_path):
     job.run(python("import sys; sys.dont_write_bytecode = False; import mine, theirs"))
     assert job.finish() == ""
     assert [path.name.partition(".")[0] for path in tmp_path.rglob("*.pyc")] == ["theirs"]
-
-
-def test_files_that_an_earlier_release_moved_aside_come_back(tmp_path):
-    kept = {f"run/{name}.kept-by-alloclab-x1/{name}": "real" for name in ("gone.pt", "spoilt.pt", "retrained.pt")}
-    fill(tmp_path, kept)
-    fill(tmp_path, {"run/spoilt.pt": "worthless", "run/retrained.pt": "newer"})
-    next_day = (tmp_path / "run").stat().st_mtime + 86400
-    os.utime(tmp_path / "run/retrained.pt", (next_day, next_day))
-    notes = "\n".join(restore_kept_files(tmp_path))
-    assert files_in(tmp_path / "run") == {
-        "gone.pt": b"real",
-        "spoilt.pt": b"real",
-        "spoilt.pt.displaced-by-alloclab": b"worthless",
-        "retrained.pt": b"newer",
-        "retrained.pt.kept-by-alloclab-x1/retrained.pt": b"real",
-    }
-    assert "retrained.pt.kept-by-alloclab-x1/retrained.pt" in notes and "spoilt.pt.displaced" in notes

@@ -1,12 +1,14 @@
 """What keeps the code honest as it grows: typed results, declared patches of torch, and one composition."""
 
 import ast
+import graphlib
 import re
 import subprocess
 import sys
 import typing
 from pathlib import Path
 
+import grimp
 import pytest
 from command_line import ROOT
 
@@ -19,6 +21,7 @@ from alloclab.experiments.records.spec import read_spec
 from alloclab.experiments.worker.job.torch_import import on_import
 from alloclab.traces.oom_record import OomRecord
 
+FOLDERS = ("allocators", "devices", "experiments", "runtime", "traces")
 SOURCES = [path for name in ("allocators", "devices", "experiments", "traces") for path in (ROOT / name).rglob("*.py")]
 
 
@@ -97,7 +100,6 @@ def test_resolving_leaves_its_input_as_it_was(tmp_path):
     spec = resolve(composed)
     assert spec.budget_bytes == spec.device.total_bytes
     assert composed == defaults(tmp_path).changed(changes)
-    assert spec.options["path"] == spec.options.path  # as callers of the first release read it
 
 
 @pytest.mark.parametrize(
@@ -122,3 +124,16 @@ def test_two_hooks_on_one_import_both_run_and_the_module_is_whole(tmp_path, monk
         on_import("hooked_twice", after=lambda: seen.append(sys.modules["hooked_twice"].value))
     __import__("hooked_twice")
     assert seen == [7, 7]
+
+
+def test_no_module_imports_itself_by_any_route():
+    """`make lint` checks the direction of imports between folders, and this checks those between modules."""
+    graph = grimp.build_graph(*(f"alloclab.{name}" for name in FOLDERS), cache_dir=None)
+    imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
+    assert "alloclab.experiments.records.spec" in imports["alloclab.experiments.stages.measure"]
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_no_folder_is_crowded():
+    folders = {path.parent for name in ("experiments", "traces") for path in (ROOT / name).rglob("*.py")}
+    assert not [folder for folder in folders if len(list(folder.glob("[a-z]*.py"))) > 12]

@@ -64,7 +64,6 @@ class OomRecord(TypedDict, total=False):
     free_bytes: int  # on the card
     private_idle_bytes: int  # free blocks of private pools
     outside_bytes: int  # that this process holds outside the allocator
-    other_processes_bytes: int  # the earlier name of `others_bytes`
     expandable_segments: ExpandableSegments  # absent if they may be off, and can be turned on
     doubts: list[str]
 

@@ -3,25 +3,15 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass, field, fields
-from typing import Any, Literal
+from dataclasses import dataclass, field
+from typing import Literal
 
 from ...runtime import Settings
 
 
 @dataclass(frozen=True)
-class Options(Mapping[str, Any]):
-    """Alone, the options of a spec that is not resolved yet. Any of them also reads as the dict that it is in JSON."""
-
-    def __getitem__(self, key: str) -> Any:
-        return asdict(self)[key]
-
-    def __iter__(self) -> Iterator[str]:
-        return (each.name for each in fields(self))
-
-    def __len__(self) -> int:
-        return len(fields(self))
+class Options:
+    """Alone, the options of a spec that is not resolved yet."""
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ class TrialSpec:
     allocator: AllocatorSpec
     budget_bytes: int | None  # what the process may hold of the device, context included; None for no limit
     workload: str
-    options: Options  # the workload's own; a dict is converted
+    options: Options  # the workload's own
     generation: Generation | None = None
     threads: int | None = None
     trace: bool = True
@@ -74,11 +74,6 @@ class TrialSpec:
     timeout_s: int | float = 3600
     notes: list[str] = field(default_factory=list)  # what the user should know about how the config was read
     measured: bool = True  # False for the runs that only serve the measured one: dry run, uncapped rerun, search
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.options, Options):
-            kind = OPTIONS[self.workload] if self.options else Options
-            object.__setattr__(self, "options", _validated(kind, self.options))
 
     def options_as(self, kind: type[_O]) -> _O:
         if not isinstance(self.options, kind):
@@ -123,7 +118,7 @@ class TrialSpec:
         spec = _validated(cls, data | {"options": {}})
         if spec.workload not in OPTIONS:
             raise ValueError(f"workload: must be one of {', '.join(OPTIONS)}")
-        return replace(spec, options=data.get("options", {}))
+        return replace(spec, options=_validated(OPTIONS[spec.workload], data.get("options", {})))
 
 
 def _validated(kind: type[_T], data: Any) -> _T:

@@ -106,14 +106,6 @@ def map_axes(sweep: Sweep, most_columns: int = MOST_COLUMNS) -> tuple[list[str],
     return down, across
 
 
-def fit_map(sweep: Sweep) -> tuple[list[str], list[str], list[list[Row | None]]]:
-    """Row labels, column labels and cells."""
-    down, across = map_axes(sweep)
-    cells = {(label(row, down), label(row, across)): row for row in sweep.rows}
-    downs, acrosses = (list(dict.fromkeys(each[axis] for each in cells)) for axis in (0, 1))
-    return downs, acrosses, [[cells.get((one, other)) for other in acrosses] for one in downs]
-
-
 def verdict_of(result: Result) -> str:
     if result["status"] == "ok":
         words = "fits"

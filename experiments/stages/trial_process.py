@@ -7,23 +7,17 @@ from pathlib import Path
 
 from ..errors import BadInput
 from ..records.files import SPEC, write_json, write_result
-from ..records.options import ScriptOptions
 from ..records.result import Result
 from ..records.spec import INTERRUPTED, TrialSpec
-from ..rehearsal import restore_kept_files
 from .context import Context, Interrupted, Steps
 from .follow_up import follow_up
 from .measure import measure
-
-__all__ = ["INTERRUPTED", "TrialProcess"]
 
 
 def _stages(context: Context) -> Steps[Result]:
     spec = context.spec
     context.clear_folder()
     write_json(context.folder / SPEC, spec.to_json())
-    if isinstance(spec.options, ScriptOptions):
-        context.notes += restore_kept_files(Path(spec.options.cwd))
     try:
         result, process = yield from measure(context)
     except BadInput as error:  # the script's files cannot be protected here

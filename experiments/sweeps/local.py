@@ -14,7 +14,7 @@ import yaml
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from ...devices import discover
+from ...devices import discover, host_memory
 from ...devices.units import GIB
 from ..config.trials import Trial
 from ..records.files import CONFIG
@@ -63,7 +63,7 @@ def worker_environments(trials: Sequence[Trial], at_once: int | None) -> list[di
     if at_once is None and any(trial.spec.real_numbers or trial.spec.workload == "script" for trial in trials):
         at_once = 1  # real numbers use every core, and a script's host RAM is not known
     elif at_once is None:
-        at_once = min(len(os.sched_getaffinity(0)), max(discover.available_host_bytes() // _VIRTUAL_TRIAL_BYTES, 1))
+        at_once = min(len(os.sched_getaffinity(0)), max(host_memory.available_host_bytes() // _VIRTUAL_TRIAL_BYTES, 1))
     return [{} for _ in range(at_once)]
 
 

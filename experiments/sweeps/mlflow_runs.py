@@ -14,11 +14,11 @@ from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet
 from ..records.files import CONFIG, LOG, PICTURE, PLAN, RESULT, TRACE, read_progress
 from ..records.result import Result
+from ..records.spec import INTERRUPTED
 from ..reports.description import describe_sweep, describe_trial
 from ..reports.findings import outcome_of
 from ..reports.sweep_data import BASES, is_estimated, read_sweep, seconds_of
 from ..reports.trial_picture import draw_trial
-from ..stages.trial_process import INTERRUPTED
 from . import mlflow_store as store
 from .mlflow_view import ORDER, save_view, view_link
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...devices import discover
+from ...devices import host_memory
 from ...devices.units import GIB, format_bytes
 from ...runtime import UnsupportedModel, hub
 from ...runtime.architecture import Architecture
@@ -137,7 +137,7 @@ def check_length(generation: Generation, trained_tokens: int, notes: list[str]) 
 
 
 def check_host_memory(weight_bytes: int, kv_bytes: int, trials_at_once: int = 1) -> None:
-    available = discover.available_host_bytes()
+    available = host_memory.available_host_bytes()
     if not weight_bytes + kv_bytes or trials_at_once * (weight_bytes + kv_bytes + _PROCESS_BYTES) <= available:
         return
     kept = (

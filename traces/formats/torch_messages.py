@@ -85,7 +85,6 @@ def caching(text: str) -> OomRecord:
             "cap_bytes": card.cap,
             "private_idle_bytes": private or None,
             "others_bytes": card.others or None,
-            "other_processes_bytes": card.others or None,
             "outside_bytes": card.outside,
         }
     )

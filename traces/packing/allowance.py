@@ -2,19 +2,12 @@
 
 from __future__ import annotations
 
-from .parameters import STEPS_A_SECOND
-
 
 class Allowance:
     """The steps that some work may still take. Work that has begun may overdraw it."""
 
     def __init__(self, steps: float, whole: Allowance | None = None) -> None:
         self.left, self._whole = int(steps), whole
-
-    @classmethod
-    def of_seconds(cls, seconds: float) -> Allowance:
-        """The steps that a typical core takes in this time."""
-        return cls(min(seconds * STEPS_A_SECOND, 1 << 62))
 
     @property
     def is_spent(self) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterator
 
 import numpy as np
@@ -65,11 +64,6 @@ class Blocks:
     def stretch(self, first: int, last: int) -> Blocks:
         """The blocks between two of `stretch_bounds`, as a problem of their own."""
         return Blocks(self.sizes[first:last], self.ends[first:last] - first)
-
-    def stretches(self) -> Iterator[tuple[slice, Blocks]]:
-        """The parts that can be packed independently, each with its place among the blocks."""
-        for first, last in itertools.pairwise(self.stretch_bounds().tolist()):
-            yield slice(first, last), self.stretch(first, last)
 
     def merged(self, leaders: np.ndarray, inner: np.ndarray) -> tuple[Blocks, np.ndarray]:
         """Makes one block of each group. Block i joins block `leaders[i]`, the first of its group, at offset

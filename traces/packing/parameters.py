@@ -8,7 +8,6 @@ from __future__ import annotations
 
 # How much work a plan may take. For up to a million events, this comes to about 20 s at most.
 
-STEPS_A_SECOND = 10**9  # converts the time limits that some functions accept
 GREEDY_STEPS_A_BLOCK = 10_000  # for shrinking and greedy packing, which have to look at every block
 LEAST_GREEDY_STEPS = 5 * 10**9  # a short trace can still have thousands of blocks live at once
 LAST_RESORT_STEPS_A_BLOCK = 10_000  # an overdraft, so that every stretch gets a greedy order or two

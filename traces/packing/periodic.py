@@ -85,8 +85,3 @@ def repeating_offsets(blocks: Blocks, room: int, allowance: Allowance) -> Iterat
         around = circle.search(room, seed, allowance)
         if around is not None:
             yield np.where(fits_its_slot, around[position % len(around)], UNPLACED)
-
-
-def periodic_offsets(blocks: Blocks, room: int, seconds: float) -> Iterator[np.ndarray]:
-    """`repeating_offsets`, for the steps that a typical core takes in `seconds`."""
-    return repeating_offsets(blocks, room, Allowance.of_seconds(seconds))

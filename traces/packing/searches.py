@@ -11,11 +11,9 @@ from . import native, parameters
 from .allowance import Allowance
 from .blocks import Blocks
 from .exact import pack_exactly
-from .greedy import pack_greedily, solve
+from .greedy import pack_greedily
 from .peaks import Peaks
 from .periodic import repeating_offsets
-
-__all__ = ["SEARCHES", "Search", "solve"]
 
 
 @dataclass(frozen=True)
@@ -25,10 +23,6 @@ class Search:
 
     name: str
     run: Callable[[Blocks, int, np.ndarray, Allowance], Iterator[np.ndarray]]
-
-    def __call__(self, blocks: Blocks, room: int, best: np.ndarray, seconds: float) -> Iterator[np.ndarray]:
-        """`run`, for the steps that a typical core takes in `seconds`."""
-        return self.run(blocks, room, best, Allowance.of_seconds(seconds))
 
 
 def _repeat_layers(blocks: Blocks, room: int, _best: np.ndarray, allowance: Allowance) -> Iterator[np.ndarray]:
