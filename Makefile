@@ -5,7 +5,7 @@ BIN := .venv/bin
 ORACLE := .venv/oracle
 NATIVE := CMakeLists.txt $(wildcard */native/*)
 
-.PHONY: run test test-all pytest lint install gpu-check
+.PHONY: run test test-slow test-all pytest lint install gpu-check
 
 run: install
 	$(BIN)/python run.py $(or $(ARGS),allocator=rmm chunk=128)
@@ -14,13 +14,14 @@ run: install
 test: install $(ORACLE)
 	$(MAKE) --no-print-directory -j2 lint pytest
 
+test-slow:
+	$(MAKE) --no-print-directory pytest CHOSEN='-m slow'
+
 test-all:
 	$(MAKE) --no-print-directory test CHOSEN=
 
-# Through the environment, the choice also reaches the pytest processes that tests/test_on_device.py starts.
-pytest: export PYTEST_ADDOPTS += $(CHOSEN)
 pytest: install $(ORACLE)
-	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(CHOSEN) $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -6,6 +6,8 @@ from pathlib import Path
 
 try:
     from alloclab.experiments.cli import main
+except KeyboardInterrupt:
+    sys.exit(130)
 except ModuleNotFoundError as error:
     if not (error.name or "").startswith("alloclab"):
         raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
@@ -86,6 +87,11 @@ class Caching(Allocator):
         chosen = {field.name: getattr(self, field.name) for field in fields(self)}
         chosen["expandable_segments"] = self.expandable_segments
         return ",".join(f"{key}:{value}" for key, value in chosen.items() if value is not None)
+
+    def details(self) -> dict[str, Any]:
+        if self.garbage_collection_threshold is None or self._fraction == 1:
+            return {}
+        return {"memory_fraction": math.floor(self._fraction * 10**4) / 10**4}
 
     def _install(self) -> None:
         set_torch_options(self.torch_options())

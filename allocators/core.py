@@ -16,6 +16,7 @@ class WrapperStats(ctypes.Structure):
         for field in (
             *("live_bytes", "peak_live_bytes", "allocations"),
             *("ooms", "oom_requested_bytes", "oom_live_bytes", "oom_largest_free_bytes"),
+            "refused_cards",
         )
     )
 

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import importlib
+import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
-from ..devices import Device
+from ..devices import Device, nccl
 from ..devices.device import Room
 from ..devices.torch_names import require_torch_names
 from .figures import Oom, Stats
@@ -43,6 +44,7 @@ class Allocator(ABC):
     records_events: ClassVar[bool] = True
     device: Device
     room: Room
+    nccl_bytes = 0  # counted with the context
     _card = 0
     _earlier_peaks = 0, 0
 
@@ -93,7 +95,15 @@ class Allocator(ABC):
         import torch
 
         self._card = torch.cuda.current_device()
-        self.room = self.device.room(budget_bytes, torch.cuda.mem_get_info()[0])
+        self.room = self.room_for(budget_bytes, torch.cuda.mem_get_info()[0])
+
+    def room_for(self, budget_bytes: int, free_bytes: int) -> Room:
+        """A pool cannot give memory back when NCCL connects, so in a rank it leaves room for that from the start."""
+        nccl_bytes = self.nccl_bytes
+        if self.takes_whole_cap:
+            nccl_bytes = max(nccl_bytes, nccl.first_group_bytes(self.device, *_process_group()))
+        device = replace(self.device, context_bytes=self.device.context_bytes + nccl_bytes)
+        return device.room(budget_bytes, free_bytes, is_pool=self.takes_whole_cap)
 
     def card(self) -> int:
         """The index of the card that this allocator serves: that of the program's first tensor."""
@@ -166,6 +176,16 @@ class Allocator(ABC):
 
     @abstractmethod
     def last_oom(self) -> Oom | None: ...
+
+
+def _process_group() -> tuple[int, str]:
+    """The size and backend of the one that this process has joined, or that its launcher has announced."""
+    import torch.distributed as dist
+
+    if dist.is_available() and dist.is_initialized():
+        return (1, "gloo") if dist.get_backend() == "gloo" else (dist.get_world_size(), dist.get_backend())
+    announced = os.environ.get("WORLD_SIZE", "")
+    return int(announced) if announced.isdigit() else 1, "nccl"
 
 
 def load_backend(path: str) -> type[Allocator]:

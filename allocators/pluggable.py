@@ -53,7 +53,7 @@ class Pluggable(Allocator):
         torch.cuda.init()
         if (backend := torch.cuda.get_allocator_backend()) != "pluggable":
             raise AllocatorError(f"{self.name} is not the active allocator: PyTorch reports {backend!r}")
-        self.room = self.device.room(budget_bytes, self.device.total_bytes - self.device.context_bytes)
+        self.room = self.room_for(budget_bytes, self.device.total_bytes)
         first_come = threading.Lock()
 
         def open_for(card: int, problem: Any, room: int) -> None:
@@ -129,6 +129,9 @@ class Pluggable(Allocator):
         stats = WrapperStats()
         core().wrapper_read_stats(ctypes.byref(stats))
         return stats
+
+    def has_refused_a_card(self) -> bool:
+        return self._wrapper_stats().refused_cards > 0
 
     def recent_stats(self) -> Stats:
         native, reserved = self._wrapper_stats(), self.reserved_bytes() if self._functions else 0

@@ -9,7 +9,7 @@ from .units import GIB, MIB
 
 DeviceKind = Literal["cuda", "virtual", "cpu"]
 
-_LAZY_LOAD_BYTES = 256 * MIB  # a context grows after CUDA has started, as kernels and library handles load
+GROWTH_BYTES = 256 * MIB  # a context grows after CUDA has started, as kernels and library handles load
 
 MOST_VIRTUAL_BYTES = 2048 * GIB
 PAGE_BYTES = 2 * MIB  # the driver hands out memory in these units
@@ -74,12 +74,13 @@ class Device:
         """Whether the card has no fast kernels for it. A card whose kind is not yet known is taken to have them."""
         return (0, 0) < self.capability < (8, 0)
 
-    def room(self, budget_bytes: int, free_bytes: int) -> Room:
-        """Split the budget, given the free memory that CUDA reports just after it starts."""
-        card = self.available_bytes - self.context_bytes
+    def room(self, budget_bytes: int, free_bytes: int, *, is_pool: bool = False) -> Room:
+        """Split the budget, given the free memory that CUDA reports just after it starts. A pool takes all of its
+        room at once, so it always leaves some for the context to grow into."""
+        card, growth = self.available_bytes - self.context_bytes, GROWTH_BYTES if is_pool else 0
         if free_bytes < card:  # more is in use than was allowed for, and a real context has yet to grow
-            card = free_bytes - (_LAZY_LOAD_BYTES if self.kind == "cuda" else 0)
-        card = whole_pages(card)
+            card, growth = free_bytes, GROWTH_BYTES if self.kind == "cuda" else growth
+        card = whole_pages(card - growth)
         return Room(card, min(card, whole_pages(budget_bytes - self.context_bytes)))
 
     def unlimited(self) -> Device:

@@ -19,7 +19,7 @@ _BASE_CONTEXT_BYTES, _CONTEXT_BYTES_A_THREAD = 100 * MIB, 2.2 * KIB
 
 
 def read_conf(*path: str) -> dict[str, Any]:
-    return yaml.safe_load(files("alloclab.conf").joinpath("/".join(path)).read_text())
+    return yaml.safe_load(files("alloclab.conf").joinpath("/".join(path)).read_text("utf-8"))
 
 
 def choices_of(group: str) -> list[str]:

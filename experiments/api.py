@@ -6,13 +6,14 @@ from pathlib import Path
 
 from .config.compose import compose_all
 from .config.trials import Trial, check_trials
+from .config.user_command import without_secrets
 from .records.result import Result
 from .sweeps.local import run_trials
 
 
 def run(*overrides: str) -> list[Result]:
     """Takes the command line's arguments, `-m` included. Each result also has its trial's `params` and `folder`."""
-    trial_set = check_trials(compose_all(overrides))
+    trial_set = check_trials(compose_all(without_secrets(overrides)))
     results: dict[Path, Result] = {}
 
     def ended(trial: Trial, result: Result) -> None:

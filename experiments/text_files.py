@@ -4,18 +4,20 @@ from __future__ import annotations
 
 from pathlib import Path
 
+import chardet
+
 from ..devices.units import format_bytes
-from ..traces.formats.text import decoded
 from .errors import BadInput
 
 
 def decode(data: bytes, label: str, notes: list[str]) -> str:
     """With every kind of line end as \\n."""
-    text, encoding = decoded(data)
-    if encoding == "latin_1" or "\0" in text:
+    encoding = chardet.detect(data, max_bytes=len(data) + 1, exclude_encodings=["utf-7"])["encoding"] or "utf-8"
+    text = data.decode(encoding, "replace")
+    if "\0" in text or text.count("\ufffd") > data.count("\ufffd".encode()):
         raise BadInput(f"{label} is not text in an encoding that can be told: save it as UTF-8")
-    if encoding == "cp1252":
-        notes.append(f"{label} is not UTF-8, and was read as Windows-1252")
+    if encoding.lower() not in ("ascii", "utf-8", "utf-8-sig"):
+        notes.append(f"{label} is not UTF-8, and was read as {encoding}, beginning {text[:30]!r}")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .kernels import fused_attention
+from .kernels import fused_attention, most_keys
 
 _MASKED_ROWS = 512  # queries a call where a sliding window needs an explicit mask
 
@@ -28,10 +28,11 @@ class Attention:
             self._add_masked(kv, first_position)
             return
         causal = n > 1 and first_position + m > self._start
-        if causal and m > n and not kv.is_cuda:
-            self._merge(*fused_attention(self._q, kv[:-n], False))
+        if causal and m > n and (not kv.is_cuda or m > most_keys(kv)):
+            self.add(kv[:-n], first_position)
             kv = kv[-n:]
-        self._merge(*fused_attention(self._q, kv, causal))
+        for part in (kv,) if causal else kv.split(most_keys(kv)):
+            self._merge(*fused_attention(self._q, part, causal))
 
     def _add_masked(self, kv: Tensor, first: int) -> None:
         end, window = first + len(kv), self._window

@@ -56,8 +56,11 @@ class Engine:
     @torch.inference_mode()
     def decode(self, token: int) -> Tensor:
         """Appends one token of the caller's choice, and returns the logits that follow it."""
+        ids = self._checked(torch.as_tensor(token).reshape(-1))
+        if len(ids) > 1:
+            raise ValueError(f"decode takes one token, not {len(ids)}: call it for each")
         self._next_logits()
-        return self._feed(self._checked([token]))
+        return self._feed(ids)
 
     @torch.inference_mode()
     def generate(self, new_tokens: int, stop_ids: Collection[int] = ()) -> list[int]:

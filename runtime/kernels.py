@@ -16,6 +16,11 @@ aten: Any = torch.ops.aten
 _NO_MASK, _CAUSAL_LOWER_RIGHT = 0, 2
 
 
+def most_keys(kv: Tensor) -> int:
+    """In one call. The efficient kernel finds a key's elements by a 32-bit offset."""
+    return (2**31 - 1) // max(kv.stride(0), 1) if kv.is_cuda else len(kv)
+
+
 def fused_attention(q: Tensor, kv: Tensor, causal: bool, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
     """q [n, heads, size], kv [m, 2, kv_heads, size], bias [n, m] -> output like q, and log-sum-exp [n, heads].
 
@@ -42,6 +47,8 @@ def _flash(q: Tensor, kv: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
 def _efficient(q: Tensor, kv: Tensor, causal: bool, bias: Tensor | None) -> tuple[Tensor, Tensor]:
     # This kernel has no grouped heads. So each KV head is a batch entry, which its group shares by a stride of 0.
     (n, heads, _), (m, _, kv_heads, size) = q.shape, kv.shape
+    if m > most_keys(kv):
+        raise ValueError(f"a chunk or a sliding window of over {most_keys(kv):,} tokens is too long for this card")
     group = heads // kv_heads
     grouped = q.unflatten(1, (kv_heads, group)).transpose(0, 1)  # [kv_heads, n, group, size]
     k, v = kv.permute(1, 2, 0, 3).unsqueeze(3).expand(2, kv_heads, m, group, size).unbind()

@@ -33,7 +33,7 @@ def pytest_addoption(parser):
 def snapshots(request):
     if (folder := request.config.getoption("--snapshots")) is None:
         pytest.skip("real snapshots are not part of the project: pass --snapshots=FOLDER")
-    return folder.absolute()
+    return request.config.invocation_params.dir / folder
 
 
 @pytest.fixture
@@ -90,3 +90,11 @@ def job(tmp_path, trials, plan_of):
     run.sweep = lambda program, line: trials("-m " + line_for(program, line))
     run.spec = lambda program, line="": plan_of(line_for(program, line)).trials[0].spec
     return run
+
+
+@pytest.fixture
+def mock_hub():
+    from mock_server import serving
+
+    with serving() as server:
+        yield server

@@ -5,7 +5,10 @@ import subprocess
 import sys
 import textwrap
 
-from alloclab.experiments.rehearsal import Rehearsal
+from alloclab.experiments.records.secrets import Scrubber
+from alloclab.experiments.rehearsal.layer import Layer
+from alloclab.experiments.rehearsal.rehearsal import Rehearsal
+from alloclab.experiments.worker.job.torch_import import followed
 
 
 def tree(folder):
@@ -16,6 +19,10 @@ def tree(folder):
         status = path.lstat()
         found[str(path.relative_to(folder))] = (contents, status.st_mode, contents and status.st_mtime_ns)
     return found
+
+
+def files_in(folder):
+    return {name: contents for name, (contents, _, _) in tree(folder).items() if contents is not None}
 
 
 def fill(folder, files):
@@ -35,11 +42,11 @@ def shell(code):
 
 
 class Job:
-    def __init__(self, work, *, lands=True, stage=None, untouched=(), **variables):
+    def __init__(self, work, *, stage=None, untouched=(), files=True, network=True, **variables):
         self.work = work
         self.stage = stage or work.parent / "stage"
-        self.rehearsal = Rehearsal(self.stage, work, lands=lands, untouched=untouched)
-        self.environment = self.rehearsal.environment({**os.environ, **variables})
+        self.rehearsal = Rehearsal(self.stage, work, guards_files=files, guards_network=network, untouched=untouched)
+        self.environment = followed(self.rehearsal.environment({**os.environ, **variables}), str(self.stage))
 
     def run(self, command, status=0):
         ended = subprocess.run(
@@ -48,5 +55,8 @@ class Job:
         assert ended.returncode == status, ended.stderr
         return ended.stdout
 
+    def refused(self):
+        return Layer(self.stage).refused_connections()
+
     def finish(self):
-        return "\n".join(self.rehearsal.finish())
+        return "\n".join(self.rehearsal.finish(Scrubber(), keeps_changes=True))

@@ -3,8 +3,6 @@
 import pytest
 
 from alloclab.devices.units import MIB
-from alloclab.experiments.errors import Unsupported
-from alloclab.experiments.worker.compiling.graph_source import first_use_of_graphs, refuse_graphs_in
 from alloclab.experiments.worker.compiling.written import written_names
 
 
@@ -25,34 +23,11 @@ def test_the_pointers_that_a_kernel_writes_through(body, written):
     assert written_names(f"def kernel(a, b, n):\n    {body}") & {"a", "b"} == set(written)
 
 
-@pytest.mark.parametrize(
-    ("source", "line"),
-    [
-        ("with torch.cuda.graph(g):\n    f()", 1),
-        ("def main():\n    m = torch.compile(m, mode='reduce-overhead')\nif __name__ == '__main__':\n    main()", 2),
-        ("m = torch.compile(m, mode='max-autotune-no-cudagraphs')", None),
-        ("m = torch.compile(m, mode='reduce-overhead', disable=args.eager)", None),
-        ("if args.graphs:\n    m = torch.cuda.make_graphed_callables(m, x)", None),
-        ("def unused():\n    torch.cuda.graph(g)", None),
-        ("def f():\n    if eager:\n        return f()\n    torch.cuda.graph(g)\nf()", None),
-        ("not python", None),
-    ],
-)
-def test_only_a_sure_use_of_graphs_is_found_in_the_source(tmp_path, source, line):
-    (path := tmp_path / "job.py").write_text(source)
-    assert first_use_of_graphs(path) == line
-
-
 @pytest.mark.slow
 def test_graphs_are_refused_under_our_allocators(tmp_path, job):
     hidden = "import torch\nif torch.cuda.is_available():\n    with torch.cuda.graph(torch.cuda.CUDAGraph()): pass"
     result = job(hidden, "allocator=arena")
     assert result["status"] == "unsupported" and "CUDA graphs" in result["reason"] and "arena" in result["reason"]
-
-    (path := tmp_path / "sure.py").write_text("import torch\ntorch.cuda.graph(g)")
-    refuse_graphs_in(job.spec(hidden, "allocator=expandable"), path)
-    with pytest.raises(Unsupported, match=r"allocator=rmm.*sure\.py:2"):
-        refuse_graphs_in(job.spec(hidden, "allocator=rmm"), path)
 
 
 ATTENTION = """

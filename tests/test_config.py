@@ -144,7 +144,7 @@ def test_sweeps_are_named_for_what_varies(plan_of):
 
 def test_resident_blocks_follow_the_budget_and_never_the_allocator(plan_of):
     plan = plan_of("-m utilization=0.7,0.8,0.9 allocator=caching,arena chunk=128 num_kv_buffers=1")
-    blocks = [trial.spec.options["settings"]["num_gpu_blocks"] for trial in plan.trials]
+    blocks = [trial.spec.options.settings.num_gpu_blocks for trial in plan.trials]
     assert blocks[::2] == blocks[1::2]
     assert blocks[0] < blocks[2] < blocks[4]
     assert plan_of("budget=20GiB").trials[0].spec.budget_bytes == 20 * GIB

@@ -4,13 +4,16 @@ import csv
 import json
 import shutil
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from alloclab.experiments.commands import explain
+from alloclab.experiments.records.result import DoubtCode, add_doubt
 from alloclab.experiments.reports.build import build_report
-from alloclab.experiments.reports.findings import frontier, recommend
+from alloclab.experiments.reports.findings import frontier, recommend, verdict_of
 from alloclab.experiments.reports.sweep_data import Row
+from alloclab.experiments.reports.terminal import headline_of
 
 DOUBT = "The job caught an <OOM>."
 
@@ -73,3 +76,26 @@ def test_a_trial_with_doubts_is_never_recommended_over_one_without(timed):
     assert recommend("", rows).row is rows[2]
     assert "fits without doubts" in recommend("", rows).text
     assert frontier(rows) == [rows[2]]
+
+
+def test_a_job_that_was_stopped_says_so(trials, tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch\nx = torch.ones(9, device=0, requires_grad=True)\noptimizer = torch.optim.SGD([x])\n"
+        "for _ in range(5):\n    x.sum().backward(), optimizer.step()"
+    )
+    stopped, whole = trials("-m steps=3,null -- python job.py")
+    assert (stopped["doubt_codes"], headline_of(stopped)[0]) == (["stopped_early"], "ok: fits for the first 3 steps")
+    assert verdict_of(stopped) == "fits for the first 3 steps"
+    assert ("doubts" in whole, headline_of(whole)[0]) == (False, "ok: fits")
+    add_doubt(stopped, "growth", "it grows")
+    assert headline_of(stopped)[0] == "ok, with doubts: it may not fit"
+
+
+def test_every_code_is_documented():
+    manual = "".join(path.read_text() for path in (Path(__file__).parent.parent / "docs").glob("*.md"))
+    assert [code for code in get_args(DoubtCode) if f"| `{code}` |" not in manual] == []
+
+
+def test_escape_codes_stay_out_of_the_report(sweep_with):
+    for path in build_report(sweep_with(status="failed", reason="\x1b[1;31mValueError\x1b[0m: \x07no")):
+        assert "ValueError: ?no" in path.read_text() and "\x1b" not in path.read_text()

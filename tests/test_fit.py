@@ -6,6 +6,7 @@ import shlex
 import numpy as np
 import pytest
 from command_line import alloclab
+from in_process import alloclab_here
 
 from alloclab.devices.units import MIB
 from alloclab.experiments.fitting.extrapolate import Extrapolation
@@ -40,6 +41,15 @@ def test_without_a_value_fit_names_the_smallest_card(tmp_path):
     assert json.loads(alloclab(tmp_path, "fit --json -- python job.py").out) == {
         "smallest_card": {"caching": "rtx5090"}
     }
+
+
+def test_a_failed_trial_ends_the_search_for_a_card(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "import torch\ntorch.ones(1, device=0)\nassert '3060' not in torch.cuda.get_device_name()"
+    )
+    done = alloclab_here(tmp_path, "fit -- python job.py", expect=1)
+    assert "fit has no answer, since this trial ended as failed" in done.out and "device=rtx3060" in done.out
+    assert "smallest card" not in done.out
 
 
 @pytest.mark.parametrize("truth", [0, 1, 7, 19, 20, 21, 22, 500])

@@ -17,9 +17,10 @@ FURTHER_SUITES = {
 }
 
 
-def run_suites(rig, *suites):
+def run_suites(rig, *suites, chosen="not slow"):
     folder = Path(__file__).parent / "on_device"
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *(str(folder / s) for s in suites)]
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", chosen]
+    command += [str(folder / suite) for suite in suites]
     environment = os.environ | {"ALLOCLAB_TEST_ON": rig, "OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-8000:] + done.stderr[-2000:]
@@ -39,6 +40,11 @@ def test_virtual_gpu_with_shapes_only(tmp_path, monkeypatch):
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_virtual_gpu_allocator(allocator):
     run_suites(f"virtual:{allocator}", "test_contract.py", *FURTHER_SUITES.get(allocator, ()))
+
+
+@pytest.mark.slow
+def test_the_slow_stream_checks():
+    run_suites("virtual:caching", "test_streams.py", chosen="slow")
 
 
 @pytest.mark.slow

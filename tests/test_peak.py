@@ -31,18 +31,19 @@ def test_a_training_loop_is_stopped_and_its_peak_and_growth_are_explained(job, a
     assert (kinds["parameters"], kinds["gradients"], kinds["optimizer"]) == (16 * MIB, 12 * MIB, 24 * MIB)
     assert sum(kinds.values()) == result["peak_live_bytes"]
     assert any(each["line"].endswith("job.py:11 in <module> (backward)") for each in result["peak_holders"])
-    (doubt,) = result["doubts"]
+    assert result["doubt_codes"] == ["stopped_early", "growth"]
+    doubt = result["doubts"][1]
     assert "grows by 32 MiB a step" in doubt
     assert "job.py:10" in doubt
 
 
 @pytest.mark.slow
-def test_gpt2s_kinds_equal_the_arithmetic_and_the_example_has_no_doubts(trials):
+def test_gpt2s_kinds_equal_the_arithmetic_and_the_example_has_no_other_doubt(trials):
     (result,) = trials("-- python", ROOT / "examples/train_gpt2.py")
     kinds, parameters = result["peak_by_kind"], 124_439_808
     assert (kinds["parameters"], kinds["optimizer"]) == (4 * parameters, 8 * parameters)
     assert sum(kinds.values()) == result["peak_live_bytes"]
-    assert "doubts" not in result
+    assert result["doubt_codes"] == ["stopped_early"]
 
 
 @pytest.mark.slow

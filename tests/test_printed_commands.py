@@ -8,6 +8,7 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from omegaconf import OmegaConf
+from rehearsing import fill
 
 from alloclab.experiments.config.compose import compose_all
 from alloclab.experiments.config.keys import lookup
@@ -68,3 +69,40 @@ def test_ordinary_text_is_printed_plainly(key):
 def test_bytes_that_are_not_utf_8_survive_the_shell(capsys):
     arguments = [os.fsdecode(b"workload.path=caf\xe9.py")]
     assert pasted(arguments, capsys) == arguments
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "experiment=mine --config-dir conf",
+        "experiment=oom_64k",
+        "-m -cd conf experiment=mine device=own,l4 runtime=streaming,layerwise tokens=64,128",
+        "-m experiment=mine,other chunk=64,128 hydra.searchpath=[file://conf]",
+        "-m device=own device.memory=9GiB,10GiB allocator=rmm,caching allocator.max_split_size_mb=64 --config-dir=conf",
+        "-m model=smollm2_135m,llama3_8b model.weights=random chunk_size=64,128",
+        "-m chunk=64,128 hydra.sweep.subdir=${hydra.job.override_dirname}",
+        "-m value=1,2 allocator=arena,remap -- python -V {}",
+    ],
+)
+def test_each_trials_command_composes_to_its_settings(tmp_path, plan_of, capsys, line):
+    experiment = "# @package _global_\nnew_tokens: 7\nruntime:\n  offload_weights: true\n"
+    fill(
+        tmp_path / "conf",
+        {
+            "experiment/mine.yaml": experiment,
+            "experiment/other.yaml": experiment.replace("7", "9"),
+            "device/own.yaml": "defaults: [t4, _self_]\nname: own",
+        },
+    )
+    trials = plan_of(line).trials
+    assert len({trial.folder for trial in trials}) == len(trials) == len({str(trial.params) for trial in trials})
+    for trial in trials:
+        (again,) = plan_of("", *pasted(trial.overrides, capsys)).trials
+        assert again.params | {"min_budget": None} == trial.params | {"min_budget": None}
+
+
+def test_so_does_one_that_fit_derives(tmp_path, capsys):
+    fill(tmp_path / "conf", {"experiment/mine.yaml": "# @package _global_\nruntime:\n  offload_weights: true\n"})
+    (composed,) = compose_all(["experiment=mine", "--config-dir", "conf"])
+    derived = composed.changed({"runtime": "streaming", "chunk": 128})
+    assert compose_all(pasted(derived.overrides, capsys))[0].config == derived.config

@@ -14,6 +14,7 @@ import pytest
 from alloclab.devices.libraries import library_path
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.units import GIB, MIB
+from alloclab.experiments.rehearsal.layer import Layer
 from alloclab.experiments.stages.trial_process import TrialProcess
 from alloclab.experiments.sweeps import local
 from alloclab.experiments.worker.job import torch_import
@@ -25,6 +26,7 @@ HERE = Path(__file__).parent
 RANK = HERE / "scripts/one_of_many_ranks.py"
 WEIGHTS = 6 * 1024 * 1024
 RING_BYTES = 24 * (10 + 2) * MIB  # on an NVLink card: the channels, times the two allocations that NCCL logs for each
+SHARP_BYTES, KERNEL_BYTES = 16 * 2 * 8 * MIB, (110 + 264) * MIB  # for 8 ranks of a machine; on an H100
 
 
 def seen_by(result):
@@ -47,7 +49,10 @@ def test_torchrun_runs_the_chosen_rank_alone_and_opens_no_socket(trials):
         "sockets": 0,
     }
     assert (result["world_size"], result["rank"], result.get("doubts")) == (1024, 11, None)
-    assert result["outside_allocator_bytes"] == virtual_card("h100_80gb").context_bytes + RING_BYTES
+    assert (
+        result["outside_allocator_bytes"]
+        == virtual_card("h100_80gb").context_bytes + KERNEL_BYTES + RING_BYTES + SHARP_BYTES
+    )
     assert 0 <= 10 * GIB - result["outside_allocator_bytes"] - result["cap_bytes"] < 2 * MIB
 
 
@@ -59,7 +64,9 @@ def test_sharded_jobs_hold_their_share_and_the_same_peak_under_every_allocator(t
     )
     for result in results:
         assert seen_by(result) == {"ddp": WEIGHTS, "fsdp1": WEIGHTS // 8, "fsdp2_over_tensor_parallel": WEIGHTS // 8}
-        assert result["outside_allocator_bytes"] == virtual_card("h100_80gb").context_bytes + 3 * RING_BYTES
+        sharp_bytes = SHARP_BYTES + SHARP_BYTES // 2  # the whole world, and a mesh of 4 by 2
+        nccl_bytes = KERNEL_BYTES + 3 * RING_BYTES + sharp_bytes
+        assert result["outside_allocator_bytes"] == virtual_card("h100_80gb").context_bytes + nccl_bytes
         assert "doubts" not in result
     assert len({result["peak_live_bytes"] for result in results}) == 1
 
@@ -130,6 +137,7 @@ def test_real_ranks_are_added_up_only_if_they_share_a_card(tmp_path, job, cards,
     spec = replace(job.spec(""), device=replace(virtual_card("rtx3090"), kind="cuda"))
     figures = [{"peak_live_bytes": (20 + rank) * GIB, "world_size": 2, "rank": rank} for rank in range(2)]
     reports = [ProcessReport(rank, "job.py", 1, 2, cards[rank], figures[rank]) for rank in range(2)]
+    Layer(tmp_path).create([], guards_files=False, guards_network=False)
     conclude(Ending(0, reports, 9, []), spec, tmp_path, result := {})
     assert (result["rank"], result["peak_live_bytes"], "doubts" in result) == (1, 21 * GIB, is_doubted)
 
@@ -191,3 +199,15 @@ def test_a_job_that_replaces_pythonpath_still_finds_our_startup_file(tmp_path):
     variables = torch_import.followed({}, str(tmp_path)) | {"PYTHONPATH": "."}
     first = subprocess.check_output([sys.executable, "-S", "-c", program], env=variables, text=True)
     assert first.strip() == torch_import.STARTUP_FOLDER
+
+
+@pytest.mark.parametrize(("backend", "real_gib"), [("nccl", 1.56), ("nccl2", 5.16)])
+def test_a_barrier_holds_what_it_did_on_eight_h200s(tmp_path, trials, backend, real_gib):
+    """The figures are those of Stas Bekman's ML Engineering."""
+    (tmp_path / "job.py").write_text(
+        "import torch, torch.distributed as dist\ntorch.ones(1, device=0)\n"
+        f"dist.init_process_group({backend!r}, device_id=torch.device(0))\ndist.barrier()"
+    )
+    (result,) = trials("device=h200 -- torchrun --nproc_per_node=8 job.py")
+    assert result["status"] == "ok", (result["folder"] / "trial.log").read_text()
+    assert result["outside_allocator_bytes"] == pytest.approx(real_gib * GIB, rel=0.01)

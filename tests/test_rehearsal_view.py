@@ -12,7 +12,8 @@ from rehearsing import Job, fill, python, shell, tree
 
 from alloclab.devices.libraries import library_path
 from alloclab.experiments.errors import BadInput
-from alloclab.experiments.rehearsal import is_protected, rehearsal
+from alloclab.experiments.rehearsal import rehearsal
+from alloclab.experiments.rehearsal.rehearsal import is_protected
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def test_random_calls_answer_as_on_a_real_copy(tmp_path):
     before = tree(tmp_path / "work")
     command = [sys.executable, random_file_calls.__file__, "150"]
     expected = subprocess.check_output(command, cwd=tmp_path / "copy", text=True)
-    job = Job(tmp_path / "work", lands=False)
+    job = Job(tmp_path / "work")
     for seen, real in zip(job.run(command).splitlines(), expected.splitlines(), strict=True):
         assert seen == real
     job.finish()
@@ -59,7 +60,7 @@ def test_libraries_work_on_the_jobs_own_files(work):
         import ctypes, multiprocessing, os, shutil, signal, sqlite3, subprocess, tempfile, _bisect
         from multiprocessing import shared_memory
         import numpy, safetensors.numpy
-        from alloclab.experiments.rehearsal import is_protected
+        from alloclab.experiments.rehearsal.rehearsal import is_protected
         assert is_protected()
 
         safetensors.numpy.save_file({"w": numpy.ones(3)}, "model.pt")  # renames without libc

@@ -7,7 +7,10 @@ import pytest
 from command_line import ALLOCATORS, ROOT, environment
 from sizes import sized
 
+from alloclab.devices.presets import virtual_cards
 from alloclab.devices.units import GIB, MIB
+from alloclab.experiments.reports.findings import recommend
+from alloclab.experiments.reports.sweep_data import Row
 from alloclab.traces.format import Kind, Trace
 
 TWO_ALLOCATORS = "allocator=caching,rmm"
@@ -57,7 +60,7 @@ def test_convolutions_statistics_snapshots_and_checkpoints(tmp_path, run_script)
         assert any("cuDNN's workspaces" in reason for reason in result["inexact"])
         assert len(Trace.load(result["folder"] / "trace.zip").where(Kind.EMPTY_CACHE)) >= 1
     assert (tmp_path / "model.pt").read_text() == "three days of training"
-    assert (tmp_path / "own.pickle").exists()  # a memory snapshot holds no weights, so it lands
+    assert (results[0]["folder"] / "held-back/own.pickle").exists()
 
 
 @pytest.mark.slow
@@ -104,3 +107,55 @@ def test_two_lines_install_an_allocator_without_hydra_or_mlflow(tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", program], env=environment(tmp_path), capture_output=True, text=True)
     assert done.stdout == "4000 838 set()\n", done.stderr
+
+
+@pytest.mark.parametrize("only_ada", [True, pytest.param(False, marks=pytest.mark.slow)])
+def test_a_training_step_runs_on_every_card(job, only_ada):
+    program = """
+import torch
+net = torch.nn.Sequential(torch.nn.Embedding(9000, 256), torch.nn.TransformerEncoderLayer(256, 4)).cuda()
+optimizer = torch.optim.AdamW(net.parameters())
+with torch.autocast("cuda"):
+    out = net(torch.randperm(8192, device="cuda").view(512, 16))
+out.flatten().sort().values.cumsum(0).mean().backward()
+optimizer.step()
+"""
+    cards = virtual_cards()
+    names = [name for name, card in cards.items() if not only_ada or card.capability == (8, 9)]
+    results = job.sweep(program, f"jobs=2 device={','.join(names)}")
+    assert [result.get("reason") for result in results] == [None] * len(names)
+    assert len(cards) == 13 and all(result["steps"] == 1 for result in results)
+
+
+@pytest.mark.parametrize("shift", ["0", "size // 2"])
+def test_a_backend_that_overlaps_live_tensors_fails(tmp_path, small_log, trials, monkeypatch, shift):
+    example = ROOT / "examples/bump_allocator"
+    name = f"overlapping_{len(shift)}"
+    source = (example / "bump.py").read_text().replace("stack.append(end)", f"stack.append(stack[-1] + {shift})")
+    (tmp_path / f"{name}.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "job.py").write_text("import torch\nkept = [torch.empty(1 << 20, device=0) for _ in range(3)]")
+    line = f"--config-dir={example}/conf allocator=bump allocator.backend={name}.Bump trace=false"
+    for workload, path in (("script", "job.py"), ("snapshot", small_log)):
+        (result,) = trials(line, f"workload={workload}", f"workload.path={path}", PYTHONPATH=str(tmp_path))
+        assert (result["status"], result["reason"][:22]) == ("failed", "overlap: bump answered")
+
+
+def test_a_pool_leaves_room_for_the_context_to_grow(job):
+    pool, remap = job.sweep(
+        "import torch\ntorch.ones(1, device=0)", "device=rtx5090 allocator=arena,remap min_budget=false"
+    )
+    assert remap["cap_bytes"] - pool["cap_bytes"] == 256 * MIB
+    assert pool["device_bytes"] - pool["cap_bytes"] > 672 * MIB + 170 * MIB  # the most that jobs were seen to hold
+
+
+def test_a_garbage_collection_threshold_is_recommended_with_its_fraction(job):
+    (result,) = job.sweep(
+        "import torch\ntorch.ones(1, device=0)", "budget=12GiB allocator.garbage_collection_threshold=0.6"
+    )
+    best = recommend("", [Row("a", result["params"], [], result["folder"], result)])
+    assert best.to_paste.splitlines() == [
+        "export PYTORCH_CUDA_ALLOC_CONF=garbage_collection_threshold:0.6",
+        "torch.cuda.set_per_process_memory_fraction(0.4937)  # the threshold needs it",
+    ]
+    assert 0 <= result["cap_bytes"] - 0.4937 * result["device_bytes"] < 3 * MIB

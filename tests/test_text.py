@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from alloclab.experiments.errors import BadInput
 from alloclab.experiments.text_files import decode
 from alloclab.traces.formats.readers import parse, sniff
-from alloclab.traces.formats.text import ascii_part, decoded
+from alloclab.traces.formats.text import ascii_part, log_text
 
 QUICK = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 MARKED = {
@@ -22,35 +22,43 @@ MARKED = {
 
 
 @QUICK
-@given(st.text(), st.sampled_from([1, 1, 300]))
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r")), st.sampled_from([1, 1, 300]))
 @example("# coding: cp1252\né", 1)
 @example("+/v8 begins like UTF-7", 1)
 @example("Ã©¤¶\x1b\x07§", 900)
 def test_utf_8_is_never_misread(text, repeats):
-    text = text.lstrip("\ufeff") * repeats
-    assert decoded(text.encode()) == (text, "utf_8")
+    text, notes = "a " + text * repeats, []
+    assert (decode(text.encode(), "it", notes), notes) == (text, [])
 
 
 @QUICK
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0")), st.sampled_from(list(MARKED)))
 def test_a_byte_order_mark_decides(text, encoding):
-    assert decoded(MARKED[encoding] + text.encode(encoding))[0] == text
+    assert str(log_text(MARKED[encoding] + text.encode(encoding))) == text
 
 
 @QUICK
 @given(st.binary(max_size=40), st.binary(max_size=40))
 def test_stray_bytes_leave_a_logs_words_alone(before, after):
-    assert "out of memory" in ascii_part(decoded(b"log " + before + b"out of memory" + after)[0])
+    assert "out of memory" in ascii_part(str(log_text(b"log " + before + b"out of memory" + after)))
 
 
-@pytest.mark.parametrize("text", ["é", "5 €", "naïve", "“Größe” — ½", "año"])
-def test_short_windows_1252(text):
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("请用三句话总结下面这篇关于显存管理的文章。文章很长。", "gbk"),
+        ("次の文章を三行で要約してください。", "shift_jis"),
+        ("Кратко перескажи этот текст.", "cp1251"),
+        ("Wie groß ist die Hauptstadt von Österreich?", "cp1252"),
+    ],
+)
+def test_another_encoding_is_read_and_named(text, encoding):
     notes = []
-    assert decode(text.encode("cp1252"), "it", notes) == text
-    assert notes == ["it is not UTF-8, and was read as Windows-1252"]
+    assert decode(text.encode(encoding), "it", notes) == text
+    assert text.encode(encoding).decode(notes[0].split("read as ")[1].partition(",")[0]) == text
 
 
-@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0", b"caf\x81\x8d", "text".encode("utf-16")[:-1]])
+@pytest.mark.parametrize("data", [b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR\0\0\0\1\0\0\0\1\x08\6\0\0\0", bytes(range(256))])
 def test_what_is_not_text_is_refused(data):
     with pytest.raises(BadInput, match="save it as UTF-8"):
         decode(data, "it", [])

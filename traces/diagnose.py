@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from .. import devices
-from .format import Frame, Trace
+from ..devices.units import format_bytes
+from .format import Frame, Trace, native
 from .oom_record import Holder
 from .ranges import blocks_in, segments_before
 from .verdict import judge
@@ -65,6 +66,15 @@ def holders(trace: Trace, index: int, most: int = _MOST_HOLDERS) -> list[Holder]
         size, count = sum(each["bytes"] for each in rest), sum(each["tensors"] for each in rest)
         found[most:] = [Holder(line=f"({len(rest)} more lines)", bytes=size, tensors=count)]
     return found
+
+
+def overlap_in(trace: Trace) -> str | None:
+    """Why no figure of this trace can be trusted, if its allocator gave out memory that was in use."""
+    events = np.ascontiguousarray(trace.events)
+    if (index := native().trace_first_overlap(events.ctypes.data, len(events))) == len(events):
+        return None
+    request = f"{format_bytes(int(events['bytes'][index]))} at {source_line(trace.sites[events['site'][index]])}"
+    return f"overlap: {trace.allocator} answered a request for {request} with memory that a live tensor was using"
 
 
 def largest_free_block(trace: Trace, index: int) -> int | None:

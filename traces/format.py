@@ -44,6 +44,7 @@ class TraceError(ValueError):
 def native() -> ctypes.CDLL:
     library, pointer, size = ctypes.CDLL(str(library_path("traces"))), ctypes.c_void_p, ctypes.c_size_t
     library.trace_pair.restype, library.trace_pair.argtypes = size, (pointer, size, pointer)
+    library.trace_first_overlap.restype, library.trace_first_overlap.argtypes = size, (pointer, size)
     library.replay_run.restype, library.replay_run.argtypes = size, (pointer, pointer, pointer, pointer, size, size)
     library.sites_start.restype = None
     return library

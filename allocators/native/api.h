@@ -15,6 +15,7 @@ typedef size_t (*measure_fn)(void);
 struct wrapper_stats {
   uint64_t live_bytes, peak_live_bytes, allocations;
   uint64_t ooms, oom_requested_bytes, oom_live_bytes, oom_largest_free_bytes;  // of the latest OOM
+  uint64_t refused_cards;  // requests for another card than the one that is served
 };
 
 // One event of a trace. traces/format.py mirrors it.

@@ -226,10 +226,10 @@ void release_page(PhysicalPage page) {
   call(page);
 }
 
-void map_page(char* address, PhysicalPage page) {
+bool try_map_page(char* address, PhysicalPage page) {
   static const DriverCall<char*, size_t, size_t, PhysicalPage, unsigned long long> call("cuMemMap");
   const OnCard on_card;
-  call(address, kPageBytes, 0, page, 0);
+  return call(address, kPageBytes, 0, page, 0, kOutOfMemory);
 }
 
 void unmap_page(char* address) {

@@ -44,7 +44,7 @@ char* try_reserve_addresses(size_t bytes);
 void free_addresses(char* start, size_t bytes);
 std::optional<PhysicalPage> try_create_page();
 void release_page(PhysicalPage page);
-void map_page(char* address, PhysicalPage page);
+bool try_map_page(char* address, PhysicalPage page);
 void unmap_page(char* address);
 bool try_grant_access(char* start, size_t bytes);
 

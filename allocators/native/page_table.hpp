@@ -58,12 +58,12 @@ class PageTable {
   // Puts one physical page behind each of `pages`, which ascend. If the driver has no memory for its own tables,
   // this releases them all and returns false.
   bool map(const std::vector<size_t>& pages, const std::vector<PhysicalPage>& physical) {
-    for (size_t i = 0; i < pages.size(); ++i) {
-      cuda::map_page(address_of(pages[i]), physical[i]);
-      physical_.emplace(pages[i], physical[i]);
+    size_t done = 0;
+    for (; done < pages.size() && cuda::try_map_page(address_of(pages[done]), physical[done]); ++done) {
+      physical_.emplace(pages[done], physical[done]);
     }
-    if (!grant_access(pages)) {
-      release(pages);
+    if (done < pages.size() || !grant_access(pages)) {
+      for (size_t i = 0; i < pages.size(); ++i) cuda::release_page(i < done ? unmap(pages[i]) : physical[i]);
       return false;
     }
     for (const size_t page : pages) mapped_[page / 64] |= uint64_t{1} << page % 64;

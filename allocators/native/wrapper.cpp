@@ -100,7 +100,8 @@ struct Wrapper {
     }
   }
 
-  [[noreturn]] __attribute__((noinline, cold)) void refuse_card(int device) const {
+  [[noreturn]] __attribute__((noinline, cold)) void refuse_card(int device) {
+    ++stats.refused_cards;
     throw std::runtime_error("alloclab's allocators serve one card a process. This one's first tensor was on cuda:" +
                              std::to_string(card) + ", and another is wanted on cuda:" + std::to_string(device));
   }

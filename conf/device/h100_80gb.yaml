@@ -1,7 +1,7 @@
 kind: virtual
 name: h100_80gb
 memory: 79.10GiB  # as CUDA reports it
-context: 620MiB  # an estimate
+context: 688MiB
 capability: "9.0"
 sms: 132
 threads_per_sm: 2048

@@ -1,7 +1,7 @@
 kind: virtual
 name: rtx5090
 memory: 31.36GiB  # as CUDA reports it
-context: 510MiB  # worked out from an OOM message of a real card
+context: 672MiB  # worked out from an OOM message of a real card
 capability: "12.0"
 sms: 170
 threads_per_sm: 1536

@@ -17,6 +17,15 @@ cudaError_t launch(dim3 grid, dim3 block, cudaStream_t stream) {
   return launched();
 }
 
+// PyTorch has code for a few capabilities. A card runs the nearest below its own, and CUB picks its kernels by that.
+int built_for() {
+  int chosen = 0;
+  for (const int capability : {75, 80, 86, 90, 100, 120}) {
+    if (capability <= card.major * 10 + card.minor) chosen = capability;
+  }
+  return chosen;
+}
+
 }  // namespace
 
 extern "C" {
@@ -65,7 +74,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   std::memset(attributes, 0, sizeof *attributes);
   attributes->maxThreadsPerBlock = 1024;
   attributes->numRegs = 32;
-  attributes->ptxVersion = attributes->binaryVersion = card.major * 10 + card.minor;
+  attributes->ptxVersion = attributes->binaryVersion = built_for();
   return cudaSuccess;
 }
 

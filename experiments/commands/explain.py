@@ -19,7 +19,7 @@ from ...traces.format import Kind, Trace, TraceError
 from ...traces.formats.export import to_snapshot
 from ...traces.formats.oom_message import diagnose_messages, kernel_fault
 from ...traces.formats.readers import MOST_FILE_BYTES, opened, read_trace, sniff
-from ...traces.formats.text import ascii_part, decoded
+from ...traces.formats.text import ascii_part, log_text
 from ...traces.oom_record import OomRecord, oom_record
 from ..config.quoting import command_line, override_for
 from ..errors import BadInput
@@ -76,7 +76,7 @@ def _spooled(path: Path, spool: Any) -> Path:
 
 def _explain(path: Path, options: argparse.Namespace) -> dict[str, Any]:
     kind, head = sniff(path)
-    text_head = ascii_part(decoded(head)[0])
+    text_head = ascii_part(log_text(head))
     has_fields = kind == "json" and '"format_version"' in text_head and '"status"' in text_head
     if has_fields or Path(options.file).expanduser().is_dir():
         if options.export:
@@ -109,7 +109,7 @@ def _text(path: Path, lenient: bool = False) -> str:
         if lenient:
             return ""
         raise TraceError("it is over the limit of 64 MiB for text: pipe its end in, with tail")
-    text, _ = decoded(data)
+    text = log_text(data)
     return text.replace("\0", "").replace("\r", "\n")
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..config.compose import compose_all
 from ..config.composed import Composed
 from ..config.quoting import command_line
-from ..config.user_command import PLACEHOLDER, SEPARATOR, split_command
+from ..config.user_command import PLACEHOLDER, SEPARATOR, split_command, without_secrets
 from ..errors import BadInput
 from ..fitting.largest_value import find_largest, print_largest
 from ..fitting.rounds import Rounds
@@ -25,6 +25,7 @@ Otherwise the fastest settings of our runtime that fit."""
 
 
 def main(arguments: Sequence[str]) -> int:
+    arguments = without_secrets(arguments)
     ours, command = split_command(arguments)
     parser = argparse.ArgumentParser(prog="alloclab fit", description=_DESCRIPTION)
     parser.add_argument("--longest", action="store_true", help="for our runtime: the longest context instead")

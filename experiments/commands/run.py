@@ -9,10 +9,11 @@ from pathlib import Path
 from ..config.compose import compose_all
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet, check_trials
-from ..config.user_command import SEPARATOR, split_command
+from ..config.user_command import SEPARATOR, split_command, without_secrets
 from ..errors import BadInput
 from ..records.files import LOG, RESULT
 from ..records.result import Result
+from ..records.secrets import hidden
 from ..reports.build import build_report
 from ..reports.sweep_data import write_manifest
 from ..reports.terminal import device_of, print_line, print_summary, program, row, say
@@ -24,6 +25,7 @@ from ..sweeps.resume import Ledger
 
 
 def main(arguments: Sequence[str]) -> int:
+    arguments = without_secrets(arguments)
     ours, command = split_command(arguments)
     here, launcher = split_launcher(ours)
     suffix = [SEPARATOR, *command] if command else []
@@ -34,7 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     if launcher and not configs[0].sweep_folder:
         raise BadInput("hydra/launcher is for sweeps: add -m")
     runner = launched_by_hydra([*here, *launcher, *suffix]) if launcher else run_trials
-    return execute(check_trials(configs), command_line(arguments), runner)[0]
+    return execute(check_trials(configs), command_line([*here, *hidden(launcher), *suffix]), runner)[0]
 
 
 def execute(
@@ -94,8 +96,9 @@ def _print_ending(trial_set: TrialSet, results: dict[Path, Result], tracker: Tra
         notes = [f"{name} is a model of its policy, not the real allocator" for name in sorted(modelled)]
         notes += [note for each in results.values() for note in each.get("notes", ())]
         for note in dict.fromkeys(notes):
-            if note.partition(": ")[2] not in notes:  # one trial's rerun may repeat what another trial said
-                row("note", note)
+            row("note", note)
+        for refused in dict.fromkeys(line for each in results.values() for line in each.get("refused_connections", ())):
+            row("refused", refused)
         row("results", str(trial_set.sweep_folder))
     else:
         for folder, result in results.items():

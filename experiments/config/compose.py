@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
+from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
@@ -19,22 +21,31 @@ from omegaconf.errors import OmegaConfBaseException
 from ..errors import BadInput
 from .composed import Composed
 from .keys import GROUPS, lookup, unknown_key
-from .overrides import key_of, prepare, refusal, top_level_keys
+from .many_trials import derive_trials
+from .overrides import config_flags, key_of, prepare, refusal, top_level_keys
 from .quoting import NAME_KEYS, TEXT_KEYS, override_for, quote
 from .user_command import attach_command, split_command, with_implied_workload
 
+_declared: dict[tuple[str, str], frozenset[str]] = {}  # by group and choice
 
-@functools.cache
-def _options_by_group(choices: tuple[tuple[str, str], ...]) -> dict[str, frozenset[str]]:
-    """The keys that the chosen files declare. They are composed together, since each call to Hydra is slow."""
-    files = hydra.compose(overrides=[f"+{group}={quote(choice)}" for group, choice in choices])
-    return {group: frozenset(files[group]) for group, _ in choices}
+
+def _options_by_group(choices: dict[str, str]) -> dict[str, frozenset[str]]:
+    """The keys that the chosen files declare. New ones are composed together, since each call to Hydra is slow."""
+    if new := [pair for pair in choices.items() if pair not in _declared]:
+        files = hydra.compose(overrides=[f"+{group}={quote(choice)}" for group, choice in new])
+        _declared.update({(group, choice): frozenset(files[group]) for group, choice in new})
+    return {group: _declared[group, choice] for group, choice in choices.items()}
 
 
 def _tidy(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _tidy(item) for key, item in value.items()}
     return float(f"{value:.12g}") if isinstance(value, float) else value  # range() yields 0.7999999999999999
+
+
+def _resolved(value: Any) -> Any:
+    is_node = OmegaConf.is_config(value)
+    return _tidy(OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_node else value)
 
 
 def _for_one_trial(override: str, config: dict[str, Any]) -> str:
@@ -48,21 +59,27 @@ def _for_one_trial(override: str, config: dict[str, Any]) -> str:
 def current_config(config: DictConfig) -> Composed:
     """Call inside one of Hydra's runs."""
     run = HydraConfig.get()
-    values = _tidy(OmegaConf.to_container(config, resolve=True, throw_on_missing=True))
     written = cast(list[str], OmegaConf.to_container(run.overrides.task, resolve=False))  # with each ${ as it was
-    overrides = [each for each in written if key_of(each) != "experiment"]
+    sweep_folder = Path(run.sweep.dir).absolute() if run.mode == RunMode.MULTIRUN else None
+    return _composed(config, run.runtime.choices, written, Path(run.runtime.output_dir), sweep_folder)
+
+
+def _composed(
+    config: DictConfig, choices: Any, overrides: Sequence[str], folder: Path, sweep_folder: Path | None
+) -> Composed:
+    values = {str(key): _resolved(config[key]) for key in config if key != "hydra"}
     composed = Composed(
         config=values,
-        choices={group: str(run.runtime.choices.get(group)) for group in GROUPS},
-        given=[key_of(each) for each in overrides],
+        choices={group: str(choices.get(group)) for group in GROUPS},
+        given=[key_of(each) for each in overrides if key_of(each) not in ("experiment", "hydra.mode")],
         overrides=[_for_one_trial(each, values) for each in overrides],
-        folder=Path(run.runtime.output_dir),
-        sweep_folder=Path(run.sweep.dir).absolute() if run.mode == RunMode.MULTIRUN else None,
+        folder=folder,
+        sweep_folder=sweep_folder,
     )
     for group in GROUPS:
         if not isinstance(composed.config.get(group), dict):
             raise BadInput(f"{group} cannot be removed: choose one of its options, which --help lists")
-    for group, options in _options_by_group(tuple(composed.choices.items())).items():
+    for group, options in _options_by_group(composed.choices).items():
         composed.declared |= {f"{group}.{key}" for key in options}
         for key in composed.config[group].keys() - options:
             composed.stray.add(f"{group}.{key}")
@@ -83,6 +100,22 @@ def run_hydra(task: Any, arguments: Sequence[str]) -> None:
         sys.argv = before
 
 
+def _sweeps_trials(launcher: Any, trials: Sequence[Sequence[str]], first_number: int) -> Iterator[Composed]:
+    def compose(overrides: Sequence[str]) -> DictConfig:
+        return launcher.hydra_context.config_loader.load_sweep_config(launcher.config, list(overrides))
+
+    sweep_folder = Path(launcher.config.hydra.sweep.dir).absolute()
+    is_numbered = OmegaConf.to_container(launcher.config.hydra.sweep)["subdir"] == "${hydra.job.num}"  # pyright: ignore
+    configs = derive_trials(compose, trials) if is_numbered else map(compose, trials)
+    for number, overrides, config in zip(itertools.count(first_number), trials, configs):
+        ours = [each for each in overrides if not key_of(each).startswith(("hydra.", "hydra/"))]
+        if "experiment" in map(key_of, ours):
+            ours.append("hydra.mode=RUN")  # or the experiment would make a sweep of this trial's command
+        config.hydra.job.id = config.hydra.job.num = number
+        folder = sweep_folder / str(number if is_numbered else config.hydra.sweep.subdir)
+        yield _composed(config, config.hydra.runtime.choices, ours, folder, sweep_folder)
+
+
 def compose_all(arguments: Sequence[str]) -> list[Composed]:
     """Empty if Hydra answered the command itself, as for --help."""
     found: list[Composed] = []
@@ -94,12 +127,25 @@ def compose_all(arguments: Sequence[str]) -> list[Composed]:
         except BadInput as error:  # raised from here, it would get a line of Hydra's own above it
             refusals.append(error)
 
+    def collect_sweep(launcher: Any, trials: Sequence[Sequence[str]], initial_job_idx: int) -> list[Any]:
+        try:
+            found.extend(_sweeps_trials(launcher, trials, initial_job_idx))
+        except BadInput as error:
+            refusals.append(error)
+        return []
+
     ours, command = split_command(arguments)
-    run_hydra(collect, with_implied_workload(ours, command))
+    Plugins.instance()  # it loads Hydra's own launcher anew, so it comes before the patch
+    with (
+        mock.patch("hydra.plugins.sweeper.Sweeper.validate_batch_is_legal"),  # it would compose every trial
+        mock.patch("hydra._internal.core_plugins.basic_launcher.BasicLauncher.launch", collect_sweep),
+    ):
+        run_hydra(collect, with_implied_workload(ours, command))
     if refusals:
         raise refusals[0]
     for composed in found:
         attach_command(composed, command)
+        composed.overrides += config_flags(ours)
     declared = {key for composed in found for key in composed.declared}
     for key in sorted({key for composed in found for key in composed.stray} - declared):
         raise unknown_key(key, (each for each in declared if each.partition(".")[0] == key.partition(".")[0]))

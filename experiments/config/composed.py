@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ...devices.presets import preset, read_conf
+from ...devices.presets import choices_of, preset, read_conf
 from .keys import GROUPS
 
 _NOT_KEYS = ("defaults", "hydra")
@@ -30,7 +30,12 @@ class Composed:
         """As if these overrides had been given too. Their values are names, numbers and flags."""
         config, choices = copy.deepcopy(self.config), dict(self.choices)
         for group in [key for key in changes if key in GROUPS]:
-            kept = {key: value for key, value in config.get(group, {}).items() if f"{group}.{key}" in self.given}
+            before = preset(group, choices[group]) if choices.get(group) in choices_of(group) else config.get(group, {})
+            kept = {  # what the command line or an experiment set
+                key: value
+                for key, value in config.get(group, {}).items()
+                if f"{group}.{key}" in self.given or value != before.get(key)
+            }
             config[group], choices[group] = preset(group, changes[group]) | kept, changes[group]
             if group == "model" and "tokens" not in self.given:
                 config["tokens"] = config["model"]["tokens"]
@@ -40,6 +45,7 @@ class Composed:
                 config["chunk"] = changes[key]
         overrides = [each for each in self.overrides if each.partition("=")[0] not in changes]
         overrides += [f"{key}={_as_typed(value)}" for key, value in changes.items()]
+        overrides.sort(key=lambda each: each.startswith("-"))  # Hydra takes no flag between two overrides
         given = list(dict.fromkeys([*self.given, *changes]))
         return replace(self, config=config, choices=choices, given=given, overrides=overrides)
 

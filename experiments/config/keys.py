@@ -18,6 +18,7 @@ from ..errors import BadInput
 GROUPS = ("allocator", "device", "model", "runtime", "workload")
 
 _Word = TypeVar("_Word", bound=str)
+_TEXT = InstanceOf[str]  # `str` would refuse a name that is not UTF-8
 _adapter = functools.cache(TypeAdapter)
 
 
@@ -87,7 +88,7 @@ class Keys:
         return self._checked(key, Literal[tuple(allowed)], f"one of {', '.join(allowed)}")
 
     def text(self, key: str, meaning: str) -> str:
-        if not (value := self._checked(key, InstanceOf[str], meaning)):  # `str` would refuse a name that is not UTF-8
+        if not (value := self._checked(key, _TEXT, meaning)):
             raise self.refuse(key, meaning)
         return value
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Sequence
 from importlib.resources import files
@@ -16,13 +17,13 @@ from .keys import GROUPS, unknown_key
 from .quoting import NAME_KEYS, is_plain_text, quote, quote_choices
 from .spellings import respell
 
-_OWN_CONFIGS = ("--config-dir", "-cd", "--config-path", "-cp", "hydra.searchpath")
+_CONFIG_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn")
 
 
 @functools.cache
 def top_level_keys() -> frozenset[str]:
     """With mlflow's own keys spelled out."""
-    config = OmegaConf.create(files("alloclab.conf").joinpath("config.yaml").read_text())
+    config = OmegaConf.create(files("alloclab.conf").joinpath("config.yaml").read_text("utf-8"))
     keys = {*map(str, config), *GROUPS, "experiment", *(f"mlflow.{key}" for key in config["mlflow"])}  # pyright: ignore
     return frozenset(keys - {"defaults", "hydra", "mlflow"})
 
@@ -31,10 +32,21 @@ def key_of(override: str) -> str:
     return override.partition("=")[0].lstrip("+~")
 
 
+def config_flags(arguments: Sequence[str]) -> list[str]:
+    """Those that say where configs are found. They can follow a trial's overrides."""
+    flags = []
+    for argument, following in itertools.pairwise([*arguments, ""]):
+        if argument in _CONFIG_FLAGS:
+            flags.append(f"{argument}={following}")
+        elif key_of(argument) in _CONFIG_FLAGS:
+            flags.append(argument)
+    return [each for each in arguments if key_of(each) == "hydra.searchpath"] + flags
+
+
 def prepare(arguments: Sequence[str]) -> list[str]:
     sweep = bool({"-m", "--multirun"} & set(arguments))
     named_sweep = "experiment" in map(key_of, arguments)
-    own_groups = any(each.startswith(_OWN_CONFIGS) for each in arguments)
+    own_groups = bool(config_flags(arguments))
     prepared = []
     for argument in arguments:
         if argument.startswith("-") or "=" not in argument or key_of(argument).startswith(("hydra.", "hydra/")):

@@ -10,18 +10,17 @@ import bisect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ...devices.device import whole_pages
 from ...devices.units import format_bytes
 from ...traces.format import Trace
 from ..config.composed import Composed
 from ..config.resolve import resolve
 from ..errors import BadInput
-from ..records.result import CAUGHT_OOM, Result
+from ..records.result import Result
 from ..reports.terminal import row, say
 from ..stages.context import Context, complete
 from ..stages.replay import replay
 from .extrapolate import Extrapolation
-from .rounds import Rounds, headroom_of, show
+from .rounds import Rounds, headroom_of, show, verb_of
 
 MOST_VALUE = 1 << 24
 _FIRST_VALUES = (4, 16)  # a batch of 1 often takes other kernels
@@ -63,7 +62,7 @@ class Bracket:
 
 def fits(result: Result) -> bool:
     """A job that caught an OOM has not run at the value that it was given."""
-    return result["status"] == "ok" and not any(CAUGHT_OOM in doubt for doubt in result.get("doubts", ()))
+    return result["status"] == "ok" and "caught_oom" not in result.get("doubt_codes", ())
 
 
 def _last_true(holds: Callable[[int], bool], most: int) -> int:
@@ -73,9 +72,9 @@ def _last_true(holds: Callable[[int], bool], most: int) -> int:
 
 def _cap_bytes(composed: Composed) -> int:
     spec = resolve(composed.changed({"value": 1}))
-    if spec.budget_bytes is None:
+    if spec.cap_bytes is None:
         raise BadInput("fit needs a real or virtual GPU: the CPU has no budget to fit")
-    return whole_pages(spec.budget_bytes - spec.device.context_bytes)
+    return spec.cap_bytes
 
 
 class _Predictor:
@@ -132,8 +131,6 @@ def find_largest(configs: Sequence[Composed], rounds: Rounds) -> list[Bracket]:
         trials = [bracket.composed.changed({"value": value}) for bracket, value in wanted]
         results = rounds.run(trials, report=False, rerun_uncapped=False, min_budget=False)
         for (bracket, value), result in zip(wanted, results, strict=True):
-            if result["status"] not in ("ok", "oom"):
-                raise BadInput(f"with value={value} the job ended as {result['status']}: {result['reason']}")
             bracket.results[value] = result
     return brackets
 
@@ -144,7 +141,6 @@ def print_largest(bracket: Bracket) -> None:
         say((f"Under {bracket.allocator} no value fits", "bold red"), f": 1 ran out of memory ({oom.get('verdict')})")
         return
     result = bracket.results[value]
-    verb = "fits, with doubts," if result.get("doubts") else "fits"
-    say((f"Under {bracket.allocator} the largest value that {verb} is {value}", "bold"))
+    say((f"Under {bracket.allocator} the largest value that {verb_of(result)} is {value}", "bold"))
     row("headroom", headroom_of(result))
     show(bracket.composed.changed({"value": value}), result.get("doubts", []))

@@ -16,9 +16,9 @@ from ..config.trials import check_trials
 from ..config.user_command import command_suffix
 from ..errors import BadInput
 from ..records.files import LOG, TRACE
-from ..records.result import Result
+from ..records.result import Result, has_doubts
 from ..records.spec import UNCAPPED
-from ..reports.terminal import row, say
+from ..reports.terminal import fits_words, row, say
 from ..stages.context import Context, complete
 from ..stages.uncapped import run_uncapped
 
@@ -30,10 +30,8 @@ class Rounds:
         self._command, self.folder, self._execute = command, folder, execute
         self._numbers = itertools.count(1)
 
-    def run(
-        self, configs: Sequence[Composed], *, report: bool = True, must_end: bool = True, **settings: Any
-    ) -> list[Result]:
-        """With `must_end`, the command stops if no trial came to a verdict."""
+    def run(self, configs: Sequence[Composed], *, report: bool = True, **settings: Any) -> list[Result]:
+        """A trial without a verdict ends the search, since it may have been the answer."""
         folder = self.folder.with_name(f"{self.folder.name}-fit{next(self._numbers)}")
         folder.mkdir()
         placed = [
@@ -46,8 +44,12 @@ class Rounds:
             for index, composed in enumerate(configs)
         ]
         code, results = self._execute(check_trials(placed, need_by_default=False), self._command, report=report)
-        has_verdict = any(result["status"] in ("ok", "oom") for result in results.values())
-        if code > 1 or (must_end and not has_verdict):
+        if code == 1:
+            failed = next(each for each in placed if results[each.folder]["status"] not in ("ok", "oom"))
+            status, reason = results[failed.folder]["status"], results[failed.folder]["reason"]
+            say(("fit has no answer", "bold red"), f", since this trial ended as {status}: {reason}")
+            show(failed, [])
+        if code:
             raise SystemExit(code)
         return [results[composed.folder] for composed in placed]
 
@@ -68,6 +70,10 @@ def show(composed: Composed, doubts: Sequence[str]) -> None:
     say((f"  {command_line([*composed.overrides, *command_suffix(composed)])}", "cyan"))
     for doubt in doubts:
         row("doubt", doubt)
+
+
+def verb_of(result: Result) -> str:
+    return fits_words(result) + ("," if has_doubts(result) else "")
 
 
 def headroom_of(result: Result) -> str:

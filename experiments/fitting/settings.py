@@ -45,7 +45,7 @@ class Candidate:
 
 def _candidate(composed: Composed) -> Candidate:
     spec = resolve(composed)
-    return Candidate(composed, sizing_of(spec), (spec.budget_bytes or 0) - spec.device.context_bytes)
+    return Candidate(composed, sizing_of(spec), spec.cap_bytes or 0)
 
 
 def _candidates(composed: Composed) -> list[Candidate]:

@@ -9,7 +9,7 @@ from ..config.composed import Composed
 from ..records.result import Result
 from ..reports.terminal import row, say
 from .largest_value import fits
-from .rounds import Rounds, headroom_of, show
+from .rounds import Rounds, headroom_of, show, verb_of
 
 _KERNELS_SAVE = 0.1  # the share of the peak that another card's kernels and workspaces might do without
 
@@ -25,7 +25,7 @@ def find_smallest_card(composed: Composed, peak_bytes: int, rounds: Rounds) -> t
         if card.total_bytes - card.context_bytes < peak_bytes * (1 - _KERNELS_SAVE):
             continue
         trial = composed.changed({"device": name})
-        (result,) = rounds.run([trial], report=False, must_end=False, rerun_uncapped=False)
+        (result,) = rounds.run([trial], report=False, rerun_uncapped=False)
         if fits(result):
             return name, result
     return None
@@ -37,7 +37,6 @@ def print_smallest_card(composed: Composed, peak_bytes: int, found: tuple[str, R
         say((f"Under {allocator} no card fits", "bold red"), f": the job's live peak is {format_bytes(peak_bytes)}")
         return
     name, result = found
-    verb = "fits, with doubts," if result.get("doubts") else "fits"
-    say((f"Under {allocator} the smallest card that {verb} is {name}", "bold"))
+    say((f"Under {allocator} the smallest card that {verb_of(result)} is {name}", "bold"))
     row("headroom", headroom_of(result))
     show(composed.changed({"device": name}), result.get("doubts", []))

@@ -7,6 +7,8 @@
 
 #include <ctime>
 
+#include "network.hpp"
+
 namespace rehearsal {
 namespace {
 
@@ -35,12 +37,6 @@ long prepare_parent(const Node& node) {
   return make_upper_parents(node);
 }
 
-long write_marker(const Path& marker, long size) {
-  if (const long error = make_parents(marker.view())) return error;
-  const Descriptor file(marker.c_str(), O_WRONLY | O_CREAT, 0600);
-  return file.number < 0 ? file.number : kernel(SYS_ftruncate, file.number, size);
-}
-
 Path scratch_path() {
   timespec now{};
   kernel(SYS_clock_gettime, CLOCK_MONOTONIC, &now);
@@ -55,7 +51,9 @@ long hide_real(const Node& node) {
   if (type_at(marker.c_str()) == S_IFDIR) {
     kernel(SYS_renameat, AT_FDCWD, marker.c_str(), AT_FDCWD, scratch_path().c_str());
   }
-  return write_marker(marker, 0);
+  if (const long error = make_parents(marker.view())) return error;
+  const Descriptor file(marker.c_str(), O_WRONLY | O_CREAT, 0600);
+  return file.number < 0 ? file.number : 0;
 }
 
 long size_of(const Node& node) {
@@ -171,17 +169,16 @@ long open_to_write(int folder, const char* path, int flags, int mode) {
   if (node.error) return node.error;
   if (node.direct || (flags & O_PATH)) return kernel(SYS_openat, AT_FDCWD, node.stored(), flags, mode);
   if ((flags & O_TMPFILE) == O_TMPFILE) return open_unnamed(node, flags, mode);
-  const bool only_appends = (flags & O_APPEND) && !(flags & O_TRUNC);
   if (!node.exists()) {
     if (!(flags & O_CREAT)) return -ENOENT;
     if (node.ends_in_slash) return -EISDIR;
     if (const long error = prepare_parent(node)) return error;
-    if (only_appends && type_at(node.real()) < 0) write_marker(in_layer("/appended", node.path()), 0);
   } else if (must_be_new) {
     return -EEXIST;
+  } else if (node.is_users() && node.type == S_IFIFO && guards_network()) {
+    return refuse_connection("", Path("a write to the pipe ", node.path()).view());
   } else if (node.is_users() && node.type == S_IFREG && (flags & (O_ACCMODE | O_TRUNC))) {
     if (const long error = kernel(SYS_faccessat, AT_FDCWD, node.stored(), W_OK)) return error;
-    if (only_appends && node.place == Place::kReal) write_marker(in_layer("/appended", node.path()), size_of(node));
     if (const long error = copy_up(node, !(flags & O_TRUNC))) return error;
     return kernel(SYS_openat, AT_FDCWD, node.upper(), flags, mode);
   }

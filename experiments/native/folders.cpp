@@ -44,13 +44,23 @@ long append(Listing& listing, const dirent64& entry) {
   return 0;
 }
 
+// A job that searches its project for checkpoints must not find those of another trial.
+bool is_another_trials(const Node& folder) {
+  const std::string_view parent = parent_of(folder.path()), name = after(folder.path(), parent.size() + 1);
+  return (name == "held-back" || name == "rehearsal-layer") && type_at(Path(parent, "/spec.json").c_str()) == S_IFREG;
+}
+
 DIR* with_listing(DIR* stream) {
-  if (!stream || !is_active()) return stream;
+  if (!stream) return stream;
+  note_read(dirfd(stream), "*");
+  if (!guards_files()) return stream;
   forget(stream);
   const Node folder(dirfd(stream), ".", true);
-  if (folder.error || !folder.is_folder() || !(folder.in_upper || holds_own_folder(folder.path()))) return stream;
+  if (folder.error || !folder.is_folder()) return stream;
+  const bool is_empty = !folder.direct && is_another_trials(folder);
+  if (!(is_empty || folder.in_upper || holds_own_folder(folder.path()))) return stream;
   if (auto* listing = static_cast<Listing*>(std::calloc(1, sizeof(Listing)))) {
-    for_each_entry(folder, [&](const dirent64& entry) { return append(*listing, entry); });
+    if (!is_empty) for_each_entry(folder, [&](const dirent64& entry) { return append(*listing, entry); });
     listing_of(stream) = listing;
   }
   return stream;

@@ -14,9 +14,11 @@ char upper_text[PATH_MAX];
 char own_text[4 * PATH_MAX];
 std::string_view upper_folder;
 std::string_view own_folders[kMostOwnFolders];
+bool files_are_guarded, network_is_guarded;
 
 // Hashes of paths known to be real folders. The job cannot change those, and it saves most of an import's look-ups.
 std::atomic<uint64_t> real_folders[4096];
+std::atomic<uint64_t> noted_reads[4096];
 
 long real_type(const char* path, bool is_last) {
   const uint64_t hash = hash_of(path);
@@ -80,10 +82,14 @@ bool load_layer(const char* root) {
     own_folders[count] = own_text + offset;
   }
   upper_folder = std::strcpy(upper_text, Path(root, "/upper").c_str());
+  files_are_guarded = type_at(Path(root, "/guards-files").c_str()) > 0;
+  network_is_guarded = type_at(Path(root, "/guards-network").c_str()) > 0;
   return true;
 }
 
 bool is_active() { return !upper_folder.empty(); }
+bool guards_files() { return files_are_guarded; }
+bool guards_network() { return network_is_guarded; }
 std::string_view upper_root() { return upper_folder; }
 std::string_view layer_root() { return parent_of(upper_folder); }
 
@@ -91,6 +97,21 @@ Path in_layer(std::string_view tree, std::string_view path) {
   Path stored(layer_root(), tree);
   stored.add(path);
   return stored;
+}
+
+void add_to_list(std::string_view list, std::string_view entry) {
+  const Descriptor file(in_layer(list, "").c_str(), O_WRONLY | O_CREAT | O_APPEND, 0600);
+  kernel(SYS_write, file.number, entry.data(), entry.size());
+}
+
+void note_read(int folder, const char* path) {
+  Path whole;
+  if (!is_active() || !path || !*path || (*path != '/' && folder_path(folder, whole))) return;
+  if (*path != '/') whole.add("/");
+  const std::string_view seen = as_seen(whole.add(path).view());
+  const uint64_t hash = hash_of(seen);
+  if (whole.too_long() || is_direct(seen) || noted_reads[hash % std::size(noted_reads)].exchange(hash) == hash) return;
+  add_to_list("/reads", {seen.data(), seen.size() + 1});
 }
 
 std::string_view as_seen(std::string_view stored) {

@@ -2,9 +2,12 @@
 //
 //   upper/PATH     what the job made at PATH. A link to kMovedPrefix + REAL is an earlier file under a new name.
 //   hidden/PATH    an empty file: the real PATH, and all below it, is deleted in the view
-//   appended/PATH  a sparse file, as long as PATH was when the job opened it to append
 //   scratch/       copies that are not whole yet
 //   direct         the folders that bypass the layer, each followed by a zero byte
+//   guards-files, guards-network   empty files; without one, the job does that for real
+//   reads          the paths that the job looked at, each followed by a zero byte. A listing is FOLDER/*
+//   refused        a line for each connection that was refused: its port's name in own-ports/, a tab, and words
+//   own-ports/     an empty file for each port or abstract socket that the job has bound
 #pragma once
 
 #include <dirent.h>
@@ -22,9 +25,15 @@ constexpr std::string_view kMovedPrefix = "/././.";
 
 bool load_layer(const char* root);
 bool is_active();
+bool guards_files();
+bool guards_network();
 std::string_view layer_root();
 std::string_view upper_root();
 Path in_layer(std::string_view tree, std::string_view path);
+
+// Adds to one of the layer's lists. `entry` ends in the list's separator.
+void add_to_list(std::string_view list, std::string_view entry);
+void note_read(int folder, const char* path);
 
 // The job's name for a path that the kernel reported.
 std::string_view as_seen(std::string_view stored);

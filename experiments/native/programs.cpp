@@ -46,7 +46,7 @@ auto with_rehearsal(Strings given, Start start) {
 // Searches PATH in the view. A name that is not found is left for libc to report.
 Path find_program(const char* name) {
   const char* variable = std::getenv("PATH");
-  if (!is_active() || !variable || std::strchr(name, '/')) return Path(name);
+  if (!guards_files() || !variable || std::strchr(name, '/')) return Path(name);
   for (std::string_view rest = variable; !rest.empty();) {
     const std::string_view folder = before(rest, rest.find(':'));
     rest = after(rest, folder.size() + 1);
@@ -152,7 +152,7 @@ WRAP_SPAWN(posix_spawnp, find_program(path).c_str())
 // libc carries out these actions with all signals blocked, where a trap would kill. So a file to write is opened now.
 WRAP(int, posix_spawn_file_actions_addopen,
      (posix_spawn_file_actions_t* actions, int descriptor, const char* path, int flags, mode_t mode)) {
-  if (!is_active() || !(flags & kWritingFlags)) {
+  if (!guards_files() || !(flags & kWritingFlags)) {
     return NEXT(posix_spawn_file_actions_addopen)(actions, descriptor, Redirect(AT_FDCWD, path).path, flags, mode);
   }
   const long opened = open_to_write(AT_FDCWD, path, flags | O_CLOEXEC, mode);

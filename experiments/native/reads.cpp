@@ -17,12 +17,16 @@ bool follows(long flags) { return !(flags & AT_SYMLINK_NOFOLLOW); }
 // An open that writes goes to libc as it is, and is trapped.
 template <class Open>
 int open_in_view(int folder, const char* path, int flags, Open open) {
-  if (flags & kWritingFlags) return open(path);
+  if (flags & kWritingFlags) {
+    if ((flags & O_ACCMODE) != O_WRONLY && !(flags & O_TRUNC)) note_read(folder, path);
+    return open(path);
+  }
   return Redirect(folder, path, !(flags & O_NOFOLLOW)).then(-1, open);
 }
 
 template <class Open>
 FILE* open_stream(const char* path, const char* mode, Open open) {
+  if (*mode == 'r') note_read(AT_FDCWD, path);
   if (*mode != 'r' || std::strchr(mode, '+')) return open(path);
   return Redirect(AT_FDCWD, path).then<FILE*>(nullptr, open);
 }

@@ -1,7 +1,7 @@
-// Has the kernel stop every system call that changes a file, and does it in the layer instead.
+// Has the kernel stop every system call that changes a file or makes a connection, and does it the rehearsal's way.
 //
 // Wrapping libc would not do: safetensors renames with its own `syscall` instruction, and libc calls itself directly.
-// The filter outlives exec, so a program that does not load this library dies of SIGSYS at its first change.
+// The filter outlives exec, so a program that does not load this library dies of SIGSYS at the first of them.
 #include <linux/audit.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -12,6 +12,7 @@
 #include <cstddef>
 
 #include "changes.hpp"
+#include "network.hpp"
 #include "wrap.hpp"
 
 namespace rehearsal {
@@ -105,6 +106,7 @@ long make_link(long target, int folder, long path) {
 
 long perform(long number, long* a) {
   switch (number) {
+    case SYS_connect: return connect_socket(a[0], reinterpret_cast<const sockaddr*>(a[1]), a[2]);
     case SYS_openat: return open_to_write(a[0], text(a[1]), a[2], a[3]);
     case SYS_unlinkat: return remove_entry(a[0], text(a[1]), a[2]);
     case SYS_renameat: return rename_entry(a[0], text(a[1]), a[2], text(a[3]), 0);
@@ -164,12 +166,8 @@ class Filter {
       add(BPF_JMP | BPF_JEQ, number, 0, 1);
       add(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS);
     }
-    for (const int number : kEntryCalls) trap_if(BPF_JEQ, number);
-    for (const AttributeCall& call : kAttributeCalls) trap_if(BPF_JEQ, call.number);
-    trap_if_writing(SYS_openat, 2);
-#ifdef __x86_64__
-    trap_if_writing(SYS_open, 1);
-#endif
+    if (guards_network()) trap_if(BPF_JEQ, SYS_connect);
+    if (guards_files()) trap_changes();
     add(BPF_RET, SECCOMP_RET_ALLOW);
     trap_unless_ours();
   }
@@ -189,6 +187,15 @@ class Filter {
   void add(uint16_t code, uint32_t value, uint8_t yes = 0, uint8_t no = 0) { steps_[size_++] = {code, yes, no, value}; }
   void load(uint32_t offset) { add(BPF_LD | BPF_W | BPF_ABS, offset); }
   void trap_if(uint16_t test, uint32_t value) { add(BPF_JMP | test, value, kToTrap, 0); }
+
+  void trap_changes() {
+    for (const int number : kEntryCalls) trap_if(BPF_JEQ, number);
+    for (const AttributeCall& call : kAttributeCalls) trap_if(BPF_JEQ, call.number);
+    trap_if_writing(SYS_openat, 2);
+#ifdef __x86_64__
+    trap_if_writing(SYS_open, 1);
+#endif
+  }
 
   void trap_if_writing(int number, int flags) {
     add(BPF_JMP | BPF_JEQ, number, 0, 3);
@@ -217,12 +224,13 @@ class Filter {
 
 bool traps() {
   has_trapped = false;
-  raw_call(SYS_unlinkat, AT_FDCWD, reinterpret_cast<long>(""), 0, 0, 0, 0);
+  if (guards_files()) raw_call(SYS_unlinkat, AT_FDCWD, reinterpret_cast<long>(""), 0, 0, 0, 0);
+  else raw_call(SYS_connect, -1, 0, 0, 0, 0, 0);
   return has_trapped;
 }
 
 [[noreturn]] void refuse(std::string_view reason) {
-  Path message("alloclab: the script's files cannot be protected: ", reason);
+  Path message("alloclab: the script cannot be rehearsed: ", reason);
   message.add("\n");
   kernel(SYS_write, 2, message.c_str(), message.size());
   while (true) kernel(SYS_exit_group, 126);
@@ -240,8 +248,9 @@ __attribute__((constructor)) void start(int, char**, char** environment) {
   kernel(SYS_rt_sigprocmask, SIG_UNBLOCK, &trap_signal, 0, sizeof trap_signal);
   if (!load_layer(root)) refuse("its rehearsal has ended");
   remember_library();
+  if (!guards_files() && !guards_network()) return;
   if (!traps()) Filter().install();
-  if (!traps()) refuse("this system has no seccomp filters. With workload.files=direct it runs unprotected");
+  if (!traps()) refuse("this system has no seccomp filters. workload.files=direct workload.network=direct needs none");
 }
 
 }  // namespace

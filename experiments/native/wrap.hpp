@@ -24,7 +24,8 @@ namespace rehearsal {
 class Redirect {
  public:
   Redirect(int folder, const char* given, bool follow = true)
-      : node(folder, is_active() ? given : nullptr, follow), path(given) {
+      : node(folder, guards_files() ? given : nullptr, follow), path(given) {
+    note_read(folder, given);
     if (!node.diverted) return;
     error = node.error ? node.error : node.exists() ? 0 : -ENOENT;
     path = error ? "" : node.stored();

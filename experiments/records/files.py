@@ -13,6 +13,7 @@ from .result_shape import is_result, is_sample
 
 SPEC, RESULT, CONFIG, PROGRESS, LOG = "spec.json", "result.json", "config.yaml", "progress.jsonl", "trial.log"
 TRACE, PLAN, PICTURE = "trace.zip", "plan.zip", "memory.png"
+INPUTS = ".inputs"  # what a user's job read, and how it found each
 ENDED = ".ended"  # holds the trial's fingerprint, once its result is final
 SWEEP, REPORT, TABLE = "sweep.json", "report.html", "report.csv"  # in a sweep's folder
 

@@ -6,9 +6,7 @@ import functools
 import hashlib
 import importlib.metadata
 import inspect
-import itertools
 import json
-import os
 import platform
 from pathlib import Path
 from typing import Any
@@ -17,13 +15,11 @@ from ... import experiments
 from ...allocators import load_backend
 from ...devices.libraries import library_path
 from ...traces.format import Trace
-from .options import ScriptOptions, SnapshotOptions
+from .options import SnapshotOptions
 from .spec import TrialSpec
 
 _PACKAGES = ("alloclab", "torch", "transformers", "safetensors", "omnimalloc", "rmm-cu13", "rmm-cu12")
 _FOLDERS = ("allocators", "devices", "experiments", "runtime", "traces")
-
-_MOST_NEIGHBOURS = 2000  # files beside a script that are looked at
 
 
 @functools.cache
@@ -58,16 +54,11 @@ def _stamps(paths: Any) -> list[tuple[str, int, int]]:
 
 
 def spec_fingerprint(spec: TrialSpec) -> str:
-    """A script's input is the Python files in and just below its folder, and the files that its arguments name."""
+    """What a script reads is known only once it has run: see rehearsal/inputs.py."""
     data = spec.to_json() | {"notes": [], "timeout_s": 0}
     files = [Path(inspect.getfile(load_backend(spec.allocator.backend)))]
     if isinstance(spec.options, SnapshotOptions):  # its trace is a copy in the sweep's own folder
         data["options"]["trace"] = _events_of(spec.options.trace)
-    if isinstance(spec.options, ScriptOptions):
-        beside = Path(spec.options.path).parent if spec.options.path else Path(spec.options.cwd)
-        files += itertools.islice(itertools.chain(beside.glob("*.py"), beside.glob("*/*.py")), _MOST_NEIGHBOURS)
-        named = [argument.rpartition("=")[2] for argument in spec.options.args]
-        files += [Path(name) for name in named if os.path.isfile(name)]
     if spec.generation and spec.generation.folder:
         files += Path(spec.generation.folder).iterdir()
     if plan := spec.allocator.options.get("plan"):

@@ -42,6 +42,7 @@ class ScriptOptions(Options):
     sha256: str = ""  # of the script, so that a changed one has another fingerprint
     cupy: bool = False  # CuPy shares the allocator
     files: Literal["safe", "direct"] = "safe"
+    network: Literal["read", "direct"] = "read"
     own_allocator: bool = False  # no key chose one, so the job's PYTORCH_CUDA_ALLOC_CONF does
     own_fraction: bool = False  # no key set a budget, so the job's memory fraction does
     command: list[str] = field(default_factory=list)  # given after --, with its program's whole path

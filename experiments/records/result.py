@@ -14,9 +14,31 @@ from ...devices.device import DeviceKind
 from ...traces.oom_record import Holder, OomRecord
 
 FORMAT_VERSION = 1
-CAUGHT_OOM = "caught the error"  # the words by which the doubt about a caught OOM is known
 
 Status = Literal["ok", "oom", "unsupported", "timeout", "failed"]
+DoubtCode = Literal[
+    "stopped_early",
+    "one_step",
+    "growth",
+    "caught_oom",
+    "gpu_unused",
+    "process_unseen",
+    "processes_together",
+    "guessed_branch",
+    "guessed_size",
+    "lost_routing",
+    "cycle_collector",
+    "cudnn_workspaces",
+    "ranks_differ",
+    "nccl_buffers",
+    "late_fraction",
+    "assumed_dtype",
+    "offloaded_model",
+    "managed_memory",
+    "vllm_cache",
+    "replay_differs",
+    "recording_ends",
+]
 _T = TypeVar("_T")
 
 
@@ -40,6 +62,7 @@ class Result(TypedDict, total=False):
     oom: OomRecord
     remedy: str  # a sentence, and under it the lines to paste
     doubts: list[str]
+    doubt_codes: list[str]  # one for each of those. A result from before they existed has none
     inexact: list[str]
     notes: list[str]
 
@@ -65,6 +88,7 @@ class Result(TypedDict, total=False):
     launches: int
     managed_bytes: int  # peak, outside the allocator
     page_moves: int
+    memory_fraction: float  # that garbage_collection_threshold worked under
     peak_by_kind: dict[str, int]
     peak_holders: list[Holder]
 
@@ -72,6 +96,7 @@ class Result(TypedDict, total=False):
     world_size: int
     rank: int
     steps: int
+    refused_connections: list[str]
     est_step_s: float
     kv_cache_tokens: int  # that vLLM gets
     outside_allocator_bytes: int  # the context, and NCCL's buffers
@@ -132,6 +157,21 @@ class Sample(TypedDict, total=False):
     live_bytes: int
     peak_live_bytes: int
     reserved_bytes: int
+
+
+def add_doubt(result: Result, code: DoubtCode, sentence: str) -> None:
+    if sentence not in result.get("doubts", ()):
+        result.setdefault("doubts", []).append(sentence)
+        result.setdefault("doubt_codes", []).append(code)
+
+
+def has_doubts(result: Result) -> bool:
+    """Whether it has any but `stopped_early`, which the headline gives in words of its own."""
+    return len(result.get("doubts", ())) > result.get("doubt_codes", []).count("stopped_early")
+
+
+def remarks_of(result: Result) -> list[str]:
+    return [*result.get("doubts", ()), *result.get("inexact", ()), *result.get("notes", ())]
 
 
 def without_unknowns(data: _T) -> _T:

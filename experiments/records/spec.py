@@ -37,6 +37,10 @@ class AllocatorSpec:
         options = preset("allocator", name)
         return cls(name, options.pop("backend"), options)
 
+    @property
+    def is_pool(self) -> bool:
+        return load_backend(self.backend).takes_whole_cap
+
     def create(self) -> Allocator:
         return load_backend(self.backend)(**self.options)
 
@@ -81,6 +85,13 @@ class TrialSpec:
         return self.options
 
     @property
+    def cap_bytes(self) -> int | None:
+        """What the allocator will have, unless NCCL or a real card's context takes more. None for no limit."""
+        if self.budget_bytes is None:
+            return None
+        return self.device.room(self.budget_bytes, self.device.total_bytes, is_pool=self.allocator.is_pool).cap_bytes
+
+    @property
     def shares_with_cupy(self) -> bool:
         return isinstance(self.options, ScriptOptions) and self.options.cupy
 
@@ -90,11 +101,18 @@ class TrialSpec:
         return self.device.kind != "virtual" or bool(self.generation and self.generation.pretrained)
 
     @property
-    def is_rehearsal(self) -> bool:
+    def guards_files(self) -> bool:
         """Whether this runs a user's script that must be kept from changing their files."""
         if not isinstance(self.options, ScriptOptions):
             return False
         return not self.measured or not (self.real_numbers or self.options.files == "direct")
+
+    @property
+    def guards_network(self) -> bool:
+        """Whether this runs a user's script that must be kept from sending anything."""
+        if not isinstance(self.options, ScriptOptions) or self.options.network == "direct":
+            return False
+        return not (self.measured and self.real_numbers)
 
     def first_fields(self) -> Result:
         """What is known of a result before the trial starts."""

@@ -1,5 +1,1 @@
-"""Runs a job over a copy-on-write view of the file system, then lands what may land. See docs/your-files.md."""
-
-from .rehearsal import Rehearsal, is_protected
-
-__all__ = ["Rehearsal", "is_protected"]
+"""Runs a job so that nothing leaves it: no change to a file, and no write to a server. See docs/your-files.md."""

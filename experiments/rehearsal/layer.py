@@ -1,4 +1,4 @@
-"""The folder in which the preloaded library keeps a job's changes. native/layer.hpp describes its format."""
+"""The folder in which the preloaded library keeps what a job did. native/layer.hpp describes its format."""
 
 from __future__ import annotations
 
@@ -6,55 +6,53 @@ import os
 import shutil
 import stat
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
+LAYER = "rehearsal-layer"  # within a stage's folder
 _MOVED_PREFIX = "/././."
-
-EntryKind = Literal["file", "link", "empty folder"]
-
-
-@dataclass(frozen=True)
-class Change:
-    path: Path  # where the job put it
-    stored: Path  # where it is
-    kind: EntryKind
 
 
 class Layer:
     def __init__(self, folder: Path) -> None:
-        self.root = folder / "rehearsal-layer"
+        self.root = folder / LAYER
 
-    def create(self, direct: Sequence[Path]) -> None:
+    def create(self, direct: Sequence[Path], *, guards_files: bool, guards_network: bool) -> None:
         """Starts empty. Paths under those in `direct` will bypass the layer."""
         remove_tree(self.root)
-        for name in ("upper", "hidden", "appended", "scratch"):
+        for name in ("upper", "hidden", "scratch", "own-ports"):
             (self.root / name).mkdir(parents=True)
         (self.root / "direct").write_bytes(b"".join(os.fsencode(path) + b"\0" for path in direct))
+        for name in ("reads", "refused", "downloads"):
+            (self.root / name).touch()
+        if guards_files:
+            (self.root / "guards-files").touch()
+        if guards_network:
+            (self.root / "guards-network").touch()
 
-    def changes(self) -> list[Change]:
-        """What the job made. Sockets, pipes, and new names for earlier files hold nothing of the job's."""
-        changes = []
+    def changes(self) -> dict[Path, Path]:
+        """The files and links that the job made: where it put each, and where that is stored."""
+        changes = {}
         for path, stored, mode in self._leaves("upper"):
             if stat.S_ISREG(mode):
-                if not mode & stat.S_IRUSR:
-                    stored.chmod(mode | stat.S_IRUSR)
-                changes.append(Change(path, stored, "file"))
+                stored.chmod(mode | stat.S_IRUSR)
+                changes[path] = stored
             elif stat.S_ISLNK(mode) and not os.readlink(stored).startswith(_MOVED_PREFIX):
-                changes.append(Change(path, stored, "link"))
-            elif stat.S_ISDIR(mode) and not os.path.lexists(path):
-                changes.append(Change(path, stored, "empty folder"))
+                changes[path] = stored
         return changes
 
     def deletions(self) -> list[Path]:
         """Earlier files and folders that the job deleted or moved away."""
         return [path for path, _, mode in self._leaves("hidden") if stat.S_ISREG(mode)]
 
-    def size_before_appending(self, path: Path) -> int | None:
-        """How long the file was when the job first opened it, if that was to append."""
-        marker = self.root / "appended" / path.relative_to("/")
-        return marker.stat().st_size if marker.is_file() else None
+    def entries(self, name: str, separator: str) -> list[str]:
+        """Those of one of the layer's lists, in the order of their last appearance."""
+        entries = os.fsdecode((self.root / name).read_bytes()).split(separator)[:-1]
+        return list(dict.fromkeys(reversed(entries)))[::-1]
+
+    def refused_connections(self) -> list[str]:
+        """Without tries at one of the job's own servers that came before it had started."""
+        lines = (line.partition("\t") for line in self.entries("refused", "\n"))
+        return [words for port, _, words in lines if not os.path.isfile(f"{self.root}/own-ports{port}")]
 
     def _leaves(self, name: str) -> Iterator[tuple[Path, Path, int]]:
         tree = self.root / name

@@ -18,9 +18,11 @@ from .charts import memory_against_time, peaks_by_kind
 from .findings import Recommendation, allocators_side_by_side, by_job, outcome, recommend, verdict_of
 from .sweep_data import Sweep, read_sweep
 from .tables import figures_in_cell, grid_of, sources, trial_table
-from .terminal import device_of, row, say, summary_rows
+from .terminal import device_of, printable, row, say, summary_rows
 from .terminal_sweep import print_sweep
 from .trial_picture import draw_trial
+
+_LISTS = ("doubts", "doubt_codes", "inexact", "refused_connections")
 
 
 def build_report(folder: Path) -> list[Path]:
@@ -30,7 +32,7 @@ def build_report(folder: Path) -> list[Path]:
     warnings = [f"{path} is damaged, so that trial is left out" for path in sweep.damaged]
     pictures = [_picture(each.folder, warnings) for each in sweep.rows]
     with whole_file(folder / REPORT) as partial:
-        partial.write_text(_page(sweep, recommendations, pictures, warnings), "utf-8", "replace")
+        partial.write_text(printable(_page(sweep, recommendations, pictures, warnings)), "utf-8")
     with whole_file(folder / TABLE) as partial:
         _write_csv(sweep, partial)
     for warning in warnings:
@@ -51,7 +53,7 @@ def _picture(folder: Path, warnings: list[str]) -> Path | None:
 def _page(
     sweep: Sweep, recommendations: Sequence[Recommendation], pictures: Sequence[Path | None], warnings: Sequence[str]
 ) -> str:
-    template = jinja2.Environment(autoescape=True).from_string(Path(__file__).with_name("page.html").read_text())
+    template = jinja2.Environment(autoescape=True).from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
     chosen = [each.row for each in recommendations if each.row]
     return template.render(
         sweep=sweep,
@@ -75,7 +77,7 @@ def _page(
 
 def _cell(value: Any) -> Any:
     """A spreadsheet would run text that starts like a formula."""
-    text = value if isinstance(value, str | int | float) else str(value)
+    text = value if isinstance(value, int | float) else printable(str(value))
     return f"'{text}" if isinstance(text, str) and text.startswith(("=", "+", "-", "@", "\t", "\r")) else text
 
 
@@ -84,7 +86,7 @@ def _write_csv(sweep: Sweep, path: Path) -> None:
     for each in sweep.rows:
         fields = {key: value for key, value in flatten(dict(each.result)).items() if not isinstance(value, list)}
         settings = {f"config.{key}": each.params.get(key, "") for key in sweep.varying}
-        caveats = {key: "; ".join(each.result.get(key, ())) for key in ("doubts", "inexact")}
+        caveats = {key: "; ".join(each.result.get(key, ())) for key in _LISTS}
         holders = "; ".join(f"{one['bytes']} {one['line']}" for one in each.result.get("peak_holders", ()))
         records.append(
             {"trial": each.name} | settings | fields | {"outcome": outcome(each)} | caveats | {"peak_holders": holders}

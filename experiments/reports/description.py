@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 from ..records.result import Result
 from .findings import by_job, recommend
 from .sweep_data import Sweep
-from .terminal import headline_of, summary_rows
+from .terminal import headline_of, printable, summary_rows
 
 _LABEL_WIDTH = 11  # a fence that is indented by more than 3 is text, so no user's line can end the block
 _FENCE, _CUT = "```", "(too long to show in full)"
@@ -22,7 +21,8 @@ def describe_sweep(sweep: Sweep, longest: int) -> str:
     rows = []
     for job, trials in by_job(sweep).items():
         best = recommend(job, trials)
-        rows += [("job", job), ("best", best.text), ("command", best.command), ("remedy", best.remedy)]
+        rows += [("job", job), ("best", best.text), ("command", best.command), ("to use", best.to_paste)]
+        rows.append(("remedy", best.remedy))
         rows += [("doubt", doubt) for doubt in (best.row.doubts if best.row else ())]
     return _block([(label, text) for label, text in rows if text], longest)
 
@@ -32,7 +32,7 @@ def _block(rows: Iterable[tuple[str, str]], longest: int) -> str:
     lines, room = [], longest - len(f"{_FENCE}\n{_CUT}\n{_FENCE}")
     for label, text in rows:
         text = ("\n" + " " * _LABEL_WIDTH).join(text.splitlines())
-        line = f"{label:<{_LABEL_WIDTH - 1}} " + re.sub(r"[\x00-\x08\x0b-\x1f\ud800-\udfff]", "?", text)
+        line = f"{label:<{_LABEL_WIDTH - 1}} " + printable(text)
         if len(line) < room:
             lines.append(line)
             room -= len(line) + 1

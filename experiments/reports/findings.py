@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,8 +11,9 @@ from statistics import median
 
 from ...devices.units import format_bytes
 from ..config.quoting import command_line
-from ..records.result import Result
+from ..records.result import Result, has_doubts
 from .sweep_data import Row, Sweep
+from .terminal import fits_words
 
 # Trials that differ in these are different jobs, and none of them is a better way to run another.
 _JOB_KEYS = ("device", "model", "tokens", "new_tokens", "dtype", "prompt", "workload.path", "workload.args")
@@ -27,6 +29,7 @@ class Recommendation:
     command: str | None
     row: Row | None
     remedy: str | None = None  # where nothing fits
+    to_paste: str | None = None  # what the user's own job needs to behave as the trial did
 
 
 @dataclass(frozen=True)
@@ -64,8 +67,8 @@ def _memory_rank(row: Row) -> tuple[float, ...]:
 
 
 def surest(rows: Sequence[Row]) -> list[Row]:
-    """Those without doubts, or all if each has some."""
-    return [row for row in rows if not row.doubts] or list(rows)
+    """Those without doubts; else those that were only stopped early; else all."""
+    return [row for row in rows if not row.doubts] or [row for row in rows if not has_doubts(row.result)] or list(rows)
 
 
 def recommend(job: str, rows: Sequence[Row]) -> Recommendation:
@@ -78,7 +81,7 @@ def recommend(job: str, rows: Sequence[Row]) -> Recommendation:
         return Recommendation(job, text, None, None, next(remedies, None))
     passed_over = len(fitting) - len(surest(fitting))
     fitting = surest(fitting)
-    fits = "fits, with doubts" if fitting[0].doubts else "fits without doubts" if passed_over else "fits"
+    fits = "fits without doubts" if passed_over and not fitting[0].doubts else fits_words(fitting[0].result)
     if timed := [(row.seconds, row) for row in fitting if row.seconds]:
         fastest = min(seconds for seconds, _ in timed)
         best = min((row for seconds, row in timed if seconds <= fastest * _SAME_TIME), key=_memory_rank)
@@ -90,7 +93,23 @@ def recommend(job: str, rows: Sequence[Row]) -> Recommendation:
     for words, key in (("live", "peak_live_bytes"), ("least budget", "min_budget_bytes")):
         text += f", {words} {format_bytes(best.result[key])}" if key in best.result else ""
     text += f", under {best.allocator}" if best.allocator else ""
-    return Recommendation(job, text, command_line(best.overrides), best)
+    return Recommendation(job, text, command_line(best.overrides), best, to_paste=_threshold_settings(best))
+
+
+def _threshold_settings(row: Row) -> str | None:
+    """PyTorch collects garbage only under a memory fraction, which the trial had from its cap."""
+    if "memory_fraction" not in row.result:
+        return None
+    options = {"expandable_segments": row.result["allocator"] == "expandable" or None}
+    options |= {
+        key.removeprefix("allocator."): value for key, value in row.params.items() if key.startswith("allocator.")
+    }
+    options |= row.result.get("allocator_options", {}) | {"backend": None}
+    settings = ",".join(f"{key}:{value}" for key, value in options.items() if value is not None)
+    return (
+        f"export PYTORCH_CUDA_ALLOC_CONF={shlex.quote(settings)}\n"
+        f"torch.cuda.set_per_process_memory_fraction({row.result['memory_fraction']})  # the threshold needs it"
+    )
 
 
 def map_axes(sweep: Sweep, most_columns: int = MOST_COLUMNS) -> tuple[list[str], list[str]]:
@@ -106,16 +125,19 @@ def map_axes(sweep: Sweep, most_columns: int = MOST_COLUMNS) -> tuple[list[str],
     return down, across
 
 
-def verdict_of(result: Result) -> str:
+def verdict_of(result: Result, *, short: bool = False) -> str:
+    """A short one marks any doubt with "?"."""
+    if result["status"] == "ok" and not short:
+        return fits_words(result)
     if result["status"] == "ok":
         words = "fits"
     elif "oom" in result:
-        words = f"OOM: {result['oom']['verdict']}"
+        words = f"OOM: {'frag' if short and result['oom']['verdict'] == 'fragmentation' else result['oom']['verdict']}"
     elif "peak_live_bytes" in result:
         words = f"{result['status']}, live {format_bytes(result['peak_live_bytes'])} so far"
     else:
         words = result["status"]
-    return f"{words}, with doubts" if result.get("doubts") else words
+    return words + ("?" if short else ", with doubts") if result.get("doubts") else words
 
 
 def outcome_of(result: Result) -> str:
@@ -146,7 +168,7 @@ def allocators_side_by_side(sweep: Sweep) -> Table:
     table = Table(["allocator", "fits", "median live", "median reserved", "median need"], [])
     for name, rows in groups.items():
         shared = [row.result for row in rows if row.fits and label(row, others) in common]
-        doubted = sum(1 for row in rows if row.fits and row.doubts)
+        doubted = sum(1 for row in rows if row.fits and has_doubts(row.result))
         fits = f"{sum(row.fits for row in rows)} of {len(rows)}" + (f", {doubted} with doubts" if doubted else "")
         table.rows.append([name, fits])
         for key, show in (

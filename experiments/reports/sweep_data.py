@@ -78,8 +78,12 @@ class Row:
         return BASES.get(self.result.get("device_kind", ""), "")
 
     @property
+    def time_source(self) -> str:
+        return "estimated" if is_estimated(self.result) else "measured"
+
+    @property
     def time_basis(self) -> str:
-        return f"{'estimated' if is_estimated(self.result) else 'measured'}, {self.basis}"
+        return f"{self.time_source}, {self.basis}"
 
     @property
     def allocator(self) -> str:

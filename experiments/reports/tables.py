@@ -68,7 +68,7 @@ def _kinds_of_time(sweep: Sweep) -> list[str]:
 
 
 def _kind_of_time(row: Row) -> str:
-    return f"{row.time_span}, {row.time_basis.partition(',')[0]}"
+    return f"{row.time_span}, {row.time_source}"
 
 
 def _time(sweep: Sweep, row: Row) -> str:

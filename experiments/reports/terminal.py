@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ...devices.units import format_bytes
-from ..records.result import Result
+from ..records.result import Result, has_doubts
 from .terminal_oom import diagnosis_rows, holder_lines, kinds_line
 
 _HEADLINES = {
@@ -26,33 +26,47 @@ _KINDS = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}
 _INDENT, _NARROWEST = " " * 13, 40
 _LEFT_WHOLE = ("", "result", "results", "log", "MLflow", "live", "lines")
 _LINES_SHOWN = 3
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ESCAPE_CODE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 
 
 def program() -> str:
     return f"python {shlex.quote(sys.argv[0])}" if sys.argv[0].endswith("run.py") else "alloclab"
 
 
+def printable(text: str) -> str:
+    """Without the colours that a job meant for a terminal, and with a mark for any other control character."""
+    return _UNPRINTABLE.sub("?", _ESCAPE_CODE.sub("", text))
+
+
 def say(*parts: str | tuple[str, str], stderr: bool = False) -> None:
     """Each part is text, or text and a style."""
     text = Text.assemble(*parts)
-    text.plain = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text.plain)
+    text.plain = _UNPRINTABLE.sub("?", text.plain)
     Console(stderr=stderr, soft_wrap=True, highlight=False).print(text)
 
 
 def row(label: str, text: str) -> None:
     """A sentence is wrapped to the terminal. Tables, paths and lines to paste are left whole."""
-    console = Console()
-    is_sentence = label not in _LEFT_WHOLE and "\n" not in text and f"{program()} " not in text
+    console, text = Console(), printable(text)
+    is_sentence = label not in _LEFT_WHOLE and "\n" not in text
     if is_sentence and (console.is_terminal or "COLUMNS" in os.environ):
         width = max(console.width - len(_INDENT), _NARROWEST)
         text = textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
     say((f"  {label:<10} ", "dim"), text.replace("\n", "\n" + _INDENT))
 
 
+def fits_words(result: Result) -> str:
+    """For a trial that is `ok`."""
+    if has_doubts(result):
+        return "fits, with doubts"
+    return f"fits for the first {result['steps']} steps" if result.get("doubts") else "fits"
+
+
 def headline_of(result: Result) -> tuple[str, str]:
     """The words, and their colour."""
     if result["status"] == "ok" and result.get("doubts"):
-        return "ok, with doubts: it may not fit", "yellow"
+        return "ok, with doubts: it may not fit" if has_doubts(result) else f"ok: {fits_words(result)}", "yellow"
     words, colour = _HEADLINES[result["status"]]
     return (f"{words}, with doubts" if result["status"] == "oom" and result.get("doubts") else words), colour
 
@@ -65,9 +79,11 @@ def print_line(name: str, result: Result) -> None:
         detail = "; ".join(filter(None, parts))
     elif "peak_live_bytes" in result:
         detail += f"; {_memory(result)}"
-    status = f"{result['status']}, doubts" if result.get("doubts") else result["status"]
-    say((f"{status:<11} ", headline_of(result)[1]), name, (f"  {detail}", "dim"))
-    for doubt in result.get("doubts", ()):
+    status = result["status"]
+    if result.get("doubts"):
+        status += ", doubts" if has_doubts(result) or status != "ok" else f", {result['steps']} steps"
+    say((f"{status:<11} ", headline_of(result)[1]), name, (f"  {printable(detail)}", "dim"))
+    for doubt in result["doubts"] if has_doubts(result) else ():
         row("doubt", doubt)
     for label, text in _remedy(result):
         row(label, text)
@@ -100,6 +116,8 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         "lines": "oom" not in result and holder_lines(result.get("peak_holders", [])[:_LINES_SHOWN]),
         "managed": "managed_bytes" in result and f"{format_bytes(result['managed_bytes'])}, outside the allocator",
         "pages": result.get("page_moves") and f"{result['page_moves']:,} were moved",
+        "fraction": "memory_fraction" in result
+        and f"garbage_collection_threshold needs set_per_process_memory_fraction({result['memory_fraction']})",
         "KV": _kv(result),
         "speed": _speed(result),
         "text": "text" in result and repr(result["text"]),
@@ -110,9 +128,8 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         f"{result['plan_hit_rate']:.2%} of requests were served from it",
         "why": "oom" not in result and result.get("reason"),
     }
-    remarks = [
-        (label, text) for label, key in (("inexact", "inexact"), ("note", "notes")) for text in result.get(key, ())
-    ]
+    lists = ("refused", "refused_connections"), ("inexact", "inexact"), ("note", "notes")
+    remarks = [(label, text) for label, key in lists for text in result.get(key, ())]
     diagnosis = diagnosis_rows(result["oom"]) if "oom" in result else []
     doubts = [("doubt", text) for text in result.get("doubts", ())]
     return doubts + [(label, text) for label, text in rows.items() if text] + diagnosis + _remedy(result) + remarks

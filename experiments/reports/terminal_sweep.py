@@ -15,7 +15,6 @@ from .terminal import row, say
 _GAP = "  "
 _DROPPED_FIRST = ("steps run", "ranks", "page moves", "managed", "least budget", "reserved", "time", "need", "live")
 _LONGEST_CELL = 40
-_SHORT_WORDS = {"OOM: fragmentation": "OOM: frag", ", with doubts": "?"}
 
 
 def print_sweep(sweep: Sweep, recommendations: Sequence[Recommendation]) -> None:
@@ -31,6 +30,8 @@ def print_sweep(sweep: Sweep, recommendations: Sequence[Recommendation]) -> None
         say((f"{each.job or 'Recommended'}: ", "bold"), each.text)
         if each.command:
             say((f"  {each.command}", "cyan"))
+        if each.to_paste:
+            row("to use", each.to_paste)
         if each.remedy:
             row("remedy", each.remedy)
         for doubt in each.row.doubts if each.row else ():
@@ -50,7 +51,10 @@ def _layouts(sweep: Sweep) -> Iterator[tuple[str, list[str]]]:
         kept = table.only([index for index, name in enumerate(table.columns) if name not in _DROPPED_FIRST[:count]])
         yield "What fits", _lines([kept.columns], kept.rows)
         outcome = kept.columns.index("outcome")
-        shorter = [[*cells[:outcome], _shortened(cells[outcome]), *cells[outcome + 1 :]] for cells in kept.rows]
+        shorter = [
+            [*cells[:outcome], verdict_of(each.result, short=True), *cells[outcome + 1 :]]
+            for cells, each in zip(kept.rows, sweep.rows, strict=True)
+        ]
         yield "What fits" + key_to_marks, _lines([kept.columns], shorter)
 
 
@@ -59,15 +63,8 @@ def _grid_lines(grid: Grid, *, short: bool) -> list[str]:
     heads[-1][: len(grid.down)] = grid.down
     body = []
     for values, cells in grid.lines.items():
-        verdicts = [verdict_of(cell.result) if cell else "" for cell in cells]
-        body.append([*values, *(map(_shortened, verdicts) if short else verdicts)])
+        body.append([*values, *(verdict_of(cell.result, short=short) if cell else "" for cell in cells)])
     return _lines(heads, body)
-
-
-def _shortened(verdict: str) -> str:
-    for words, fewer in _SHORT_WORDS.items():
-        verdict = verdict.replace(words, fewer)
-    return verdict
 
 
 def _one_line(text: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ..records.files import ENDED, PICTURE, PLAN, PROGRESS, RESULT, TRACE
-from ..records.result import Result
+from ..records.result import Result, remarks_of
 from ..records.spec import TrialSpec
 from .worker_process import WorkerProcess
 
@@ -34,13 +34,17 @@ class Context:
         self.deadline = time.monotonic() + self.spec.timeout_s
         self.phase, self.share = "start", 0.0
         self.interrupted = False
-        self.notes: list[str] = []  # of the stages other than the measured run
+        self.notes: list[str] = []  # about the stages other than the measured run
+        self.remarks: list[tuple[str, str]] = []  # each such stage's name, with what it found
 
     def clear_folder(self) -> None:
         """The user may have named a used folder."""
         self.folder.mkdir(parents=True, exist_ok=True)
         for stale in (ENDED, RESULT, PROGRESS, TRACE, PLAN, PICTURE):
             (self.folder / stale).unlink(missing_ok=True)
+
+    def hear(self, stage: str, result: Result) -> None:
+        self.remarks += [(stage, remark) for remark in remarks_of(result)]
 
     def start(self, spec: TrialSpec, folder: Path) -> WorkerProcess:
         return WorkerProcess(spec, folder, self.environment, one_of_many=self.one_of_many)

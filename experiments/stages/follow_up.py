@@ -11,19 +11,21 @@ from ..records.spec import REPLAY, UNCAPPED, AllocatorSpec, TrialSpec
 from .context import Context, Steps
 from .remedy import find_remedy
 from .replay import replay
-from .uncapped import remarks_of, run_uncapped
+from .uncapped import run_uncapped
 
 _RERUN = "rerun without a cap"
 _LEAST_SHARE = 0.9  # of what the measured run asked for; a rerun with less has resumed, or taken another path
 
 
 def follow_up(context: Context, result: Result) -> Steps[None]:
-    """Adds to the result."""
+    """Adds what they find to the measured run's result."""
     spec, trace, rerun = context.spec, context.folder / TRACE, None
     if spec.workload == "snapshot" or result["status"] not in ("ok", "oom"):
         return
     if "oom" in result:
-        if not (spec.min_budget or spec.rerun_uncapped) or not (rerun := (yield from _rerun(context, result))):
+        if spec.min_budget or spec.rerun_uncapped:
+            rerun = yield from _rerun(context, result)
+        if not rerun:
             return
         trace = context.folder / UNCAPPED / TRACE
     if not trace.exists():
@@ -31,9 +33,9 @@ def follow_up(context: Context, result: Result) -> Steps[None]:
     ran = _allocator_that_ran(spec, result)
     if spec.min_budget:
         yield from _search(context, trace, ran, result)
-    wants_remedy = rerun and spec.rerun_uncapped and "card_bytes" in result["oom"] and not context.interrupted
-    if rerun and wants_remedy and (remedy := (yield from find_remedy(context, result, ran, rerun))):
-        result["remedy"] = remedy
+    if rerun and spec.rerun_uncapped and "card_bytes" in result["oom"] and not context.interrupted:
+        remedy = yield from find_remedy(context, result, ran, rerun)
+        result.update(fields_of({"remedy": remedy}))
 
 
 def _rerun(context: Context, result: Result) -> Steps[Result | None]:
@@ -41,7 +43,7 @@ def _rerun(context: Context, result: Result) -> Steps[Result | None]:
     oom = result["oom"]
     rerun = yield from run_uncapped(context, _RERUN)
     if "dry_run_s" not in result:  # or it is the same run, and has had its say
-        context.notes += remarks_of(_RERUN, rerun)
+        context.hear(_RERUN, rerun)
     if rerun["status"] != "ok":
         context.notes.append(f"the {_RERUN} ended as {rerun['status']}: {rerun['reason']}")
         return None

@@ -13,24 +13,21 @@ from ..records.result import Result
 from ..records.spec import INTERRUPTED, UNCAPPED, TrialSpec
 from .context import Context, Steps
 from .plan_cache import CachedPlan
-from .uncapped import remarks_of, run_uncapped, uncapped_twin
-from .worker_process import WorkerProcess
+from .uncapped import run_uncapped, uncapped_twin
 
 _LEAST_HIT_RATE = 0.9  # below it a plan is for another job: the script's data or config has changed
 
-Measured = tuple[Result, WorkerProcess | None]  # no process if the dry run failed
 
-
-def measure(context: Context) -> Steps[Measured]:
+def measure(context: Context) -> Steps[Result]:
     spec, folder = context.spec, context.folder
     planned = _needs_plan(spec)
     if planned is None:
         return (yield from _run(context))
     cached = _cached_plan(spec) if planned.cache else None
     if cached and cached.copy_to(folder):
-        result, process = yield from _run(context)
+        result = yield from _run(context)
         if result["status"] not in ("ok", "oom") or _plan_held(result):
-            return result, process
+            return result
         context.notes.append(f"the cached plan served {result['plan_hit_rate']:.0%} of requests, so it was made again")
         cached.forget()
         (folder / PLAN).unlink()
@@ -38,20 +35,18 @@ def measure(context: Context) -> Steps[Measured]:
     of_dry_run = Result()
     if spec.workload != "snapshot":  # a recording is its own dry run
         dry = yield from run_uncapped(context, "dry run")
-        context.notes += remarks_of("dry run", dry)
+        context.hear("dry run", dry)
         if dry["status"] != "ok" or not (folder / UNCAPPED / TRACE).exists():
-            return _without_dry_run(context, dry), None
+            return _without_dry_run(context, dry)
         of_dry_run["dry_run_s"] = dry["wall_s"]
-    result, process = yield from _run(context)
+    result = yield from _run(context)
     if cached and (folder / PLAN).exists() and _plan_held(result):
         cached.keep_from(folder)
-    return result | of_dry_run, process
+    return result | of_dry_run
 
 
-def _run(context: Context) -> Steps[Measured]:
-    process = context.start(context.spec, context.folder)
-    result = yield from context.wait(process)
-    return result, process
+def _run(context: Context) -> Steps[Result]:
+    return (yield from context.wait(context.start(context.spec, context.folder)))
 
 
 def _needs_plan(spec: TrialSpec) -> Planned | None:
@@ -65,12 +60,12 @@ def _needs_plan(spec: TrialSpec) -> Planned | None:
 
 
 def _cached_plan(spec: TrialSpec) -> CachedPlan | None:
-    if spec.workload == "script" and not spec.is_rehearsal:
+    if spec.workload == "script" and not spec.guards_files:
         return None  # only a run shows that a plan is stale, and one that really writes cannot be repeated
     twin = uncapped_twin(spec)
     if isinstance(spec.options, SnapshotOptions):  # its budget makes no difference to the plan
         twin = replace(twin, options=SnapshotOptions(spec.options.trace))
-    return CachedPlan(spec_fingerprint(twin))
+    return CachedPlan(spec_fingerprint(twin), has_inputs=spec.workload == "script")
 
 
 def _plan_held(result: Result) -> bool:

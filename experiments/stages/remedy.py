@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from ...devices.device import GROWTH_BYTES
 from ...devices.units import MIB, format_bytes
 from ...traces.format import Trace
 from ...traces.formats.private_pools import private_streams
@@ -32,7 +33,11 @@ class _Change:
 
 def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: Result) -> Steps[str | None]:
     """One sentence, and under it the lines to paste. None if the replays did not all come to an end."""
+    # The cap and the card as an allocator that is no pool would have them.
     cap_bytes, card_bytes = result["oom"]["cap_bytes"], result["oom"]["card_bytes"]
+    if ran.is_pool:
+        cap_bytes += GROWTH_BYTES if cap_bytes == card_bytes else 0
+        card_bytes += GROWTH_BYTES
     peak = uncapped["peak_live_bytes"]
     if peak > card_bytes:
         return _what_is_missing(peak - card_bytes, uncapped)
@@ -47,15 +52,16 @@ def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: 
 
     least = []
     for change in changes:
-        limit = card_bytes if change.raises_the_cap else cap_bytes
+        unusable_bytes = GROWTH_BYTES if change.allocator.is_pool else 0
+        limit = min(card_bytes - unusable_bytes, card_bytes if change.raises_the_cap else cap_bytes)
         if limit < card_bytes:
             limit -= _LOST_UNDER_A_CAP.get(change.allocator.name, 0)
         folder = context.folder / _FOLDER / change.allocator.name
         replayed = yield from replay(context, trace, change.allocator, folder, limit)
         if replayed["status"] == "ok":
-            return _words(change, context.spec, result, replayed)
+            return _words(change, context.spec, result, result["device_bytes"] - card_bytes, replayed)
         if replayed["status"] == "oom":
-            least.append(replayed.get("min_budget_bytes", peak))
+            least.append(replayed.get("min_budget_bytes", peak) + unusable_bytes)
         elif replayed["status"] != "unsupported":
             context.notes.append(f"the search for a remedy ended as {replayed['status']}: {replayed['reason']}")
             return None
@@ -70,11 +76,10 @@ def _what_is_missing(missing_bytes: int, uncapped: Result) -> str:
     return text
 
 
-def _words(change: _Change, spec: TrialSpec, result: Result, replayed: Result) -> str:
+def _words(change: _Change, spec: TrialSpec, result: Result, context_bytes: int, replayed: Result) -> str:
     name, least_bytes = change.allocator.name, replayed["min_budget_bytes"]
     modelled = " (a model of its policy)" if replayed["allocator_source"] == "model" else ""
     needs = f"in a replay of the whole job it needs {format_bytes(least_bytes)}"
-    context_bytes = result["device_bytes"] - result["oom"]["card_bytes"]
     budget_mib = math.ceil((least_bytes + _LOST_UNDER_A_CAP.get(name, 0) + context_bytes) / MIB)
     budget = f"{min(budget_mib, result['device_bytes'] // MIB)}MiB"
     has_own_cap = spec.budget_bytes == result["device_bytes"]  # no key set it, so the script did

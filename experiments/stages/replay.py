@@ -32,6 +32,6 @@ def replay(
     inner.deadline = context.deadline
     inner.clear_folder()
     context.phase = f"replay under {allocator.name}"
-    result, _ = yield from measure(inner)
+    result = yield from measure(inner)
     context.interrupted = inner.interrupted
     return result

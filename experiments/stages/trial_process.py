@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..errors import BadInput
 from ..records.files import SPEC, write_json, write_result
-from ..records.result import Result
+from ..records.result import Result, remarks_of
 from ..records.spec import INTERRUPTED, TrialSpec
 from .context import Context, Interrupted, Steps
 from .follow_up import follow_up
@@ -19,17 +19,14 @@ def _stages(context: Context) -> Steps[Result]:
     context.clear_folder()
     write_json(context.folder / SPEC, spec.to_json())
     try:
-        result, process = yield from measure(context)
+        result = yield from measure(context)
     except BadInput as error:  # the script's files cannot be protected here
         return write_result(context.folder, spec.first_fields() | {"status": "unsupported", "reason": str(error)})
     if not context.interrupted:
         yield from follow_up(context, result)
-    # Only now, or the rerun would find what the measured run left, and might resume from it.
-    about_files = process.settle_files() if process else []
-
-    known = [*result.get("doubts", ()), *result.get("inexact", ()), *result.get("notes", ())]
-    news = [note for note in context.notes if note.partition(": ")[2] not in known]
-    result["notes"] = [*result.get("notes", ()), *news, *about_files]
+    known = remarks_of(result)
+    news = [f"in the {stage}: {remark}" for stage, remark in context.remarks if remark not in known]
+    result["notes"] = [*result.get("notes", ()), *news, *context.notes]
     return write_result(context.folder, result)
 
 

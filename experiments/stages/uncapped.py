@@ -11,7 +11,7 @@ from pathlib import Path
 from ...devices import discover
 from ...devices.device import MOST_VIRTUAL_BYTES
 from ..errors import BadInput
-from ..records.files import LOG, RESULT, SPEC, TRACE, read_result
+from ..records.files import INPUTS, LOG, RESULT, SPEC, TRACE, read_result
 from ..records.options import ScriptOptions
 from ..records.result import Result
 from ..records.spec import INTERRUPTED, UNCAPPED, AllocatorSpec, TrialSpec
@@ -65,9 +65,7 @@ def run_uncapped(context: Context, stage: str) -> Steps[Result]:
 
     runs[key] = None
     try:
-        process = context.start(twin, folder)
-        result = yield from context.wait(process, stage)
-        process.settle_files()  # nothing lands, and the measured run's notes say what the script saves
+        result = yield from context.wait(context.start(twin, folder), stage)
     except BadInput as error:  # the script's files cannot be protected here
         result = Result(status="unsupported", reason=str(error))
     finally:
@@ -81,13 +79,7 @@ def _copy_run(source: Path, target: Path) -> None:
     if source == target:
         return
     target.mkdir(parents=True, exist_ok=True)
-    for name in (SPEC, RESULT, LOG, TRACE):
+    for name in (SPEC, RESULT, LOG, TRACE, INPUTS):
         (target / name).unlink(missing_ok=True)
         if (source / name).exists():
             shutil.copyfile(source / name, target / name)
-
-
-def remarks_of(stage: str, twin: Result) -> list[str]:
-    """What the twin found, as notes for its trial."""
-    remarks = [*twin.get("doubts", ()), *twin.get("inexact", ()), *twin.get("notes", ())]
-    return [f"in the {stage}: {remark}" for remark in remarks]

@@ -14,6 +14,7 @@ from ...devices import discover
 from ..child import PARENT_VARIABLE, STOP_SIGNAL, describe_exit, kill_descendants, kill_group, module_command
 from ..errors import BadInput
 from ..records.files import (
+    INPUTS,
     LOG,
     PROGRESS,
     RESULT,
@@ -27,8 +28,9 @@ from ..records.files import (
 )
 from ..records.options import ScriptOptions
 from ..records.result import Result, Status
+from ..records.secrets import Scrubber
 from ..records.spec import INTERRUPTED, TrialSpec
-from ..rehearsal import Rehearsal
+from ..rehearsal.rehearsal import Rehearsal
 from .template import Template
 
 _GRACE_S = 15  # for a worker that is asked to stop, to save its peak and its trace
@@ -90,7 +92,7 @@ class WorkerProcess:
         self._sampled_peak_bytes: int | None = None
         self._asked_to_stop_at: float | None = None
         folder.mkdir(parents=True, exist_ok=True)
-        for stale in (RESULT, PROGRESS, TRACE):
+        for stale in (RESULT, PROGRESS, TRACE, INPUTS):
             (folder / stale).unlink(missing_ok=True)
         (folder / LOG).write_bytes(b"")
         write_json(folder / SPEC, spec.to_json())
@@ -98,9 +100,9 @@ class WorkerProcess:
         variables = {key: value for key, value in os.environ.items() if not key.startswith(_PARENTS_OWN)}
         variables |= {PARENT_VARIABLE: str(os.getpid()), "PYTHONFAULTHANDLER": "1", **environment}
         self._rehearsal = None
-        if spec.is_rehearsal:
-            cwd = Path(spec.options_as(ScriptOptions).cwd)
-            self._rehearsal = Rehearsal(folder, cwd, lands=spec.measured, untouched=[cache_folder()])
+        if isinstance(spec.options, ScriptOptions):
+            guards = {"guards_files": spec.guards_files, "guards_network": spec.guards_network}
+            self._rehearsal = Rehearsal(folder, Path(spec.options.cwd), untouched=[cache_folder()], **guards)
             variables = self._rehearsal.environment(variables)
         # A script must do its own imports, and a real driver does not survive a fork.
         forks = one_of_many and spec.device.kind == "virtual" and _imports_torch_itself(spec)
@@ -108,6 +110,12 @@ class WorkerProcess:
 
     def poll(self, deadline: float) -> Result | None:
         self._read_progress()
+        if self._rehearsal and (why := self._rehearsal.why_disk_is_full()):
+            self._process.end()
+            self._rehearsal.discard()
+            self._rehearsal = None
+            (self._folder / RESULT).unlink(missing_ok=True)  # it would blame whatever failed for want of room
+            return self._end("failed", why)
         if time.monotonic() > deadline:
             reason = f"stopped after timeout_s={self._spec.timeout_s}, in phase {self.phase}"
             return self._end("timeout", reason) if self._has_stopped() else None
@@ -119,10 +127,6 @@ class WorkerProcess:
         while not self._has_stopped():
             time.sleep(0.05)
         return self._end("failed", INTERRUPTED)
-
-    def settle_files(self) -> list[str]:
-        """Lands what a rehearsed script may leave behind, and returns notes on it. Call it once, after the end."""
-        return self._rehearsal.finish() if self._rehearsal else []
 
     def _read_progress(self) -> None:
         samples, self._offset = read_progress(self._folder, self._offset)
@@ -148,6 +152,9 @@ class WorkerProcess:
             result = self._spec.first_fields()
             if self._sampled_peak_bytes:
                 result["peak_live_bytes"] = self._sampled_peak_bytes
-        elif result.get("reason") != INTERRUPTED:
-            return result
-        return write_result(self._folder, result | Result(status=status, reason=reason))
+        if result.get("reason") == INTERRUPTED or "status" not in result:
+            result.update({"status": status, "reason": reason})
+        if self._rehearsal:
+            result["notes"] += self._rehearsal.finish(Scrubber(), keeps_changes=self._spec.measured)
+            self._rehearsal = None
+        return write_result(self._folder, result)

@@ -18,6 +18,7 @@ from ..records.spec import INTERRUPTED
 from ..reports.description import describe_sweep, describe_trial
 from ..reports.findings import outcome_of
 from ..reports.sweep_data import BASES, is_estimated, read_sweep, seconds_of
+from ..reports.terminal import printable
 from ..reports.trial_picture import draw_trial
 from . import mlflow_store as store
 from .mlflow_view import ORDER, save_view, view_link
@@ -26,6 +27,7 @@ _BATCH = 800  # MLflow takes 1,000 entries a call, of which 100 params and 100 t
 _LONGEST_VALUE = 5000
 _TAGS = ("status", "reason", "device_kind", "allocator_source", "text", "remedy")
 _CAVEATS = ("doubts", "inexact")
+_LISTS = (*_CAVEATS, "doubt_codes", "refused_connections")
 _KNOBS = ("chunk_size", "num_kv_buffers", "block_size", "utilization", "tokens", "new_tokens", "batch", "value")
 _IN_GIB = {  # MLflow's table cuts off a count of bytes
     "peak_live_bytes": "live_gib",
@@ -63,17 +65,17 @@ def _short(figure: float) -> float:
 def _tags_of(trial: Trial, result: Result) -> dict[str, str]:
     tags = {key: result.get(key) for key in _TAGS} | {"verdict": result.get("oom", {}).get("verdict")}
     tags |= {"folder": str(trial.folder), "command": _command_tag(command_line(trial.overrides))}
-    tags |= {"outcome": outcome_of(result)} | {key: "\n".join(result.get(key, ())) for key in _CAVEATS}
+    tags |= {"outcome": outcome_of(result)} | {key: "\n".join(result.get(key, ())) for key in _LISTS}
     tags |= {f"version.{package}": version for package, version in result.get("versions", {}).items()}
     if "device" in result:
         tags["device"] = f"{result['device']} ({BASES[result['device_kind']]})"
     tags[_DESCRIPTION] = describe_trial(result, _LONGEST_VALUE)
-    return {key: value[:_LONGEST_VALUE] for key, value in tags.items() if value}
+    return {key: printable(value)[:_LONGEST_VALUE] for key, value in tags.items() if value}
 
 
 def _command_tag(command: str) -> str:
     """A command that was cut short would still run, as another job."""
-    return command if len(command) <= _LONGEST_VALUE else f"# too long for a tag: see {CONFIG}"
+    return printable(command) if len(command) <= _LONGEST_VALUE else f"# too long for a tag: see {CONFIG}"
 
 
 def _now_ms() -> int:
@@ -181,7 +183,9 @@ class Tracker:
             tags = {"mlflow.source.name": "alloclab"}
             if self.parent_id:
                 tags |= {"mlflow.parentRunId": self.parent_id, "sweep_id": self._sweep_id, "trial": trial.folder.name}
-            run = self._client.create_run(self._experiment_id, self._times[trial.folder][0], tags, trial.name[:250])
+            run = self._client.create_run(
+                self._experiment_id, self._times[trial.folder][0], tags, printable(trial.name)[:250]
+            )
             self.run_ids[trial.folder] = run.info.run_id
         return self.run_ids[trial.folder]
 
@@ -206,7 +210,7 @@ class Tracker:
 
         self._client.log_batch(
             run_id,
-            params=[Param(key, str(value)[:_LONGEST_VALUE]) for key, value in trial.params.items()],
+            params=[Param(key, printable(str(value))[:_LONGEST_VALUE]) for key, value in trial.params.items()],
             tags=[RunTag(key, value) for key, value in _tags_of(trial, result).items()],
         )
         now = _now_ms()

@@ -18,10 +18,11 @@ from filelock import FileLock, Timeout
 from ...devices.whole_file import whole_file
 from ...traces.format import Trace, TraceError
 from ..config.trials import Trial, TrialSet
-from ..records.files import ENDED, TRACE, read_json, read_result, write_json
+from ..records.files import ENDED, INPUTS, TRACE, read_json, read_result, write_json
 from ..records.fingerprint import fingerprint, spec_fingerprint
 from ..records.result import Result
 from ..records.result_shape import is_sentences
+from ..rehearsal.inputs import changed_input
 from .mlflow_store import is_sweep_id
 
 _FOLDER = Path("multirun", ".unfinished")
@@ -56,7 +57,7 @@ class Ledger:
     def __init__(self, trial_set: TrialSet) -> None:
         self._trial_set, self.sweep_id = trial_set, uuid.uuid4().hex
         self.finished: list[tuple[Trial, Result]] = []  # by an earlier attempt, now in this one's folders
-        self.warnings: list[str] = []  # about what an earlier attempt left damaged
+        self.warnings: list[str] = []  # about what an earlier attempt left damaged or stale
         self._lock: FileLock | None = None
         self._path: Path | None = None
 
@@ -90,6 +91,8 @@ class Ledger:
                 continue
             if (result := read_result(folder)) is None or _has_damaged_trace(folder):
                 self.warnings.append(f"the result or trace in {folder} is damaged, so {trial.name} is run again")
+            elif trial.spec.workload == "script" and (changed := changed_input(folder / INPUTS)):
+                self.warnings.append(f"{changed} has changed since {trial.name} ran, so it is run again")
             elif result["status"] in ("ok", "oom"):
                 if folder.resolve() != trial.folder.resolve():
                     shutil.copytree(folder, trial.folder, dirs_exist_ok=True)

@@ -13,7 +13,7 @@ from ...devices.host_values import HostValues
 from ...devices.kernel_values import HostValuesBesideKernels
 from ...devices.source_lines import shortened
 from ...devices.virtual import VirtualGPU
-from ..records.result import Result
+from ..records.result import Result, add_doubt
 from .compiling.compilers import adapt_compilers
 from .doubts import value_doubts, workspaces
 from .doubts.cycles import CycleWatch
@@ -97,5 +97,5 @@ def watching(
         doubts = value_doubts.of_guesses(values, peak) + value_doubts.of_cycles(cycles.freed_bytes, peak)
         if not _job_is_failing():
             doubts += workspaces.of_convolutions(values.operators, result)
-        if doubts:
-            result.setdefault("doubts", []).extend(doubts)
+        for code, sentence in doubts:
+            add_doubt(result, code, sentence)

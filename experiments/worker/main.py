@@ -33,7 +33,7 @@ def main(where: str) -> None:
         # A job's process gives its own peak, since the kernel counts only children that were waited for.
         peak_bytes = max(peak_kib * 1024, session.result.get("peak_host_bytes", 0))
         costs = Result(wall_s=round(time.monotonic() - start, 3), peak_host_bytes=peak_bytes, versions=versions())
-        write_result(folder, outcome | session.result | costs)
+        write_result(folder, (session.overlap or outcome) | session.result | costs)
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)  # tearing down torch takes a second and gains nothing

@@ -8,7 +8,7 @@ from ...devices.units import KIB, format_bytes
 from ...traces.diagnose import bytes_by_line, holders
 from ...traces.format import Trace
 from ...traces.kinds import bytes_by_kind, peak_event, step_ends
-from ..records.result import Result
+from ..records.result import Result, add_doubt
 
 _LINES_KEPT = 8
 _LEAST_GROWTH_BYTES = KIB  # a step; a list of losses grows by less, and harms nobody
@@ -64,6 +64,6 @@ def report_growth(trace: Trace, result: Result, *, was_stopped: bool) -> None:
     if was_stopped and "cap_bytes" in result:
         steps_left = (result["cap_bytes"] - result["peak_live_bytes"]) // growth.bytes_a_step
         if steps_left < _LONG_RUN_STEPS:
-            result.setdefault("doubts", []).append(f"{text}, which leaves room for about {steps_left:,} more steps")
+            add_doubt(result, "growth", f"{text}, which leaves room for about {steps_left:,} more steps")
             return
     result["notes"].append(text)

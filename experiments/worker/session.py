@@ -16,7 +16,7 @@ from ...devices import DeviceError
 from ...devices.units import format_bytes
 from ...devices.virtual import VirtualGPU
 from ...runtime import UnsupportedModel
-from ...traces.diagnose import describe_request
+from ...traces.diagnose import describe_request, overlap_in
 from ...traces.format import Kind, Trace
 from ...traces.formats.oom_message import diagnose_messages
 from ...traces.kinds import label_blocks
@@ -27,7 +27,7 @@ from ..errors import Unsupported
 from ..imports import import_transformers, without_collection
 from ..records.files import PROGRESS, TRACE
 from ..records.options import InferenceOptions
-from ..records.result import CAUGHT_OOM, Result, fields_of
+from ..records.result import Result, add_doubt, fields_of
 from ..records.spec import TrialSpec
 from .peak import describe_peak
 from .supply_plan import supply_plan
@@ -44,6 +44,7 @@ class Session:
         self.gpu: VirtualGPU | None = None
         self.recorder: Any = None
         self.outcome: Result = {"status": "ok"}  # unless the workload raises
+        self.overlap: Result | None = None  # the outcome, whatever else happened, if the trace shows one
         self.trace_path = folder / TRACE
         self.trace: Trace | None = None
         self._progress = (folder / PROGRESS).open("a", buffering=1)  # a script's processes share it
@@ -127,7 +128,8 @@ class Session:
             self.result.update({"allocator": allocator.name, "allocator_source": allocator.source(self.device)})
             if self.spec.shares_with_cupy:
                 share_with_cupy(allocator)
-        if self.spec.trace:
+        is_plug_in = allocator and not type(allocator).__module__.startswith("alloclab.")
+        if self.spec.trace or is_plug_in:  # whose addresses are always checked
             self._start_recording()
         self._measuring = True
 
@@ -164,6 +166,10 @@ class Session:
         if trace is None:
             self.result["notes"].append("no trace was kept: the program made more events than one can hold")
             return
+        # A trace of PyTorch's own history can lack a free that another thread made.
+        if self.allocator and not trace.notes and (overlap := overlap_in(trace)):
+            self.trace, self.overlap = None, Result(status="failed", reason=overlap)
+            return
         if self.allocator and (lost := self.result["allocations"] - len(trace.where(Kind.ALLOC))) > 0:
             trace.notes.append(f"the trace lacks {lost} allocations that other threads made")
         self.result["notes"] += trace.notes
@@ -173,7 +179,8 @@ class Session:
                 label_blocks(trace, start, self._kinds_at[phase])
         label_blocks(trace, len(trace), self.kinds_at_the_end())
         describe_peak(trace, self.result, generates=self.spec.generation is not None)
-        trace.save(self.trace_path)
+        if self.spec.trace:
+            trace.save(self.trace_path)
 
     def _record_totals(self) -> None:
         if self.allocator:
@@ -284,7 +291,9 @@ class Session:
             where = f" at {oom['requested_at']}" if "requested_at" in oom else ""
             count = 1 if self.trace is None else len(self.trace.where(Kind.OOM))
             others = f", as did {count - 1} before it" if count > 1 else ""
-            self.result.setdefault("doubts", []).append(
+            add_doubt(
+                self.result,
+                "caught_oom",
                 f"a request for {format_bytes(oom['requested_bytes'])}{where} ran out of memory{others}, "
-                f"and the job {CAUGHT_OOM} and went on"
+                f"and the job caught the error and went on",
             )

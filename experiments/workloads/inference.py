@@ -60,7 +60,7 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
 
     max_tokens = generation.tokens + generation.new_tokens - 1  # the last new token is never fed back
     sizing = Sizing(shapes, settings, max_tokens, ELEMENT_BYTES[generation.dtype]).with_blocks(blocks or 0)
-    room = 1 << 62 if spec.budget_bytes is None else spec.budget_bytes - spec.device.context_bytes
+    room = 1 << 62 if spec.cap_bytes is None else spec.cap_bytes
     if offload and layers is None:
         sizing = sizing.with_most_layers(room)
     elif offload and layers is not None:

@@ -16,9 +16,9 @@ from ..config.keys import Keys
 from ..config.user_command import PLACEHOLDER, filled
 from ..errors import BadInput, Unsupported
 from ..records.options import ScriptOptions
+from ..records.secrets import revealed
 from ..records.spec import TrialSpec
-from ..rehearsal import is_protected
-from ..worker.compiling.graph_source import refuse_graphs_in
+from ..rehearsal.rehearsal import is_protected
 from ..worker.job.outcome import conclude
 from ..worker.job.supervisor import clear_away, job_path, supervise
 from ..worker.session import Session
@@ -40,6 +40,7 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
         name = keys.text("workload.path", "the path of a Python script, unless a command follows --")
         command, path, arguments = [], Path(name).expanduser().absolute(), _with_value(keys, _arguments(keys))
         label = f"workload.path={name}"
+    revealed(arguments)  # a pasted command may name a secret that this shell does not have
     source, tree = _read(path, label) if path else (b"", ast.Module([], []))
     if (cupy := keys.get("workload.cupy")) not in ("auto", True, False):
         raise keys.refuse("workload.cupy", "auto, true or false")
@@ -51,6 +52,7 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
         sha256=hashlib.sha256(source).hexdigest(),
         cupy=_imports_cupy(tree) if cupy == "auto" else bool(cupy),
         files=keys.choice("workload.files", ("safe", "direct")),
+        network=keys.choice("workload.network", ("read", "direct")),
         own_allocator=spec.allocator.name == "caching" and not _names_allocator(keys, spec),
         own_fraction=has_whole_card and "budget" not in keys.given and "utilization" not in keys.given,
         command=command,
@@ -120,13 +122,15 @@ def _imports_cupy(tree: ast.AST) -> bool:
 
 
 def run(spec: TrialSpec, session: Session) -> None:
-    if spec.is_rehearsal and not is_protected():
+    if (spec.guards_files or spec.guards_network) and not is_protected():
         raise Unsupported("the library that protects your files did not load, so the script was not run")
+    try:
+        revealed(spec.options_as(ScriptOptions).argv)
+    except BadInput as error:
+        raise Unsupported(str(error)) from error
     if spec.device.kind != "cpu":
         allocator = spec.allocator.create()
         session.check(allocator)
-        if path := spec.options_as(ScriptOptions).path:
-            refuse_graphs_in(spec, Path(path))
         session.report("plan")
         session.result.update(supply_plan(allocator, spec, session.folder))
     session.report("script")

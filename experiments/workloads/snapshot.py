@@ -12,7 +12,7 @@ import numpy as np
 from ...allocators import AllocatorError
 from ...devices import discover
 from ...devices.device import MOST_VIRTUAL_BYTES, whole_pages
-from ...traces.diagnose import describe_request
+from ...traces.diagnose import describe_request, overlap_in
 from ...traces.format import Kind, Trace, TraceError
 from ...traces.formats.readers import read_trace
 from ...traces.oom_record import oom_record
@@ -21,7 +21,7 @@ from ..config.keys import Keys
 from ..errors import BadInput, Unsupported
 from ..records.files import TRACE
 from ..records.options import SnapshotOptions
-from ..records.result import Result, fields_of
+from ..records.result import Result, add_doubt, fields_of
 from ..records.spec import AllocatorSpec, TrialSpec
 from ..worker.session import Session
 from ..worker.supply_plan import supply_plan
@@ -48,7 +48,7 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
     except TraceError as error:
         raise BadInput(f"workload.path={path}: {error}") from error
     allocator = _allocator(keys, spec, trace)
-    card, cap, chosen = _room(keys, spec, trace)
+    card, cap, chosen = _room(keys, spec, allocator, trace)
     if start == "recorded" and allocator.name != trace.allocator:
         raise BadInput(f"workload.start=recorded needs the recorded allocator, {trace.allocator}; use auto or empty")
     as_recorded = start == "recorded" or (start == "auto" and not chosen and allocator.name == trace.allocator)
@@ -86,17 +86,18 @@ def _names_card(keys: Keys) -> bool:
     return kind in ("virtual", "cuda") or (kind == "auto" and any(key.startswith("device.") for key in keys.given))
 
 
-def _room(keys: Keys, spec: TrialSpec, trace: Trace) -> tuple[int | None, int | None, bool]:
+def _room(keys: Keys, spec: TrialSpec, allocator: AllocatorSpec, trace: Trace) -> tuple[int | None, int | None, bool]:
     """What the allocator can have of the card and of the budget, None for unlimited, and whether the user chose."""
     card, context = trace.card_bytes, 0
     if _names_card(keys) or (card is None and "utilization" in keys.given):
         context = spec.device.context_bytes
-        card = whole_pages(spec.device.total_bytes - context) if spec.device.total_bytes else None
+        card = replace(spec, allocator=allocator, budget_bytes=spec.device.total_bytes or None).cap_bytes
     if keys.get("budget") is not None:  # a recording has no context, so all of it goes to the allocator
         cap = keys.size("budget", 1, MOST_VIRTUAL_BYTES)
         return card and max(card, cap), cap, True
     if card and (context or "utilization" in keys.given):
-        return card, max(int((card + context) * keys.get("utilization")) - context, 1), True
+        total = spec.device.total_bytes if context else card
+        return card, min(max(int(total * keys.get("utilization")) - context, 1), card), True
     return card, trace.cap_bytes, False
 
 
@@ -142,18 +143,23 @@ def run(spec: TrialSpec, session: Session) -> None:
     result["peak_reserved_bytes"] = outcome.stats.peak_reserved_bytes
     result.update(fields_of(allocator.details()))
     card = options.card_bytes
+    replayed = _as_replayed(demand, outcome.addresses, outcome.failed_at, spec, card, cap)
+    if overlap := overlap_in(replayed):
+        session.outcome = Result(status="failed", reason=overlap)
+        return
     if spec.trace:
-        _as_replayed(demand, outcome.addresses, outcome.failed_at, spec, card, cap).save(session.folder / TRACE)
+        replayed.save(session.folder / TRACE)
     doubt = None
     if allocator.name == recorded.allocator:
         comparison = _compare(spec, replayer, recorded, _run_of(outcome, cap), least)
         result["notes"] += comparison.notes()
         doubt = comparison.doubt()
     ends_in_oom = recorded.final_oom is not None
-    if outcome.failed_at is None and ends_in_oom and doubt is None:
-        doubt = "the request that ended the recording fits; what would have followed is not known"
     if doubt:
-        result.setdefault("doubts", []).append(doubt)
+        add_doubt(result, "replay_differs", doubt)
+    elif outcome.failed_at is None and ends_in_oom:
+        unknown = "the request that ended the recording fits; what would have followed is not known"
+        add_doubt(result, "recording_ends", unknown)
     if outcome.failed_at is None:
         return
     oom = describe_request(demand, done, card or MOST_VIRTUAL_BYTES, cap) | {"card_bytes": card}

@@ -66,6 +66,7 @@ int cuMemCreate(uint64_t* file, size_t bytes, const int* properties, uint64_t) {
 int cuMemRelease(uint64_t file) { return --stub_pages_held, require(close(file) == 0); }
 
 int cuMemMap(char* at, size_t bytes, size_t, uint64_t file, uint64_t) {
+  if (is_unlucky()) return kOutOfMemory;
   return require(file_mapped_at.emplace(at, file).second &&
                  mmap(at, bytes, PROT_NONE, MAP_SHARED | MAP_FIXED, file, 0) == at);
 }

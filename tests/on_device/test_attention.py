@@ -6,6 +6,8 @@ import pytest
 import rig
 import torch
 
+from alloclab.runtime import attention as attention_module
+from alloclab.runtime import kernels
 from alloclab.runtime.attention import Attention
 
 
@@ -41,3 +43,16 @@ def test_parts_merge_to_the_reference(dtype, queries, cuts, window):
         result = attention.result().cpu()
     tolerance = max(2 * torch.finfo(dtype).eps, 1e-5)
     torch.testing.assert_close(result.float(), reference(q, kv, window), atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("queries", [1, 37])
+def test_more_keys_than_one_call_can_index(monkeypatch, queries):
+    for module in (attention_module, kernels):
+        monkeypatch.setattr(module, "most_keys", lambda _: 64)
+    test_parts_merge_to_the_reference(torch.float32, queries, [0, 300], None)
+
+
+def test_no_call_has_an_offset_past_32_bits():
+    with rig.computing():
+        kv = torch.empty(1, 2, 32, 128, device=rig.device)
+    assert kernels.most_keys(kv) == (262_143 if kv.is_cuda else 1)

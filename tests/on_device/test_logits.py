@@ -91,3 +91,14 @@ def test_generate_is_greedy_resumable_and_stops(saved):
             engine.generate(1)
         engine.prefill(IDS[:PROMPT])
         assert engine.generate(12, {expected[3]}) == expected[: expected.index(expected[3]) + 1]
+
+
+def test_decode_refuses_several_tokens_and_loses_nothing(saved):
+    folder, theirs = saved("llama3")
+    with rig.computing():
+        engine = Engine(load_model(folder, device=rig.device, dtype=torch.float32), Settings(), PROMPT + STEPS)
+        engine.prefill(IDS[:PROMPT])
+        with pytest.raises(ValueError, match="one token, not 2"):
+            engine.decode(IDS[PROMPT : PROMPT + 2].tolist())
+        logits = engine.decode(int(IDS[PROMPT])).cpu()
+    torch.testing.assert_close(logits, their_logits(theirs, PROMPT)[1], atol=1e-4, rtol=0)

@@ -25,7 +25,7 @@ from ..format import Trace, TraceError
 from .profiler import from_profile
 from .rmm_log import from_rmm_log, is_rmm_log
 from .snapshot import from_snapshot
-from .text import ascii_part, decoded
+from .text import ascii_part, log_text
 
 MOST_FILE_BYTES = GIB  # after decompression
 _HEAD_BYTES = 1 << 14
@@ -54,7 +54,7 @@ def _format_of(head: bytes) -> str | None:
         return "pickle"
     if is_rmm_log(head):
         return "rmm"
-    text = ascii_part(decoded(head)[0]).lstrip()
+    text = ascii_part(log_text(head)).lstrip()
     if text.startswith("<") and "add_local_files" in text:
         return "viewer"
     is_json = text.startswith("{") or (text.startswith("[") and text[1:].lstrip().startswith("{"))
@@ -113,7 +113,7 @@ def parse(path: Path, device_index: int | None = None) -> Trace:
 
 def _snapshot_in_page(page: bytes) -> Any:
     """`torch.cuda._memory_viz` writes a page with the snapshot's pickle in it, as base64."""
-    if not (match := re.search(r'"base64":\s*"([^"]*)"', decoded(page)[0])):
+    if not (match := re.search(r'"base64":\s*"([^"]*)"', log_text(page))):
         raise TraceError("the viewer's page is cut short, or holds no snapshot")
     snapshot = _DataOnly(io.BytesIO(base64.b64decode(match[1]))).load()
     last_device = (snapshot.get("device_traces") or [[]])[-1]

@@ -9,7 +9,7 @@ from typing import IO
 
 from ..builder import Builder
 from ..format import MOST_BYTES, Kind, Trace, TraceError
-from .text import ascii_part, decoded
+from .text import ascii_part, log_encoding, log_text
 
 _COLUMNS = ("action", "pointer", "size", "stream")
 _HEADER_LINES = 20  # room for a title above the header
@@ -24,7 +24,7 @@ def _delimiter(line: str) -> str | None:
 
 
 def is_rmm_log(head: bytes) -> bool:
-    return any(map(_delimiter, ascii_part(decoded(head)[0]).splitlines()[:_HEADER_LINES]))
+    return any(map(_delimiter, ascii_part(log_text(head)).splitlines()[:_HEADER_LINES]))
 
 
 def _handle(text: str) -> int:
@@ -41,7 +41,7 @@ def _size(text: str) -> int:
 
 
 def from_rmm_log(file: IO[bytes], head: bytes) -> Trace:
-    _, encoding = decoded(head[:4])  # only ASCII is read, so only a byte order mark matters
+    encoding = log_encoding(head)
     lines, builder = map(ascii_part, io.TextIOWrapper(file, encoding, "replace")), Builder()
     above, header = next((number, line) for number, line in enumerate(lines, 1) if _delimiter(line))
     delimiter = _delimiter(header) or ","

@@ -1,22 +1,19 @@
-"""Bytes as text. Every file that a user saved is decoded here."""
+"""The text of logs and recordings."""
 
 from __future__ import annotations
 
-import math
+import chardet
 
-from charset_normalizer import from_bytes
-
-# The first that fits is taken, since a ranking by plausibility misreads short texts and unusual UTF-8.
-# UTF-16 and UTF-32 fit only with their byte order mark, and Latin-1 fits any bytes.
-_ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1"]
+_UNICODE = ["utf-8", "utf-8-sig", "utf-16", "utf-32"]
 
 
-def decoded(data: bytes) -> tuple[str, str]:
-    """The text without its byte order mark, and Python's name for its encoding."""
-    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
-    fitting = {encoding: match for match in matches for encoding in match.could_be_from_charset}
-    encoding = min(fitting, key=_ENCODINGS.index)
-    return str(fitting[encoding]), encoding
+def log_encoding(data: bytes) -> str:
+    """Only what is ASCII in a log is read, so only a byte order mark matters."""
+    return chardet.detect(data[:4], include_encodings=_UNICODE, no_match_encoding="utf-8")["encoding"] or "utf-8"
+
+
+def log_text(data: bytes) -> str:
+    return data.decode(log_encoding(data), "replace")
 
 
 def ascii_part(text: str) -> str:

@@ -1,4 +1,6 @@
 // Pairs a trace's allocations with their frees, and replays a trace through any allocate and deallocate pair.
+#include <map>
+
 #include "address_map.hpp"
 #include "api.h"
 #include "ties.hpp"
@@ -46,6 +48,20 @@ size_t trace_pair(const trace_event* events, size_t count, uint32_t* ends) {
       if (earlier == AddressMap::kMissing || events[earlier].bytes != event.bytes) return i;
       ends[earlier] = i;
     }
+  }
+  return count;
+}
+
+// The index of the first allocation that shares a byte with a live block, or `count`.
+size_t trace_first_overlap(const trace_event* events, size_t count) {
+  std::map<uint64_t, uint64_t> start_by_end;
+  for (size_t i = 0; i < count; ++i) {
+    const uint64_t start = events[i].address, end = start + events[i].bytes;
+    if (events[i].kind == TRACE_FREE) start_by_end.erase(end);
+    if (events[i].kind != TRACE_ALLOC) continue;
+    const auto next = start_by_end.upper_bound(start);
+    if (next != start_by_end.end() && next->second < end) return i;
+    start_by_end.emplace_hint(next, end, start);
   }
   return count;
 }

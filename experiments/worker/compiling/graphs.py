@@ -9,16 +9,20 @@ from typing import Any, NoReturn
 from ....devices import value_store
 from ....devices.torch_names import current, patch
 from ...records.spec import TrialSpec
-from .graph_source import why_no_graphs
 from .kernels import kernels
 
 _BEGIN, _END, _REPLAY = (f"torch.cuda:CUDAGraph.{name}" for name in ("capture_begin", "capture_end", "replay"))
 
 
 def refuse_graphs(spec: TrialSpec, refuse: Callable[[str], NoReturn]) -> None:
-    """Every way to use graphs, reduce-overhead too, begins with a capture."""
-    if reason := why_no_graphs(spec):
-        patch(_BEGIN, lambda *_, **__: refuse(reason))
+    """A graph replays fixed addresses, which only a private pool keeps from other tensors."""
+    if spec.device.kind == "cpu" or spec.allocator.create().torch_keeps_books:
+        return
+    reason = (
+        "CUDA graphs (torch.cuda.graph, make_graphed_callables, and torch.compile's reduce-overhead and max-autotune) "
+        f"cannot work under allocator={spec.allocator.name}, which has no private pools: use caching or expandable"
+    )
+    patch(_BEGIN, lambda *_, **__: refuse(reason))
 
 
 def follow_graphs() -> None:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterator
 from ....devices.kernel_values import HostValuesBesideKernels
 from ....devices.source_lines import Site, is_users, shortened
 from ....devices.units import MIB, format_bytes
+from ...records.result import DoubtCode
 from .program import Program
 from .steering import Steering
 
@@ -52,7 +53,7 @@ def _steered(reads: Collection[Site]) -> Iterator[str]:
         yield f"a value that nobody computed{origin} decided {what} at {shortened(line)}"
 
 
-def of_guesses(values: HostValuesBesideKernels, peak_bytes: int) -> list[str]:
+def of_guesses(values: HostValuesBesideKernels, peak_bytes: int) -> list[tuple[DoubtCode, str]]:
     sizes = {shortened(site): size_bytes for site, size_bytes in _that_matter(values.bytes_at_stake, peak_bytes)}
     kinds = (
         _steered(list(values.guesses_read)),
@@ -69,12 +70,20 @@ def of_guesses(values: HostValuesBesideKernels, peak_bytes: int) -> list[str]:
             for site in list(values.lost_routing)
         ),
     )
-    return [doubt for kind in kinds for doubt in list(dict.fromkeys(kind))[:_MOST_OF_A_KIND]]
-
-
-def of_cycles(freed_bytes: Counter[Site], peak_bytes: int) -> list[str]:
+    codes = "guessed_branch", "guessed_size", "guessed_size", "lost_routing"
     return [
-        f"Python's cycle collector freed {format_bytes(size_bytes)} of tensors at once, while at {shortened(site)}, "
-        "and in a real run it may come later and let more pile up"
+        (code, doubt)
+        for code, kind in zip(codes, kinds, strict=True)
+        for doubt in list(dict.fromkeys(kind))[:_MOST_OF_A_KIND]
+    ]
+
+
+def of_cycles(freed_bytes: Counter[Site], peak_bytes: int) -> list[tuple[DoubtCode, str]]:
+    return [
+        (
+            "cycle_collector",
+            f"Python's cycle collector freed {format_bytes(size_bytes)} of tensors at once, while at "
+            f"{shortened(site)}, and in a real run it may come later and let more pile up",
+        )
         for site, size_bytes in _that_matter(freed_bytes, peak_bytes)[:1]
     ]

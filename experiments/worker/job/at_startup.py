@@ -9,7 +9,8 @@ import importlib
 import os
 from typing import Any
 
-from .torch_import import CUPY_VARIABLE, FOLDER_VARIABLE, follow_children, on_import
+from .in_rehearsal import prepare_process
+from .torch_import import BYTECODE_VARIABLE, CUPY_VARIABLE, FOLDER_VARIABLE, follow_children, on_import
 
 
 def wait_for_torch() -> None:
@@ -23,6 +24,7 @@ def wait_for_torch() -> None:
         attached.append(AttachedProcess(folder))
 
     follow_children(folder)
+    prepare_process(os.environ.get(BYTECODE_VARIABLE))
     on_import("torch", before=before, after=lambda: attached[0].torch_is_imported())
     if os.environ.get(CUPY_VARIABLE):  # its arrays must come from the pool, even if the script never imports torch
         on_import("cupy", after=lambda: importlib.import_module("torch").cuda.init())

@@ -5,7 +5,9 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
+import itertools
 import os
+import re
 import resource
 import shlex
 import signal
@@ -31,10 +33,18 @@ from ...records.spec import read_spec
 from ..patches.own_settings import AllocatorSettings
 from ..session import Session
 from .hooks import Hooks
+from .in_rehearsal import comes_of_refusal
 from .process_report import ENOUGH_SEEN, PROCESSES, ProcessReport
 
 _exit = os._exit
 _LONGEST_COMMAND = 120
+
+
+def _command() -> str:
+    """Up to its first flag, whose value may be a secret."""
+    first, *others = sys.orig_argv[1:] or [""]
+    plain = [] if first == "-c" else itertools.takewhile(re.compile(r"\w[\w./-]*|/[\w./-]+").fullmatch, others)
+    return shlex.join([first, *plain])[:_LONGEST_COMMAND]
 
 
 class AttachedProcess:
@@ -130,7 +140,7 @@ class AttachedProcess:
         self._end_now()
 
     def _begin_report(self) -> None:
-        self._report = ProcessReport(os.getpid(), shlex.join(sys.orig_argv[1:])[:_LONGEST_COMMAND])
+        self._report = ProcessReport(os.getpid(), _command())
         self._session.trace_path = self._report.trace_path(self._folder)
         self._report.save(self._folder)
 
@@ -206,6 +216,10 @@ class AttachedProcess:
         self._running_last_calls = False
         if error := self._error or getattr(sys, "last_value", None):  # Python keeps an uncaught error there
             report.error = session.outcome_of(error)
+            if comes_of_refusal(error) or type(error).__module__ == "builtins":
+                report.ended_of_refusal = comes_of_refusal(error)
+        if session.overlap:
+            report.error, report.is_overlap = session.overlap, True
         if not (report.error and report.error["status"] == "oom"):
             session.doubt_caught_ooms()
         report.last_oom = None if session.went_on_after_oom else session.last_oom()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NoReturn
 
 from ...records.options import ScriptOptions
+from ...records.result import DoubtCode, add_doubt
 from ..session import Session
 
 
@@ -24,8 +25,8 @@ class Hooks:
     def inexact(self, text: str) -> None:
         _add(self.session.result.setdefault("inexact", []), text)
 
-    def doubt(self, text: str) -> None:
-        _add(self.session.result.setdefault("doubts", []), text)
+    def doubt(self, code: DoubtCode, text: str) -> None:
+        add_doubt(self.session.result, code, text)
 
 
 def _add(remarks: list[str], text: str) -> None:

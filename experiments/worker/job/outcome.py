@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import signal
+import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import cast
 
 from ....devices.units import format_bytes
 from ...child import describe_exit
 from ...records.files import LOG, TRACE
 from ...records.options import ScriptOptions
-from ...records.result import CAUGHT_OOM, Result, fields_of
+from ...records.result import DoubtCode, Result, add_doubt, fields_of
+from ...records.secrets import Scrubber
 from ...records.spec import INTERRUPTED, TrialSpec
+from ...rehearsal.layer import Layer
 from .process_report import PROCESSES, WANTED_CARD, ProcessReport
 from .supervisor import Ending
 
-_LISTS = ("notes", "inexact", "doubts")
+_LISTS = ("notes", "inexact", "doubts", "doubt_codes")
 _LOG_TAIL_BYTES = 500
+_MOST_REFUSALS = 100
+_SOON_S = 10  # a job that fails so soon after a refusal is taken to have failed of it
 
 
 def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> Result:
@@ -33,23 +40,43 @@ def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> R
         outcome = Result({"status": "failed", "reason": reason})
     if spec.device.kind != "cpu" and outcome["status"] == "ok":
         result.setdefault("peak_live_bytes", 0)
-    for key in _LISTS:
+    for key in ("notes", "inexact"):
         remarks = [*result.get(key, ()), *(each for report in ending.reports for each in report.result.get(key, ()))]
         result[key] = list(dict.fromkeys(remarks))
-    if outcome["status"] == "ok":
-        result["doubts"] += _doubts(ending, spec, folder)
-    if outcome["status"] == "oom":
-        result["doubts"] = [doubt for doubt in result["doubts"] if CAUGHT_OOM not in doubt]
+    for code, doubt in _doubts_of_processes(ending):
+        if not (code == "caught_oom" and outcome["status"] == "oom"):
+            add_doubt(result, code, doubt)
+    for code, doubt in _doubts(ending, spec, folder) if outcome["status"] == "ok" else ():
+        add_doubt(result, code, doubt)
     if len(cards := {report.card for report in ending.reports if report.used_the_gpu}) > 1 and shown:
         whose = f"rank {result['rank']}" if "rank" in result else f"`python {shown.command}`"
         result["notes"].append(f"{len(cards)} cards were used. The figures are those of the fullest, {whose}")
     elif (count := sum(report.used_the_gpu for report in ending.reports)) > 1 and shown:
         result["notes"].append(f"{count} processes used the card. The figures are those of `python {shown.command}`")
-    if not result["doubts"]:
-        del result["doubts"]
     if spec.device.kind != "virtual" and not result["inexact"]:
         del result["inexact"]
+    _add_refusals(Layer(folder), outcome, culprit, result)
+    scrubber = Scrubber()
+    for key in ("notes", "inexact", "doubts", "refused_connections"):
+        if key in result:
+            result[key] = list(map(scrubber.text, result[key]))
+    if "reason" in outcome:
+        outcome["reason"] = scrubber.text(outcome["reason"])
     return outcome
+
+
+def _add_refusals(layer: Layer, outcome: Result, culprit: ProcessReport | None, result: Result) -> None:
+    if not (refused := layer.refused_connections()):
+        return
+    result["refused_connections"] = refused[-_MOST_REFUSALS:]
+    ended_of_it = culprit.ended_of_refusal if culprit else None
+    if ended_of_it is None:
+        ended_of_it = time.time() - (layer.root / "refused").stat().st_mtime < _SOON_S
+    if outcome["status"] == "failed" and outcome["reason"] != INTERRUPTED and ended_of_it:
+        outcome["reason"] = (
+            f"a rehearsal sends nothing, and the job ended when this was refused: {refused[-1]}. Turn that off in the "
+            "job, or give workload.network=direct, which lets it send numbers that nobody computed"
+        )
 
 
 def _add_rank(reports: list[ProcessReport], spec: TrialSpec, result: Result) -> None:
@@ -70,6 +97,9 @@ def _largest(reports: list[ProcessReport]) -> ProcessReport | None:
 
 def _outcome(ending: Ending, folder: Path) -> tuple[Result, ProcessReport | None]:
     """The status and reason, and the process that decided them."""
+    for report in ending.reports:
+        if report.error and report.is_overlap:
+            return report.error, report
     for status in ("unsupported", "oom"):  # in any process, even if the script ignores how its child ended
         for report in ending.reports:
             if report.error and report.error["status"] == status:
@@ -87,7 +117,10 @@ def _outcome(ending: Ending, folder: Path) -> tuple[Result, ProcessReport | None
         if report.error:
             return report.error, report
     if ending.code in (-signal.SIGSYS, 128 + signal.SIGSYS):
-        reason = "a static program tried to write a file, which a rehearsal cannot redirect: see workload.files=direct"
+        reason = (
+            "a static program tried to write a file or to connect, which a rehearsal cannot follow: see "
+            "workload.files=direct and workload.network=direct"
+        )
         return {"status": "unsupported", "reason": reason}, None
     last_words = _last_line(folder / LOG) if ending.code > 0 else ""
     reason = f"the script {describe_exit(ending.code)}" + (f": {last_words}" if last_words else "")
@@ -100,31 +133,34 @@ def _last_line(log: Path) -> str:
         return file.read().decode(errors="replace").strip().rpartition("\n")[2]
 
 
-def _doubts(ending: Ending, spec: TrialSpec, folder: Path) -> list[str]:
-    doubts = []
+def _doubts_of_processes(ending: Ending) -> Iterator[tuple[DoubtCode, str]]:
+    for report in ending.reports:
+        codes = cast(list[DoubtCode], report.result.get("doubt_codes", []))
+        yield from zip(codes, report.result.get("doubts", ()), strict=True)
+
+
+def _doubts(ending: Ending, spec: TrialSpec, folder: Path) -> Iterator[tuple[DoubtCode, str]]:
     for report in ending.reports:
         if report.error:
-            doubts.append(f"a thread or child of the job failed, so its work was not seen: {report.error['reason']}")
+            why = report.error["reason"]
+            yield "process_unseen", f"a thread or child of the job failed, so its work was not seen: {why}"
         elif report.cuda_started_s is not None and report.ended_s is None and spec.device.kind != "cpu":
-            doubts.append(f"`python {report.command}` started CUDA and was killed, so its memory was not seen")
+            yield "process_unseen", f"`python {report.command}` started CUDA and was killed, so its memory was not seen"
     for report in ending.outlived:
-        doubts.append(f"`python {report.command}` was still running when the script ended, and was stopped")
+        yield "process_unseen", f"`python {report.command}` was still running when the script ended, and was stopped"
     if spec.device.kind == "cpu":
-        return doubts
+        return
     if (wanted := folder / PROCESSES / WANTED_CARD).exists():
         program = wanted.read_text(errors="replace").partition("\n")[0]
-        doubts.append(f"a child that cannot be followed, {program}, looked for a GPU and was given none")
+        yield "process_unseen", f"a child that cannot be followed, {program}, looked for a GPU and was given none"
     users = [report for report in ending.reports if report.used_the_gpu]
     if not users:
-        doubts.append("the job never used the GPU")
+        yield "gpu_unused", "the job never used the GPU"
     by_card = [[each for each in users if each.card == card] for card in {report.card for report in users}]
     totals = [_most_at_once(sharers, spec.device.context_bytes) for sharers in by_card if len(sharers) > 1]
-    together = max(totals, default=0)
-    if spec.budget_bytes and together > spec.budget_bytes:
-        doubts.append(
-            f"processes that ran at once were each measured alone, and together may need {format_bytes(together)}"
-        )
-    return doubts
+    if spec.budget_bytes and max(totals, default=0) > spec.budget_bytes:
+        need = f"together may need {format_bytes(max(totals))}"
+        yield "processes_together", f"processes that ran at once were each measured alone, and {need}"
 
 
 def _most_at_once(users: list[ProcessReport], context_bytes: int) -> int:

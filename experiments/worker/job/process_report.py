@@ -26,6 +26,8 @@ class ProcessReport:
     card: str = ""  # processes with the same one compete for memory
     result: Result = field(default_factory=Result)  # its figures, notes and doubts
     error: Result | None = None  # the status and reason of an error that it did not catch
+    is_overlap: bool = False  # that error is the allocator's, and overturns whatever else happened
+    ended_of_refusal: bool | None = None  # None for a library's own error, which may hide its cause
     last_oom: OomRecord | None = None  # if a request failed, and no later one succeeded
 
     @property

@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,14 +16,17 @@ from pathlib import Path
 
 from ....devices.libraries import library_path
 from ...child import STOP_SIGNAL, adopt_orphans, descendants, kill_descendants, signal_on_parents_death
+from ...records.files import cache_folder
 from ...records.options import ScriptOptions
+from ...records.secrets import Scrubber, revealed, without_stand_ins
 from ...records.spec import TrialSpec
 from .process_report import ENOUGH_SEEN, PROCESSES, ProcessReport, read_reports
-from .torch_import import CUPY_VARIABLE, NO_CARD_FOLDER, followed
+from .torch_import import BYTECODE_VARIABLE, CUPY_VARIABLE, NO_CARD_FOLDER, followed
 
 _LINGER_S = 3  # for helpers, such as data loaders and compile workers, to notice that the job has ended
 _STOP_S = 12  # for a process that is asked to stop, to save its peak and its trace
 _POLL_S = 0.02
+_LONGEST_LINE_BYTES = 1 << 20
 
 
 @dataclass
@@ -42,11 +46,14 @@ def supervise(command: Sequence[str], spec: TrialSpec, folder: Path) -> Ending:
     signal_on_parents_death(signal.SIGTERM)
     adopt_orphans()
     job = subprocess.Popen(
-        command,
+        revealed(command),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
         cwd=spec.options_as(ScriptOptions).cwd,
         env=environment,
         preexec_fn=lambda: signal_on_parents_death(signal.SIGKILL),
     )
+    (copying := threading.Thread(target=_copy_output, args=(job,), daemon=True)).start()
     try:
         enough_seen = folder / PROCESSES / ENOUGH_SEEN
         while (code := job.poll()) is None and not asked_to_stop and not enough_seen.exists():
@@ -61,6 +68,7 @@ def supervise(command: Sequence[str], spec: TrialSpec, folder: Path) -> Ending:
     finally:
         kill_descendants(os.getpid())
         _collect_the_dead(job)
+        copying.join(_LINGER_S)
     return Ending(code, read_reports(folder), job.pid, outlived)
 
 
@@ -83,12 +91,33 @@ def _prepare(spec: TrialSpec, folder: Path) -> dict[str, str]:
     if spec.device.kind != "cuda":
         (folder / NO_CARD_FOLDER).mkdir()
         shutil.copyfile(library_path("no_card"), folder / NO_CARD_FOLDER / "libcuda.so.1")
-    environment = followed(os.environ, str(folder)) | {"PYTHONUNBUFFERED": "1", "PATH": job_path()}
+    environment = followed(without_stand_ins(os.environ), str(folder)) | {"PYTHONUNBUFFERED": "1", "PATH": job_path()}
+    if spec.guards_files:
+        environment[BYTECODE_VARIABLE] = str(cache_folder().resolve() / "bytecode")
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
     if spec.device.kind == "virtual":  # this lists the real cards of this machine, not those of the job's
         environment.pop("CUDA_VISIBLE_DEVICES", None)
     if spec.shares_with_cupy:
         environment[CUPY_VARIABLE] = "1"
     return environment
+
+
+def _copy_output(job: subprocess.Popen[bytes]) -> None:
+    """To the log, without secrets. It goes a line at a time, so that none is cut in two."""
+    assert job.stdout
+    scrubber, pending = Scrubber(), b""
+    while data := os.read(job.stdout.fileno(), _LONGEST_LINE_BYTES):
+        pending += data
+        whole = len(pending) if len(pending) > _LONGEST_LINE_BYTES else max(map(pending.rfind, b"\r\n")) + 1
+        _log(scrubber.data(pending[:whole]))
+        pending = pending[whole:]
+    _log(scrubber.data(pending))
+
+
+def _log(data: bytes) -> None:
+    with contextlib.suppress(OSError):  # on a full disk the job must not be left waiting for its pipe
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
 
 
 def _abandon(number: int, _frame: object) -> None:

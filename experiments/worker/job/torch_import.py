@@ -16,6 +16,7 @@ from typing import Any
 
 FOLDER_VARIABLE = "ALLOCLAB_TRIAL_FOLDER"
 CUPY_VARIABLE = "ALLOCLAB_SHARES_WITH_CUPY"
+BYTECODE_VARIABLE = "ALLOCLAB_BYTECODE_FOLDER"
 STARTUP_VARIABLE = "ALLOCLAB_STARTUP_FOLDER"  # for startup/alloclab.pth
 STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 # In a stage's folder: stand-ins for the driver, which processes that are not followed find.

@@ -13,7 +13,7 @@ from ....devices.units import format_bytes
 from ....traces.formats.snapshot import options_in
 from ...errors import Unsupported
 from ...records.options import ScriptOptions
-from ...records.result import Result
+from ...records.result import Result, add_doubt
 from ...records.spec import TrialSpec
 
 
@@ -99,9 +99,11 @@ class AllocatorSettings:
             cap = format_bytes(self._allocator.room.cap_bytes)
             self._note(f"the script's own memory fraction of {fraction:g} was followed: it caps the allocator at {cap}")
         else:
-            self._result.setdefault("doubts", []).append(
+            add_doubt(
+                self._result,
+                "late_fraction",
                 f"the script set a memory fraction of {fraction:g} after its first tensor, which is too late for "
-                f"{self._allocator.name}'s pool: give utilization= instead"
+                f"{self._allocator.name}'s pool: give utilization= instead",
             )
 
     def _note_overridden_variables(self) -> None:

@@ -34,7 +34,10 @@ def watch_for_differences(hooks: Hooks) -> Callable[[Collective], None]:
     def doubt(sign: str, meaning: str) -> None:
         if sign not in doubted:
             doubted.add(sign)
-            hooks.doubt(f"{sign} at {_line()}, {meaning}: only rank {dist.get_rank()} was measured, so try other rank=")
+            hooks.doubt(
+                "ranks_differ",
+                f"{sign} at {_line()}, {meaning}: only rank {dist.get_rank()} was measured, so try other rank=",
+            )
 
     def observe(call: Collective) -> None:
         if call.group.size() == 1:
@@ -86,7 +89,10 @@ def _answer_object_calls(hooks: Hooks) -> None:
         if _is_source(src, group, kw.get("group_src")):
             broadcast(object_list, src, group, *args, **kw)
         elif any(each is None for each in object_list):
-            hooks.doubt(f"rank {dist.get_rank()} kept its own None at {_line()}, where another rank sends it an object")
+            hooks.doubt(
+                "ranks_differ",
+                f"rank {dist.get_rank()} kept its own None at {_line()}, where another rank sends it an object",
+            )
 
     def scatter_own(
         scatter_object_output_list: list[Any],

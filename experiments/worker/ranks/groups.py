@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import os
 from typing import Any
 
@@ -73,7 +74,7 @@ def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
         if not members:  # the default group
             _become_rank(hooks, gpu, rank, size)
         if size > 1 and backend != "gloo":
-            buffers.expect_a_communicator()
+            buffers.expect_a_communicator(size, str(backend))
         group, store = new_group(size, rank, members, backend, LoneStore(world_size=size), *args, **kw)
         if isinstance(group, dist.ProcessGroup) and group.name() == "gloo":
             _rename_gloo(group)
@@ -100,3 +101,10 @@ def _become_rank(hooks: Hooks, gpu: VirtualGPU, rank: int, world_size: int) -> N
     if hooks.session.spec.real_numbers:
         hooks.refuse(f"one rank of {world_size} cannot compute the job's real numbers: run it with shapes only")
     gpu.library.vgpu_let_host_run_ahead()
+    atexit.register(_leave_groups)
+
+
+def _leave_groups() -> None:
+    """For a job that does not. NCCL's watchdog would crash on a collective that is pending as Python ends."""
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -124,8 +124,9 @@ class _Worker:
         if "world_size" not in hooks.session.result:
             hooks.session.result.update({"world_size": self.count, "rank": self.index})
             hooks.doubt(
+                "ranks_differ",
                 f"only worker {self.index} of mp.spawn's {self.count} ran, and it joined no process group: "
-                "the others may differ, or share its card"
+                "the others may differ, or share its card",
             )
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import sys
 from typing import Any
 
 import torch
 
+from ....allocators import Pluggable
 from ....devices.torch_names import current, patch
 from ..job.hooks import Hooks
 
@@ -16,7 +16,6 @@ _DATA_PARALLEL = "torch.nn:DataParallel.__init__"
 _SEVERAL = (
     "several cards in one process (a device_map over two, DataParallel, tensors on two indices) are not supported"
 )
-_POOLS_REFUSAL = "serve one card a process"  # in the error of allocators/native/wrapper.cpp
 
 
 def refuse_several_cards(hooks: Hooks) -> None:
@@ -42,7 +41,7 @@ def _check_cards(hooks: Hooks) -> None:
             f"the job asked for cuda:{gpu.missing_card}, and {_SEVERAL}. If each of its processes keeps to one card, "
             "list the machine's cards at the start of the command, as in CUDA_VISIBLE_DEVICES=0,1"
         )
-    if _POOLS_REFUSAL in str(getattr(sys, "last_value", "")):
+    if isinstance(allocator, Pluggable) and allocator.has_refused_a_card():
         hooks.refuse(f"the job put tensors on a second card: {_SEVERAL}")
     if allocator and allocator.torch_keeps_books:
         used = [f"cuda:{card}" for card in range(torch._C._cuda_getDeviceCount()) if _has_held_tensors(card)]

@@ -42,11 +42,14 @@ class StepCounter:
             call(count)
         if self._limit is None or count < self._limit:
             return
-        self._hooks.note(
+        self._hooks.doubt(
+            "stopped_early",
             f"the job was stopped after steps={count}, so later work such as evaluation or saving was not seen; "
-            "steps=null runs it to its end"
+            "steps=null runs it to its end",
         )
         if count == 1:
-            self._hooks.doubt("only one step ran, and most jobs peak in their second, once the optimizer has its state")
+            self._hooks.doubt(
+                "one_step", "only one step ran, and most jobs peak in their second, once the optimizer has its state"
+            )
         self.stopped_the_job = True
         self._hooks.end_early()

@@ -51,8 +51,9 @@ def offload_to_host_only(hooks: Hooks, choose_devices: Callable[[], Any], argume
     off_the_card = [name for name, device in device_map.items() if str(device) in ("cpu", "disk")]
     if off_the_card and isinstance(arguments["device_map"], str):
         hooks.doubt(
+            "offloaded_model",
             f"device_map={arguments['device_map']!r} found no room on the card for all of "
             f"{type(arguments['model']).__name__}: from {off_the_card[0] or 'its first layer'} on, it stays on the "
-            "host, which needs the RAM for it and is far slower"
+            "host, which needs the RAM for it and is far slower",
         )
     return {name: "cpu" if name in off_the_card else device for name, device in device_map.items()}

@@ -34,6 +34,7 @@ def report_managed_memory(hooks: Hooks) -> None:
         hooks.note(f"{held}. It is outside the allocator and its peaks, and the card has room for it too")
     else:
         hooks.doubt(
+            "managed_memory",
             f"{held}, and the card has room for {format_bytes(max(spare_bytes, 0))} of it. Linux's driver pages the "
-            "rest to host RAM, which slows every step; Windows and WSL do not"
+            "rest to host RAM, which slows every step; Windows and WSL do not",
         )

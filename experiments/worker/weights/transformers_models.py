@@ -78,8 +78,9 @@ class _Loader:
             if arguments["dtype"] == "auto" and arguments["config"].dtype is None:
                 arguments["dtype"] = torch.float32
                 self._hooks.doubt(
+                    "assumed_dtype",
                     "neither the config nor the job gives a dtype, so float32 was taken for that of the weights; "
-                    "if they were saved in 16 bits, they need half the memory"
+                    "if they were saved in 16 bits, they need half the memory",
                 )
             if arguments["hf_quantizer"]:
                 quantize_while_loading(self._hooks, arguments["hf_quantizer"])

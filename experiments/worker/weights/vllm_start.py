@@ -53,7 +53,10 @@ def _start_and_end(hooks: Hooks, start: Callable[[], None], arguments: Arguments
     if not hooks.session.spec.measured:
         hooks.refuse("vLLM sizes its KV cache from the card, so on a card without a limit it is another job")
     if not hooks.options.own_fraction:
-        hooks.doubt("vLLM sizes its KV cache from the whole card, not from the budget: give it gpu_memory_utilization")
+        hooks.doubt(
+            "vllm_cache",
+            "vLLM sizes its KV cache from the whole card, not from the budget: give it gpu_memory_utilization",
+        )
     arguments["kwargs"]["load_format"] = "dummy"
     hooks.inexact("vLLM's CUDA graphs and loaded kernels take no memory here, so a card has somewhat less for KV")
     hooks.inexact("vLLM sampled with its own kernels, where it may use FlashInfer's")
@@ -69,7 +72,7 @@ def _start_and_end(hooks: Hooks, start: Callable[[], None], arguments: Arguments
 
 def _report(hooks: Hooks, config: Any) -> None:
     if (tokens := getattr(config.cache_config, "kv_cache_size_tokens", None)) is None:
-        hooks.doubt("vLLM starts, but this model or release of vLLM gives no size for its KV cache")
+        hooks.doubt("vllm_cache", "vLLM starts, but this model or release of vLLM gives no size for its KV cache")
         return
     hooks.session.result["kv_cache_tokens"] = tokens
     longest = config.model_config.max_model_len

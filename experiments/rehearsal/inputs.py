@@ -1,0 +1,73 @@
+"""What a job read, so that its result or plan is reused only while all of that is unchanged."""
+
+from __future__ import annotations
+
+import gzip
+import hashlib
+import json
+import os
+import re
+import stat
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+from ..records.secrets import is_secret_name
+
+_CHANGED = "changed while the job ran"
+_OURS = re.compile(r"outputs|multirun|mlruns|mlflow\.db.*|__pycache__")  # they appear beside the user's files
+# These tell one terminal or login from the next, or are set by alloclab itself.
+_SESSIONS_OWN = re.compile(
+    r"_|SHLVL|(OLD)?PWD|COLUMNS|LINES|DISPLAY|STY|WINDOW(ID)?|.*(TERM|TTY|SESSION|SOCK|_PID|_ID|IPC).*|DO_NOT_TRACK|OC_CAUSE"
+    r"|(SSH|TMUX|XDG|DBUS|VSCODE|GNOME|KITTY|SLURM|PYTEST|HYDRA|_?MLFLOW|ALLOCLAB)(_.*)?"
+)
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(ascii(value).encode()).hexdigest()[:16]
+
+
+def _stamp(path: str, since_ns: int | None = None) -> str:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return "absent"
+    if not stat.S_ISREG(status.st_mode):
+        return "there"
+    return _CHANGED if since_ns and status.st_ctime_ns > since_ns else f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _listing(folder: str, suffixes: set[str]) -> str:
+    """Python lists the script's folder to import from it, so only the kinds of file that were read there count."""
+    try:
+        names = [name for name in os.listdir(folder) if not _OURS.fullmatch(name)]
+    except OSError:
+        return "absent"
+    return _digest(sorted(name for name in names if not suffixes or os.path.splitext(name)[1] in suffixes))
+
+
+def _stamps(paths: Iterable[str], since_ns: int | None = None) -> dict[str, str]:
+    """By path. A path that ends in /* is a listing, and one that starts with $ is a variable."""
+    stamps = {path: _stamp(path, since_ns) for path in paths if path[0] == "/" and not _OURS.fullmatch(Path(path).name)}
+    suffixes = defaultdict(set)
+    for path in (path for path, stamp in stamps.items() if stamp not in ("absent", "there")):
+        suffixes[os.path.realpath(os.path.dirname(path))].add(os.path.splitext(path)[1])
+    stamps |= {path: _listing(path[:-1], suffixes[path[:-2]]) for path in stamps if path.endswith("/*")}
+    names = [name for name in os.environ if not (_SESSIONS_OWN.fullmatch(name) or is_secret_name(name))]
+    return stamps | {f"${name}": _digest(os.environ[name]) for name in names}
+
+
+def save_inputs(file: Path, paths: Iterable[str], since_ns: int) -> None:
+    file.write_bytes(gzip.compress(json.dumps(_stamps(paths, since_ns)).encode(), compresslevel=1))
+
+
+def changed_input(file: Path) -> str | None:
+    """The name of one that is no longer as the job found it."""
+    try:
+        before = dict(json.loads(gzip.decompress(file.read_bytes())))
+    except (OSError, EOFError, zlib.error, TypeError, ValueError):
+        return "the record of what it read"
+    now = _stamps(before)
+    changed = [name for name in before | now if before.get(name) != now.get(name)]
+    return min(changed, key=lambda name: name.endswith("*"), default=None)  # a file says more than its folder
