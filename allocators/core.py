@@ -36,6 +36,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "torch_caching_deallocate": (None, c_void_p, c_size_t, c_int, c_void_p),
     "arena_open": (c_int, c_size_t),
     "planned_open": (c_int, c_size_t, c_void_p, c_void_p, c_size_t),
+    "planned_rewind": (None, c_size_t),
     "planned_hits": (c_uint64,),
     "planned_misses": (c_uint64,),
     "remap_open": (c_char_p, c_size_t),

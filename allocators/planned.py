@@ -46,7 +46,7 @@ class Planned(Pluggable):
 
     def _prove_active(self) -> None:
         super()._prove_active()
-        core().planned_rewind()  # the proof's request is not the program's
+        core().planned_rewind(0)  # the proof's request is not the program's
 
     def details(self) -> dict[str, Any]:
         hits, misses = (core().planned_hits(), core().planned_misses()) if self._functions else (0, 0)

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from . import value_store as values
 from .collectives import NAMESPACES, Collectives
+from .guesses import Guesses
 from .operators import OperatorMode, map_tensors, tensors_in, written_by
 from .real_numbers import compute_on_host, expand_masks, has_dynamic_shape, refuse_dynamic_out
-from .source_lines import Site, caller, users_line, users_own_call
+from .source_lines import Site, caller, is_in_compiled_code, users_line, users_own_call
 from .value_rules import Call, ValueRules, traits_of
 from .value_store import Certainty, Limits, ValueStore, certainty_of
 
@@ -40,9 +41,10 @@ class HostValues(OperatorMode):
         self.operators: set[str] = set()  # that ran on the card
         self.read_backs: Counter[str] = Counter()  # source line -> times it read a placeholder
         self.guessed_shapes: Counter[str] = Counter()  # source line -> times a placeholder decided a tensor's size
-        self.guesses_read: Counter[Site] = Counter()  # where the user's own code read a guess, and how often
+        self.guesses = Guesses()
         self.bytes_at_stake: Counter[Site] = Counter()  # the most that a tensor whose size was guessed there can take
         self.lost_routing: Counter[Site] = Counter()  # where spread indices grew too large to follow
+        self.sized_by_kernels: Counter[Site] = Counter()  # Triton's compute nothing, not even masks and counts
 
     def __enter__(self) -> Self:
         torch._C._set_only_lift_cpu_tensors(True)  # or torch.tensor(..., device="cuda") would copy unseen
@@ -97,8 +99,6 @@ class HostValues(OperatorMode):
     def _note_read(self, certainty: Certainty) -> None:
         if certainty != EXACT:
             self.read_backs[str(caller())] += 1
-        if certainty <= GUESSED and (site := users_own_call()):
-            self.guesses_read[site] += 1
 
     def _note_stake(self, site: Site, most_bytes: int) -> None:
         self.bytes_at_stake[site] = max(self.bytes_at_stake[site], most_bytes)
@@ -111,16 +111,22 @@ class HostValues(OperatorMode):
         looked_at = not non_blocking and target.numel() <= self.store.limits.most_integers and users_own_call()
         if target.layout == torch.strided and (certainty > GUESSED or self.store.is_small(target) or looked_at):
             target.copy_(values.read(source))
+            if certainty <= GUESSED and not non_blocking:
+                self.guesses.array(target)
         values.mark(target, certainty)
 
     def _run_for_python_value(self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]) -> Any:
         """For `.item()`, `torch.equal` and `torch.allclose`."""
         operator(*args, **kwargs)
-        self._note_read(min(map(certainty_of, inputs)))
+        self._note_read(certainty := min(map(certainty_of, inputs)))
+        if certainty <= GUESSED and not values.is_float(inputs[0]) and is_in_compiled_code():  # to size a tensor
+            self.sized_by_kernels[users_line() or caller()] += 1
         same_shapes = all(tensor.shape == inputs[0].shape for tensor in inputs)
         if inputs[0].numel() > 1 and same_shapes and all(values.uniform_value(t) is not None for t in inputs):
-            return compute_on_host(operator, (*map(values.uniform_value, inputs), *args[len(inputs) :]), kwargs)
-        return compute_on_host(operator, map_tensors(values.read, args), kwargs)
+            value = compute_on_host(operator, (*map(values.uniform_value, inputs), *args[len(inputs) :]), kwargs)
+        else:
+            value = compute_on_host(operator, map_tensors(values.read, args), kwargs)
+        return self.guesses.number(value) if certainty <= GUESSED else value
 
     def _nonzero(self, mask: Tensor) -> Tensor:
         return self._run_dynamic_shape(aten.nonzero.default, (mask,), {})
@@ -167,6 +173,8 @@ class HostValues(OperatorMode):
         if certainty > GUESSED or operator is aten.bincount.default:  # its size is the number of classes
             return
         site = users_line() or caller()
+        if any(values.is_from_kernel(tensor) and not values.is_float(tensor) for tensor in inputs):
+            self.sized_by_kernels[site] += 1
         if operator is aten.nonzero.default:
             self._note_stake(site, inputs[0].numel() * inputs[0].dim() * _INDEX_BYTES)
         else:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import sys
 import sysconfig
 from collections.abc import Iterator
-from itertools import islice
 from pathlib import PurePath
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -28,11 +27,6 @@ class Site(NamedTuple):
     @classmethod
     def of(cls, frame: FrameType) -> Site:
         return cls(frame.f_code, frame.f_lasti, frame.f_lineno, frame.f_code.co_filename)
-
-    @property
-    def span(self) -> tuple[int | None, int | None, int | None, int | None]:
-        """The first line, last line, first column and last column of the instruction's source."""
-        return next(islice(self.code.co_positions(), self.offset // 2, None))
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}"

@@ -34,6 +34,9 @@ PATCHED = {
     "torch:_VF.rnn_tanh": "the same",
     "torch:_VF.rnn_relu": "the same",
     "torch.nn:RNNBase.flatten_parameters": "the same",
+    "torch:Tensor.__bool__": "in a second run, a placeholder gets its other answer",
+    "torch:Tensor.__int__": "the same",
+    "torch:Tensor.item": "the same",
     # Then, to compile: worker/compiling/.
     "triton.backends.nvidia.driver:CudaUtils": "is compiled from C, against a real driver",
     "triton.backends.nvidia.driver:CudaLauncher": "the same",

@@ -73,15 +73,6 @@ def _run_twin(card: Device, choices: Choices, on_card: Result, folder: Path) -> 
     return TrialProcess(twin, folder / _name_of(*choices) / "twin").wait()
 
 
-def compare(device: str, trials: Sequence[Choices], folder: Path) -> list[Row]:
-    rows = []
-    for choices in trials:
-        name, spec = _name_of(*choices), make_spec(device, *choices, folder)
-        on_card = TrialProcess(spec, folder / name / "card").wait()
-        rows.append((name, on_card, _run_twin(spec.device, choices, on_card, folder)))
-    return rows
-
-
 def measure_card(trials: Sequence[Choices], folder: Path) -> CardSide:
     card, measured = discover.require_real_gpu(), {}
     for choices in trials:

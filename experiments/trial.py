@@ -12,13 +12,8 @@ from pathlib import Path
 from .child import die_with_parent
 from .errors import BadInput
 from .records.files import LOG
-from .records.result import Result
-from .records.spec import TrialSpec, read_spec
+from .records.spec import read_spec
 from .stages.trial_process import TrialProcess
-
-
-def run_trial(spec: TrialSpec, folder: Path) -> Result:
-    return TrialProcess(spec, folder.absolute()).wait()
 
 
 def main(where: str) -> None:
@@ -26,7 +21,7 @@ def main(where: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(where)
     try:
-        result = run_trial(read_spec(folder), folder)
+        result = TrialProcess(read_spec(folder), folder.absolute()).wait()
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -59,7 +59,7 @@ def stream_check():
 
 
 @contextlib.contextmanager
-def watching():
+def watching(**options):
     """Inside, code runs as a user's job does. Yields the result, which is complete afterwards."""
     from alloclab.experiments.worker import inexact
 
@@ -67,6 +67,6 @@ def watching():
     figures = {
         "live_bytes": lambda: allocator.stats().live_bytes,
         "peak_bytes": lambda: JOB_PEAK_BYTES,
-    }
+    } | options
     with inexact.watching(gpu, result, shapes_only=kind == "shapes", **figures):
         yield result

@@ -71,9 +71,8 @@ def test_our_calls_match_the_installed_rmm():
 
 @pytest.mark.slow
 def test_gpu_check_compares_twins_without_hydra_or_mlflow(tmp_path):
-    ((name, card, twin),) = gpu_check.compare("rtx3090", gpu_check.TRIALS[3:4], tmp_path)
-    assert (name, card["status"]) == ("arena-layerwise", "ok")
-    table = gpu_check.table_of([(name, card, twin | {"peak_live_bytes": card["peak_live_bytes"] + 3 * MIB})])
+    card = {"status": "ok", "peak_live_bytes": 9 * MIB}
+    table = gpu_check.table_of([("arena", card, card | {"peak_live_bytes": 12 * MIB})])
     assert next(iter(table.columns[2].cells)).endswith("(+3.0)")
     program = "import sys, alloclab.experiments.gpu_check, alloclab.experiments.trial; print(*sys.modules)"
     imported = subprocess.run(

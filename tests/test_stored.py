@@ -15,7 +15,7 @@ from alloclab.allocators.plan import Plan
 from alloclab.devices.units import MIB
 from alloclab.experiments.records.spec import TrialSpec
 from alloclab.experiments.reports.build import build_report
-from alloclab.experiments.trial import run_trial
+from alloclab.experiments.stages.trial_process import TrialProcess
 from alloclab.traces.format import Trace
 
 STORED = Path(__file__).parent / "stored"
@@ -52,7 +52,7 @@ def test_a_stored_spec_still_runs(tmp_path, monkeypatch, name, least_live_bytes)
     shutil.copy(STORED / "v1/0/trace.zip", tmp_path)
     shutil.copy(STORED / name.partition("/")[0] / "job.py.txt", tmp_path / "job.py")
     text = (STORED / name).read_text().replace("HERE", str(tmp_path)).replace("PYTHON", sys.executable)
-    result = run_trial(TrialSpec.from_json(json.loads(text)), tmp_path / "again")
+    result = TrialProcess(TrialSpec.from_json(json.loads(text)), tmp_path / "again").wait()
     assert result["status"] == "ok", result
     assert least_live_bytes <= result["peak_live_bytes"] < 1.1 * least_live_bytes
 

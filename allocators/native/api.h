@@ -67,7 +67,7 @@ void planned_close(void);
 void* planned_allocate(size_t bytes, int device, void* stream);
 void planned_deallocate(void* pointer, size_t bytes, int device, void* stream);
 size_t planned_largest_free(void);
-void planned_rewind(void);
+void planned_rewind(size_t request);  // that one is expected next
 uint64_t planned_hits(void);
 uint64_t planned_misses(void);
 

@@ -16,7 +16,7 @@ class PlanCursor {
     sizes_.push_back(0);  // no request is empty, so the end needs no check of its own
   }
 
-  void rewind() { next_ = missed_ = 0; }
+  void rewind(size_t request) { next_ = request, missed_ = 0; }
 
   // The planned request that this one is, or kLost. `usable` says whether a planned request's memory is free.
   template <class Usable>

@@ -136,8 +136,8 @@ size_t planned_largest_free() {
   return largest;
 }
 
-void planned_rewind() {
-  planned->cursor.rewind();
+void planned_rewind(size_t request) {
+  planned->cursor.rewind(request);
   planned->hits = planned->misses = 0;
 }
 

@@ -25,6 +25,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   return cudaSuccess;
 }
 
+CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return answer(version, CUDA_VERSION); }
 CUresult cuGetErrorString(CUresult, const char** text) { return answer(text, "refused by alloclab's virtual GPU"); }
 CUresult cuDeviceGet(CUdevice* device, int) { return answer(device, 0); }

@@ -204,6 +204,14 @@ cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
 
 cudaError_t cudaMallocHost(void** pointer, size_t bytes) { return cudaHostAlloc(pointer, bytes, 0); }
 
+// With unified addresses the card reaches pinned memory at the host's own.
+cudaError_t cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned flags) {
+  Lock lock(mutex);
+  if (!on_device || flags || !is_pinned(reinterpret_cast<uintptr_t>(on_host))) return fail(cudaErrorInvalidValue);
+  *on_device = on_host;
+  return cudaSuccess;
+}
+
 cudaError_t cudaFreeHost(void* pointer) {
   Lock lock(mutex);
   if (!pointer) return cudaSuccess;

@@ -39,7 +39,6 @@ class ScriptOptions(Options):
     path: str  # of the script; for a command, of the first Python file in it, if any
     args: list[str] = field(default_factory=list)
     cwd: str = "."
-    sha256: str = ""  # of the script, so that a changed one has another fingerprint
     cupy: bool = False  # CuPy shares the allocator
     files: Literal["safe", "direct"] = "safe"
     network: Literal["read", "direct"] = "read"
@@ -48,6 +47,7 @@ class ScriptOptions(Options):
     command: list[str] = field(default_factory=list)  # given after --, with its program's whole path
     steps: int | None = None  # optimizer steps after which it is stopped; None runs it to its end
     rank: int = 0  # of a distributed job on the virtual GPU: the one that runs
+    other_side_but: list[str] | None = None  # set in a second run: the lines whose placeholders stay as they were
 
     @property
     def argv(self) -> list[str]:

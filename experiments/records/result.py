@@ -48,6 +48,14 @@ class Recorded(TypedDict, total=False):
     peak_reserved_bytes: int
 
 
+class Guess(TypedDict):
+    """A line of the user's that used a placeholder."""
+
+    line: str
+    kind: str  # branch, size or value
+    peak_live_bytes: int  # until then
+
+
 class Timing(TypedDict, total=False):
     warmup: int
     repeats: int
@@ -97,6 +105,7 @@ class Result(TypedDict, total=False):
     rank: int
     steps: int
     refused_connections: list[str]
+    guesses: list[Guess]  # only between stages
     est_step_s: float
     kv_cache_tokens: int  # that vLLM gets
     outside_allocator_bytes: int  # the context, and NCCL's buffers

@@ -49,10 +49,10 @@ class Context:
     def start(self, spec: TrialSpec, folder: Path) -> WorkerProcess:
         return WorkerProcess(spec, folder, self.environment, one_of_many=self.one_of_many)
 
-    def wait(self, process: WorkerProcess, stage: str = "") -> Steps[Result]:
+    def wait(self, process: WorkerProcess, stage: str = "", deadline: float = 0) -> Steps[Result]:
         """`stage` is shown before the process's phase."""
         try:
-            while (result := process.poll(self.deadline)) is None:
+            while (result := process.poll(deadline or self.deadline)) is None:
                 self.phase, self.share = f"{stage} {process.phase}".strip(), process.share
                 yield
         except Interrupted:

@@ -12,6 +12,7 @@ from ..records.spec import INTERRUPTED, TrialSpec
 from .context import Context, Interrupted, Steps
 from .follow_up import follow_up
 from .measure import measure
+from .other_side import try_other_side
 
 
 def _stages(context: Context) -> Steps[Result]:
@@ -22,6 +23,8 @@ def _stages(context: Context) -> Steps[Result]:
         result = yield from measure(context)
     except BadInput as error:  # the script's files cannot be protected here
         return write_result(context.folder, spec.first_fields() | {"status": "unsupported", "reason": str(error)})
+    if not context.interrupted:
+        yield from try_other_side(context, result)
     if not context.interrupted:
         yield from follow_up(context, result)
     known = remarks_of(result)

@@ -48,7 +48,11 @@ def run_uncapped(context: Context, stage: str) -> Steps[Result]:
     """Runs the twin, unless this trial or another of its sweep has. Its files are in `folder / UNCAPPED`."""
     if not discover.can_host_virtual():
         return {"status": "unsupported", "reason": discover.why_no_virtual()}
-    twin, folder = uncapped_twin(context.spec), context.folder / UNCAPPED
+    return (yield from run_shared(context, uncapped_twin(context.spec), context.folder / UNCAPPED, stage))
+
+
+def run_shared(context: Context, twin: TrialSpec, folder: Path, stage: str, deadline: float = 0) -> Steps[Result]:
+    """Trials of a sweep that ask for the same run get copies of one."""
     key, runs = json.dumps(twin.to_json()), context.uncapped_runs
     try:
         while key in runs and runs[key] is None:
@@ -65,7 +69,7 @@ def run_uncapped(context: Context, stage: str) -> Steps[Result]:
 
     runs[key] = None
     try:
-        result = yield from context.wait(context.start(twin, folder), stage)
+        result = yield from context.wait(context.start(twin, folder), stage, deadline)
     except BadInput as error:  # the script's files cannot be protected here
         result = Result(status="unsupported", reason=str(error))
     finally:

@@ -9,13 +9,13 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from ...devices.guesses import Guesses
 from ...devices.host_values import HostValues
-from ...devices.kernel_values import HostValuesBesideKernels
 from ...devices.source_lines import shortened
 from ...devices.virtual import VirtualGPU
 from ..records.result import Result, add_doubt
 from .compiling.compilers import adapt_compilers
-from .doubts import value_doubts, workspaces
+from .doubts import value_doubts
 from .doubts.cycles import CycleWatch
 from .patches.stand_ins import recurrent_layers_without_cudnn
 from .patches.thread_modes import following_threads
@@ -59,8 +59,9 @@ def watching(
     result: Result,
     *,
     shapes_only: bool,
-    live_bytes: Callable[[], int] | None = None,
-    peak_bytes: Callable[[], int] | None = None,
+    live_bytes: Callable[[], int] = int,
+    peak_bytes: Callable[[], int] = int,
+    left_alone: list[str] | None = None,
 ) -> Iterator[None]:
     """Adds `inexact`, and any `doubts`, to the result, however the work ends.
 
@@ -78,7 +79,10 @@ def watching(
     if prefers_cudnn:
         torch.backends.cuda.enable_cudnn_sdp(False)
     adapt_compilers(gpu, shapes_only=shapes_only, note=note)
-    values, cycles = HostValuesBesideKernels(), CycleWatch(live_bytes or (lambda: 0))
+    values, cycles = HostValues(), CycleWatch(live_bytes)
+    values.guesses = Guesses(peak_bytes)
+    if left_alone is not None:
+        values.guesses.answer_from_other_side(left_alone)
     try:
         with ExitStack() as stack:
             stack.enter_context(recurrent_layers_without_cudnn(note))
@@ -89,13 +93,15 @@ def watching(
             yield
     finally:
         found += _findings(values)
+        if uses := values.guesses.uses:
+            result["guesses"] = [{"line": line, "kind": kind, "peak_live_bytes": peak} for line, kind, peak in uses]
         if prefers_cudnn and _FLASH_OR_EFFICIENT & values.operators:
             note("PyTorch's own attention kernels stood in for cuDNN's, which this card prefers")
         if calls := gpu.counters.unknown_calls:
             note(f"{calls} CUDA calls are not supported and failed; trial.log names them")
-        peak = peak_bytes() if peak_bytes else 0
+        peak = peak_bytes()
         doubts = value_doubts.of_guesses(values, peak) + value_doubts.of_cycles(cycles.freed_bytes, peak)
         if not _job_is_failing():
-            doubts += workspaces.of_convolutions(values.operators, result)
+            doubts += value_doubts.of_convolutions(values.operators, result)
         for code, sentence in doubts:
             add_doubt(result, code, sentence)

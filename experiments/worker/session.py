@@ -116,6 +116,7 @@ class Session:
                     self.gpu,
                     self.result,
                     shapes_only=not self.spec.real_numbers,
+                    left_alone=getattr(self.spec.options, "other_side_but", None),
                     live_bytes=lambda: self.allocator.stats().live_bytes if self.allocator else 0,
                     peak_bytes=lambda: self.allocator.stats().peak_live_bytes if self.allocator else 0,
                 )

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import ast
-import hashlib
 import os
+import re
 import shlex
 import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 
-from ...devices.units import MIB
 from ..config.keys import Keys
 from ..config.user_command import PLACEHOLDER, filled
 from ..errors import BadInput, Unsupported
@@ -24,7 +22,7 @@ from ..worker.job.supervisor import clear_away, job_path, supervise
 from ..worker.session import Session
 from ..worker.supply_plan import supply_plan
 
-_MOST_SCRIPT_BYTES = 16 * MIB
+_IMPORTS_CUPY = re.compile(rb"^\s*(from +|import +([\w. ]+, *)*)cupyx?\b", re.MULTILINE)
 _MOST_RANKS = 1 << 20
 _COMMAND_STEPS = 3  # the optimizer's state appears in the first step, and meets activations in the second
 
@@ -35,13 +33,12 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
         command = _command(_with_value(keys, given))
         path = next((Path(each).absolute() for each in command[1:] if each.endswith(".py")), None)
         path, arguments = path if path and path.is_file() else None, command[1:]
-        label = str(path)
     else:
         name = keys.text("workload.path", "the path of a Python script, unless a command follows --")
         command, path, arguments = [], Path(name).expanduser().absolute(), _with_value(keys, _arguments(keys))
-        label = f"workload.path={name}"
+        if not (path.is_file() and os.access(path, os.R_OK)):
+            raise BadInput(f"workload.path={name} cannot be read: it must be a Python script")
     revealed(arguments)  # a pasted command may name a secret that this shell does not have
-    source, tree = _read(path, label) if path else (b"", ast.Module([], []))
     if (cupy := keys.get("workload.cupy")) not in ("auto", True, False):
         raise keys.refuse("workload.cupy", "auto, true or false")
     has_whole_card = spec.budget_bytes == spec.device.total_bytes
@@ -49,8 +46,7 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
         path=str(path or ""),
         args=arguments,
         cwd=os.getcwd(),
-        sha256=hashlib.sha256(source).hexdigest(),
-        cupy=_imports_cupy(tree) if cupy == "auto" else bool(cupy),
+        cupy=bool(path and _IMPORTS_CUPY.search(path.read_bytes())) if cupy == "auto" else bool(cupy),
         files=keys.choice("workload.files", ("safe", "direct")),
         network=keys.choice("workload.network", ("read", "direct")),
         own_allocator=spec.allocator.name == "caching" and not _names_allocator(keys, spec),
@@ -60,19 +56,6 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
         rank=keys.whole("rank", 0, _MOST_RANKS - 1),
     )
     return replace(spec, options=options)
-
-
-def _read(path: Path, label: str) -> tuple[bytes, ast.AST]:
-    try:
-        with path.open("rb") as file:
-            source = file.read(_MOST_SCRIPT_BYTES + 1)
-        if len(source) > _MOST_SCRIPT_BYTES:
-            raise BadInput(f"{label} is over the limit of 16 MiB for a script")
-        return source, ast.parse(source, path.name)
-    except OSError as error:
-        raise BadInput(f"{label} cannot be read ({error.strerror}): it must be a Python script") from error
-    except (SyntaxError, ValueError) as error:
-        raise BadInput(f"{label} is not valid Python: {error}") from error
 
 
 def _arguments(keys: Keys) -> list[str]:
@@ -113,12 +96,6 @@ def _steps(keys: Keys, *, is_command: bool) -> int | None:
 def _names_allocator(keys: Keys, spec: TrialSpec) -> bool:
     has_options = any(value is not None for value in spec.allocator.options.values())
     return has_options or any(key.partition(".")[0] == "allocator" for key in keys.given)
-
-
-def _imports_cupy(tree: ast.AST) -> bool:
-    names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-    names += [node.module or "" for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
-    return any(name.partition(".")[0] in ("cupy", "cupyx") for name in names)
 
 
 def run(spec: TrialSpec, session: Session) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
 from typing import Any
 
 from ...allocators.core import core
@@ -39,7 +38,7 @@ def measure_speed(
         session.report("timing", index / passes)
         if isinstance(session.allocator, Planned):
             torch._C._cuda_clearCublasWorkspaces()  # the plan expects a pass to ask for them
-            _rewind_plan(session.allocator, first_request)
+            core().planned_rewind(first_request)
         start = _now(session)
         prefill_ends: list[float] = []
         try:
@@ -58,17 +57,6 @@ def measure_speed(
             if steps:
                 rates["decode"].append(steps / (end - middle))
     return _speed_fields(generation.warmup, rates) if rates["prefill"] else {}
-
-
-def _rewind_plan(allocator: Planned, request: int) -> None:
-    """The plan's cursor goes back only to the start, so it is walked past the requests that loaded the model."""
-    assert allocator.in_use is not None
-    allocate = CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)(("planned_allocate", core()))
-    deallocate = CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)(("planned_deallocate", core()))
-    core().planned_rewind()
-    for size in allocator.in_use.requests["bytes"][:request].tolist():
-        if block := allocate(size, allocator.card(), None):
-            deallocate(block, size, allocator.card(), None)
 
 
 def _speed_fields(warmup: int, rates: dict[str, list[float]]) -> Result:

@@ -1,13 +1,20 @@
 """Which uses of a guessed value raise a doubt. `# here` marks the line that the doubt must name."""
 
+import gc
+import re
 import runpy
 
 import pytest
 import rig
 
+from alloclab.experiments.records.options import ScriptOptions
+from alloclab.experiments.records.spec import AllocatorSpec, TrialSpec
+from alloclab.experiments.stages import other_side
+from alloclab.experiments.stages.context import Context, complete
+
 PRELUDE = """
 import logging, math, os, torch, numpy as np
-x = torch.empty(4096, 4096, device="cuda") * 2
+x = torch.empty(4096, 4096, device="cuda").mul_(2)
 loss = x.mean()
 def grow(): return torch.empty(1 << 28, device="cuda")
 """
@@ -26,34 +33,39 @@ DOUBTFUL = [
     "if loss.item() < 0.5: grow()  # here",
     "if loss < 0.5: grow()  # here",
     "if not float(loss) > 0.5: grow()  # here",
-    "if loss: grow()  # here",
-    "kept = []\nif loss < 0.5: kept.append(x)  # here",
-    "if loss < 0.5: y = x.float()  # here",
+    "if not loss: grow()  # here",
+    "kept = []\nif loss < 0.5: kept.append(x.clone())  # here",
+    "if loss < 0.5: y = x.double()  # here",
+    "if loss.item() * 2 + 1 > 100: logp = x.log_softmax(1)  # here",
+    "assert loss < 100\nif loss > 50: grow()  # here",
     "if loss < 0.5: y = x * x  # here",
     "y = grow() if loss < 0.5 else None  # here",
     "loss < 0.5 and grow()  # here",
     "if x.argmax() == 3: grow()  # here",
     "if x[0].cpu().numpy().mean() < 0.5: grow()  # here",
-    "if (x.argmax(1) == torch.zeros(4096, device='cuda')).float().mean() > 0.9: grow()  # here",
-    "if torch.allclose(x, x + 1): grow()  # here",
-    "for _ in range(3):\n    value = loss.item()\n    if value < 2:  # here\n        break",
-    "while loss.item() > 2:  # here\n    pass",
-    "for _ in range(int(loss)): grow()  # here",
+    "if (x.argmax(1) == torch.zeros(4096, device='cuda')).float().mean() < 0.9: grow()  # here",
+    "if not torch.allclose(x[0], x[0] + 1): grow()  # here",
+    "for _ in range(3):\n    value = loss.item()\n    if value < 2:  # here\n        break\n    grow()",
+    "while loss.item() > 2:  # here\n    grow()",
+    "kept = [x[:9].clone() for _ in range(int(loss))]  # here",
     "for _ in range((x > 5).sum()): grow()  # here",
-    "n = int(x.sum())\ntorch.empty(n, 4096, device='cuda')  # here",
-    "torch.zeros((x > 5).sum(), device='cuda')  # here",
-    "a, b = x[0, :2].long().tolist()\nx[:b].clone()  # here",
-    "rows = 8\nif loss.item() < 0.5:\n    rows = 64\ntorch.ones((rows, 9), device='cuda')  # here",
+    "n = int(x.sum())  # here\ntorch.empty(n, 4096, device='cuda')",
+    "torch.zeros((x[0] > 5).sum(), 9999, device='cuda')  # here",
+    "a, b = x[0, :2].long().tolist()  # here\nx[:b].clone()",
+    "rows = 8\nif loss.item() < 0.5:  # here\n    rows = 64\ntorch.ones((rows, 99999), device='cuda')",
     "def evaluate(): return {'loss': loss.item()}\nif evaluate()['loss'] < 0.5: grow()  # here",
-    "def step():\n    if loss > 5: return  # here\n    grow()\nstep()",
-    "seen = []\nseen.append(loss.item())\nif np.mean(seen) < 0.5: grow()  # here",
-    STOPPER + "for _ in range(2):\n    if stopper(loss.item()): break  # here",
+    "def step():\n    if loss < 5: return  # here\n    grow()\nstep()",
+    "seen = []\nseen.append(loss.item())  # here\nif np.mean(seen) < 0.5: grow()",
     "last = 9\nfor _ in range(2):\n    if last < 0.5: grow()  # here\n    last = loss.item()",
     "x[x[:, 0] > 5]  # here",
     "rows = (x[:, 0] > 5).nonzero()[:, 0]  # here\nx.index_select(0, rows)",
     "x.masked_select(x > 0)  # here",
 ]
 PLAIN = [
+    "if loss: grow()",
+    "if loss < 0.5: y = x.float()",
+    "while loss.item() > 2: pass",
+    STOPPER + "for _ in range(2):\n    if stopper(loss.item()): break",
     "print(loss.item(), f'{loss:.3f}', loss, x[0, :3].tolist())",
     "total = 0\nfor _ in range(3):\n    total += loss.item()\nlogging.info('%f', math.exp(total / 3))",
     "if torch.isfinite(loss): grow()",
@@ -81,27 +93,64 @@ PLAIN = [
 ]
 
 
-def run(tmp_path, source):
-    (tmp_path / "job.py").write_text(PRELUDE + source + "\n")
-    with rig.watching() as result:
-        runpy.run_path(str(tmp_path / "job.py"), run_name="__main__")
-    return result
+def run_once(path, left_alone=None):
+    gc.collect()
+    rig.allocator.reset_peak()
+
+    def peak_bytes():
+        return rig.allocator.stats().peak_live_bytes
+
+    status = "ok"
+    with rig.watching(peak_bytes=peak_bytes, left_alone=left_alone) as result:
+        try:
+            runpy.run_path(str(path), run_name="__main__")
+        except (AssertionError, RuntimeError):
+            status = "failed"
+    return result | {"status": status, "peak_live_bytes": peak_bytes(), "wall_s": 1}
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Each run is in this process, and the stage that compares them is the real one."""
+
+    def run_here(_context, spec, *_):
+        return run_once(tmp_path / "job.py", spec.options.other_side_but)
+        yield
+
+    def run_source(source):
+        (tmp_path / "job.py").write_text(PRELUDE + source + "\n")
+        spec = TrialSpec(rig.CARD, AllocatorSpec.named("caching"), None, "script", ScriptOptions(""))
+        complete(other_side.try_other_side(Context(spec, tmp_path), result := run_once(tmp_path / "job.py")))
+        assert result["status"] == "ok"
+        return result
+
+    monkeypatch.setattr(other_side, "run_shared", run_here)
+    return run_source
 
 
 @pytest.mark.parametrize("source", DOUBTFUL)
-def test_a_guess_that_decides_something_is_a_doubt(tmp_path, source):
+def test_a_guess_that_moves_the_peak_is_a_doubt(run, source):
     line = (PRELUDE + source).partition("# here")[0].count("\n") + 1
-    (doubt,) = run(tmp_path, source)["doubts"]
-    assert doubt.endswith(f"job.py:{line}")
+    (doubt,) = run(source)["doubts"]
+    assert re.search(rf"job.py:{line}\b", doubt)
 
 
 @pytest.mark.parametrize("source", PLAIN)
-def test_ordinary_habits_are_no_doubt(tmp_path, source):
-    assert run(tmp_path, source).get("doubts") is None
+def test_ordinary_habits_are_no_doubt(run, source):
+    assert run(source).get("doubts") is None
 
 
-def test_a_value_is_followed_into_the_users_other_files(tmp_path, monkeypatch):
+def test_a_value_is_followed_into_the_users_other_files(run, tmp_path, monkeypatch):
     (tmp_path / "patience.py").write_text(STOPPER)
     monkeypatch.syspath_prepend(tmp_path)
-    result = run(tmp_path, "from patience import stopper\nif not stopper(loss.item()): grow()")
-    assert "decided a branch" in result["doubts"][0]
+    result = run("from patience import Stopper\nstopper = Stopper()\nstopper.bad = 2\nif stopper(loss.item()): grow()")
+    assert "patience.py:5. With another answer the job still fits, and peaks at 1.0" in result["doubts"][0]
+
+
+def test_a_value_that_is_only_formatted_costs_no_second_run(tmp_path):
+    (tmp_path / "job.py").write_text(PRELUDE + "print(f'{loss:.3f} {loss.item():.3f} {loss.item()}', loss)")
+    assert "guesses" not in run_once(tmp_path / "job.py")
+
+
+def test_a_job_that_no_other_answer_lets_finish_is_a_doubt(run):
+    assert "their effect is not known" in run("assert loss < 9\n" * 5)["doubts"][0]

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import dis
-import sys
 from collections import Counter
-from collections.abc import Collection, Iterator
 
-from ....devices.kernel_values import HostValuesBesideKernels
-from ....devices.source_lines import Site, is_users, shortened
+from ....devices.host_values import HostValues
+from ....devices.source_lines import Site, shortened
 from ....devices.units import MIB, format_bytes
-from ...records.result import DoubtCode
-from .program import Program
-from .steering import Steering
+from ...records.result import DoubtCode, Result
 
 _SHARE_THAT_MATTERS = 0.02  # of the peak
 _LEAST_BYTES_THAT_MATTER = MIB
 _MOST_OF_A_KIND = 3
+_SHARE_THAT_IS_NEAR = 0.9  # of the cap
 
 
 def _that_matter(sizes: Counter[Site], peak_bytes: int) -> list[tuple[Site, int]]:
@@ -24,39 +20,9 @@ def _that_matter(sizes: Counter[Site], peak_bytes: int) -> list[tuple[Site, int]
     return [(site, size_bytes) for site, size_bytes in sizes.most_common() if size_bytes >= least_bytes]
 
 
-def _users_files() -> Iterator[str]:
-    for module in list(sys.modules.values()):
-        names = getattr(module, "__dict__", {})  # asking a lazy module for an attribute would load it
-        file = names.get("__file__")
-        if isinstance(file, str) and file.endswith(".py") and is_users(file, names):
-            yield file
-
-
-def _is_jump(site: Site) -> bool:
-    return dis.opname[site.code.co_code[site.offset]].startswith(("POP_JUMP", "JUMP_IF", "TO_BOOL"))
-
-
-def _steered(reads: Collection[Site]) -> Iterator[str]:
-    if not reads:
-        return
-    program = Program({site.file for site in reads}.union(_users_files()))
-    steering = Steering(program)
-    for site in reads:
-        node = program.node_at(site)
-        if node is None and _is_jump(site):
-            what, line = "a branch", str(site)
-        elif node and (decision := steering.decided_by(node)):
-            what, line = decision.what, program.line_of(decision.node)
-        else:
-            continue
-        origin = "" if line == str(site) else f", read at {shortened(site)},"
-        yield f"a value that nobody computed{origin} decided {what} at {shortened(line)}"
-
-
-def of_guesses(values: HostValuesBesideKernels, peak_bytes: int) -> list[tuple[DoubtCode, str]]:
+def of_guesses(values: HostValues, peak_bytes: int) -> list[tuple[DoubtCode, str]]:
     sizes = {shortened(site): size_bytes for site, size_bytes in _that_matter(values.bytes_at_stake, peak_bytes)}
     kinds = (
-        _steered(list(values.guesses_read)),
         (
             f"values that nobody computed decided the size of a tensor of up to {format_bytes(size_bytes)} at {line}"
             for line, size_bytes in sizes.items()
@@ -70,7 +36,7 @@ def of_guesses(values: HostValuesBesideKernels, peak_bytes: int) -> list[tuple[D
             for site in list(values.lost_routing)
         ),
     )
-    codes = "guessed_branch", "guessed_size", "guessed_size", "lost_routing"
+    codes = "guessed_size", "guessed_size", "lost_routing"
     return [
         (code, doubt)
         for code, kind in zip(codes, kinds, strict=True)
@@ -87,3 +53,14 @@ def of_cycles(freed_bytes: Counter[Site], peak_bytes: int) -> list[tuple[DoubtCo
         )
         for site, size_bytes in _that_matter(freed_bytes, peak_bytes)[:1]
     ]
+
+
+def of_convolutions(operators: set[str], result: Result) -> list[tuple[DoubtCode, str]]:
+    """cuDNN takes its workspaces through PyTorch's allocator, on top of what is live and of what fragments."""
+    cap_bytes, peak_bytes = result.get("cap_bytes"), result.get("peak_live_bytes", 0)
+    if not cap_bytes or peak_bytes < _SHARE_THAT_IS_NEAR * cap_bytes:
+        return []
+    if not any("convolution" in name for name in operators):
+        return []
+    left = f"only {format_bytes(cap_bytes - peak_bytes)} is left at the peak"
+    return [("cudnn_workspaces", f"{left}, and cuDNN's workspaces for convolutions were not counted")]
