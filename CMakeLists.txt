@@ -9,7 +9,7 @@ find_package(Threads REQUIRED)
 add_subdirectory(devices/native)
 add_subdirectory(allocators/native)
 add_subdirectory(traces/native)
-add_subdirectory(experiments/native)
+add_subdirectory(trials/native)
 
 # So that a job's processes are followed even if the job replaces PYTHONPATH.
-install(FILES experiments/worker/job/startup/alloclab.pth DESTINATION .)
+install(FILES probe/startup/alloclab.pth DESTINATION .)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tables import show
 
 from alloclab.experiments.api import run
-from alloclab.experiments.records.result import Result
+from alloclab.trials.records.result import Result
 
 CARDS = ("rtx3090", "rtx4090", "a100_40gb", "a100_80gb", "h100_80gb")
 LENGTHS = {32768: "32k", 65536: "64k", 131000: "128k"}

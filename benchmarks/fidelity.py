@@ -14,7 +14,7 @@ from pathlib import Path
 from tables import show
 
 from alloclab.experiments.api import run
-from alloclab.experiments.records.result import Result
+from alloclab.trials.records.result import Result
 
 PUBLISHED = Path(__file__).with_name("published")
 

@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from alloclab.experiments.rehearsal import Rehearsal, restore_kept_files
+from alloclab.trials.rehearsal import Rehearsal, restore_kept_files
 
 FILES = 100_000
 REPEATS = 5

@@ -13,7 +13,7 @@ from tables import show
 
 from alloclab.devices.units import GIB
 from alloclab.experiments.api import run
-from alloclab.experiments.records.result import Result
+from alloclab.trials.records.result import Result
 
 SCHEDULES = ("layerwise", "streaming")
 

@@ -86,7 +86,7 @@ PATCHED = {
     "torch.multiprocessing:start_processes": "the same",
     "torch.nn:DataParallel.__init__": "over several cards it is refused",
     "torch.nn.parallel.distributed:DistributedDataParallel._pre_forward": "frees its first buckets in time",
-    # Then, to do without weights: worker/weights/ and devices/lazy_weights.py.
+    # Then, to do without weights: worker/weights/ and probe/weights/lazy_weights.py.
     "torch.nn.init:_no_grad_trunc_normal_": "it reads the numbers that it draws, so it is put off as a whole",
     "torch:Tensor.numpy": "it reads a weight's memory without an operator",
     "torch:Tensor.tolist": "the same",

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from ..trials.records.result import Result
 from .config.compose import compose_all
 from .config.trials import Trial, check_trials
 from .config.user_command import without_secrets
-from .records.result import Result
 from .sweeps.local import run_trials
 
 

@@ -34,8 +34,8 @@ def _run(arguments: list[str]) -> int:
     # Raised inside an import, KeyboardInterrupt can come out as any error. Nothing needs cleaning up yet.
     handler = signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
     from ..devices import DeviceError
-    from .errors import BadInput, storage_failure
-    from .imports import without_collection
+    from ..trials.errors import BadInput, storage_failure
+    from ..trials.imports import without_collection
     from .reports.terminal import say
 
     with without_collection():

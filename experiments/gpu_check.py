@@ -17,14 +17,14 @@ from rich.table import Table
 
 from ..devices import Device, DeviceError, discover
 from ..devices.units import MIB, format_bytes
+from ..trials.errors import BadInput
+from ..trials.records.fingerprint import versions
+from ..trials.records.result import Result, fields_of
+from ..trials.records.spec import TrialSpec
+from ..trials.stages.trial_process import TrialProcess
 from .card_check.card_side import CardSide, Measured
 from .config.composed import defaults
 from .config.resolve import resolve
-from .errors import BadInput
-from .records.fingerprint import versions
-from .records.result import Result, fields_of
-from .records.spec import TrialSpec
-from .stages.trial_process import TrialProcess
 
 Choices = tuple[str, str, str]  # the allocator, the runtime or a script's program, and the workload
 Row = tuple[str, Result, Result]  # a trial's name, its result on the card, and its twin's

@@ -9,11 +9,11 @@ import signal
 import sys
 from pathlib import Path
 
-from .child import die_with_parent
-from .errors import BadInput
-from .records.files import LOG
-from .records.spec import read_spec
-from .stages.trial_process import TrialProcess
+from ..trials.child import die_with_parent
+from ..trials.errors import BadInput
+from ..trials.records.files import LOG
+from ..trials.records.spec import read_spec
+from ..trials.stages.trial_process import TrialProcess
 
 
 def main(where: str) -> None:

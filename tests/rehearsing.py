@@ -5,10 +5,10 @@ import subprocess
 import sys
 import textwrap
 
-from alloclab.experiments.records.secrets import Scrubber
-from alloclab.experiments.rehearsal.layer import Layer
-from alloclab.experiments.rehearsal.rehearsal import Rehearsal
-from alloclab.experiments.worker.job.torch_import import followed
+from alloclab.probe.torch_import import followed
+from alloclab.trials.records.secrets import Scrubber
+from alloclab.trials.rehearsal.layer import Layer
+from alloclab.trials.rehearsal.rehearsal import Rehearsal
 
 
 def tree(folder):

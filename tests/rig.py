@@ -47,13 +47,13 @@ device = "cpu" if kind == "cpu" else "cuda"
 
 def computing():
     """Inside, tensors on `device` hold real values."""
-    from alloclab.devices.real_numbers import RealNumbers
+    from alloclab.probe.values.real_numbers import RealNumbers
 
     return RealNumbers() if gpu else contextlib.nullcontext()
 
 
 def stream_check():
-    from alloclab.devices.stream_check import StreamCheck
+    from alloclab.probe.values.stream_check import StreamCheck
 
     return StreamCheck(gpu)
 
@@ -61,7 +61,7 @@ def stream_check():
 @contextlib.contextmanager
 def watching(**options):
     """Inside, code runs as a user's job does. Yields the result, which is complete afterwards."""
-    from alloclab.experiments.worker import inexact
+    from alloclab.probe.doubts import inexact
 
     result = {}
     figures = {

@@ -3,7 +3,7 @@
 import pytest
 
 from alloclab.devices.units import MIB
-from alloclab.experiments.worker.compiling.written import written_names
+from alloclab.probe.compiling.written import written_names
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,8 @@ from command_line import alloclab
 
 from alloclab.devices import discover
 from alloclab.devices.units import GIB
-from alloclab.experiments.config.keys import Keys, card_size_notes
-from alloclab.experiments.errors import BadInput
+from alloclab.trials.errors import BadInput
+from alloclab.trials.keys import Keys, card_size_notes
 
 SMOL = "model=smollm2_135m"
 

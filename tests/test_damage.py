@@ -11,12 +11,12 @@ from command_line import RUN, environment
 
 from alloclab.experiments import cli
 from alloclab.experiments.commands import explain
-from alloclab.experiments.errors import BadInput
-from alloclab.experiments.records.files import read_result
 from alloclab.experiments.reports import build, findings
 from alloclab.experiments.reports.sweep_data import read_sweep
 from alloclab.experiments.reports.terminal import print_line, summary_rows
 from alloclab.experiments.sweeps.resume import Ledger
+from alloclab.trials.errors import BadInput
+from alloclab.trials.records.files import read_result
 
 STORED = Path(__file__).parent / "stored/v1"
 DAMAGES = {

@@ -9,11 +9,11 @@ from typing import get_args
 import pytest
 
 from alloclab.experiments.commands import explain
-from alloclab.experiments.records.result import DoubtCode, add_doubt
 from alloclab.experiments.reports.build import build_report
 from alloclab.experiments.reports.findings import frontier, recommend, verdict_of
 from alloclab.experiments.reports.sweep_data import Row
 from alloclab.experiments.reports.terminal import headline_of
+from alloclab.trials.records.result import DoubtCode, add_doubt
 
 DOUBT = "The job caught an <OOM>."
 

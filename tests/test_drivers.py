@@ -16,9 +16,9 @@ from alloclab.devices.units import GIB, MIB
 from alloclab.experiments.card_check.install import pip_commands
 from alloclab.experiments.config.composed import defaults
 from alloclab.experiments.config.trials import check_trials
-from alloclab.experiments.errors import BadInput
-from alloclab.experiments.stages.worker_process import on_its_card
 from alloclab.experiments.sweeps.local import worker_environments
+from alloclab.trials.errors import BadInput
+from alloclab.trials.stages.worker_process import on_its_card
 
 RTX3090, RTX3060 = "RTX3090 8 6 82 24135", "RTX3060 8 6 28 11909"
 

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from alloclab.devices.units import GIB, MIB
 from alloclab.experiments.commands import explain
-from alloclab.experiments.errors import BadInput
 from alloclab.traces.formats.oom_message import diagnose_messages
 from alloclab.traces.formats.readers import parse
+from alloclab.trials.errors import BadInput
 
 OLD = "CUDA out of memory. Tried to allocate {} (GPU 0; 16.00 GiB total capacity; 12.00 GiB already allocated; {})"
 NEW = (

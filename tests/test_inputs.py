@@ -6,8 +6,8 @@ import pytest
 from in_process import alloclab_here
 from rehearsing import Job, fill, python, shell
 
-from alloclab.experiments.rehearsal.inputs import changed_input
 from alloclab.experiments.sweeps.resume import Ledger
+from alloclab.trials.rehearsal.inputs import changed_input
 
 PROGRAM = """
     import glob, os, helper

@@ -17,10 +17,10 @@ from alloclab.devices.units import GIB, MIB
 from alloclab.experiments import gpu_check
 from alloclab.experiments.config.composed import defaults
 from alloclab.experiments.config.resolve import resolve
-from alloclab.experiments.stages import worker_process
-from alloclab.experiments.stages.template import Template
-from alloclab.experiments.stages.trial_process import TrialProcess
-from alloclab.experiments.workloads.timing import measure_speed
+from alloclab.trials.stages import worker_process
+from alloclab.trials.stages.template import Template
+from alloclab.trials.stages.trial_process import TrialProcess
+from alloclab.trials.workloads.timing import measure_speed
 
 CARD = replace(virtual_card("rtx3090"), kind="cuda")
 JOB = {"model.config.num_hidden_layers": 4, "tokens": 2048, "chunk": 1024, "num_gpu_blocks": 0, "new_tokens": 2}

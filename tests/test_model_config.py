@@ -5,7 +5,7 @@ import json
 import pytest
 from tiny import BASE
 
-from alloclab.experiments.errors import BadInput
+from alloclab.trials.errors import BadInput
 
 AWQ = {"quant_method": "awq", "bits": 4}
 pytestmark = pytest.mark.parametrize("workload", ["inference", "transformers"])

@@ -11,10 +11,10 @@ from omegaconf import OmegaConf
 from rehearsing import fill
 
 from alloclab.experiments.config.compose import compose_all
-from alloclab.experiments.config.keys import lookup
 from alloclab.experiments.config.overrides import prepare
 from alloclab.experiments.config.quoting import NAME_KEYS, TEXT_KEYS, command_line, override_for
 from alloclab.experiments.reports.terminal import say
+from alloclab.trials.keys import lookup
 
 PIECES = [*"'\"\\,${}[]()=:! ~#*`\n\t\r\x1b\x85é-a1", "${", "${seed}", "null", "','"]
 TEXTS = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join)

@@ -14,13 +14,13 @@ import pytest
 from alloclab.devices.libraries import library_path
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.units import GIB, MIB
-from alloclab.experiments.rehearsal.layer import Layer
-from alloclab.experiments.stages.trial_process import TrialProcess
 from alloclab.experiments.sweeps import local
-from alloclab.experiments.worker.job import torch_import
-from alloclab.experiments.worker.job.outcome import conclude
-from alloclab.experiments.worker.job.process_report import ProcessReport
-from alloclab.experiments.worker.job.supervisor import Ending
+from alloclab.probe import torch_import
+from alloclab.probe.process_report import ProcessReport
+from alloclab.trials.job.outcome import conclude
+from alloclab.trials.job.supervisor import Ending
+from alloclab.trials.rehearsal.layer import Layer
+from alloclab.trials.stages.trial_process import TrialProcess
 
 HERE = Path(__file__).parent
 RANK = HERE / "scripts/one_of_many_ranks.py"

@@ -15,10 +15,10 @@ from alloclab.allocators.rmm_pool import torch_plugin_path
 from alloclab.devices.presets import preset, virtual_card
 from alloclab.devices.units import GIB, MIB
 from alloclab.experiments import gpu_check
-from alloclab.experiments.records.options import ScriptOptions
-from alloclab.experiments.records.spec import AllocatorSpec, TrialSpec
-from alloclab.experiments.stages.trial_process import TrialProcess
 from alloclab.traces.format import Trace
+from alloclab.trials.records.options import ScriptOptions
+from alloclab.trials.records.spec import AllocatorSpec, TrialSpec
+from alloclab.trials.stages.trial_process import TrialProcess
 
 TORCH_ONLY = "import torch\nx = torch.empty(1 << 30, dtype=torch.uint8, device='cuda')\n"
 TOO_MUCH = "torch.empty(3 << 30, dtype=torch.uint8, device='cuda')\n"

@@ -13,7 +13,7 @@ from mock_server import WEIGHTS
 from rehearsing import Job, files_in, fill, python, shell, tree
 
 from alloclab.devices.units import GIB, MIB
-from alloclab.experiments.rehearsal import rehearsal
+from alloclab.trials.rehearsal import rehearsal
 
 
 def test_nothing_lands_and_the_changes_are_held_back(tmp_path):
@@ -98,7 +98,7 @@ def test_only_whole_and_untouched_downloads_reach_a_hubs_cache(tmp_path, mock_hu
     caches = {"HF_HOME": str(tmp_path / "cache/hf"), "TORCH_HOME": str(tmp_path / "cache/torch")}
     job = Job(fill(tmp_path / "work", {}), HF_ENDPOINT=mock_hub.url, **caches)
     job.environment.pop("ALLOCLAB_TRIAL_FOLDER")  # there is no trial for torch to join
-    prepare = "from alloclab.experiments.worker.job.in_rehearsal import prepare_process; prepare_process(None)\n"
+    prepare = "from alloclab.probe.in_rehearsal import prepare_process; prepare_process(None)\n"
     job.run([sys.executable, "-c", prepare + python(program)[-1]])
     assert "downloads are kept" in job.finish()
     kept = {path.name: path.read_bytes() for path in (tmp_path / "cache").rglob("*.*") if not path.is_dir()}

@@ -11,9 +11,9 @@ import random_file_calls
 from rehearsing import Job, fill, python, shell, tree
 
 from alloclab.devices.libraries import library_path
-from alloclab.experiments.errors import BadInput
-from alloclab.experiments.rehearsal import rehearsal
-from alloclab.experiments.rehearsal.rehearsal import is_protected
+from alloclab.trials.errors import BadInput
+from alloclab.trials.rehearsal import rehearsal
+from alloclab.trials.rehearsal.rehearsal import is_protected
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_libraries_work_on_the_jobs_own_files(work):
         import ctypes, multiprocessing, os, shutil, signal, sqlite3, subprocess, tempfile, _bisect
         from multiprocessing import shared_memory
         import numpy, safetensors.numpy
-        from alloclab.experiments.rehearsal.rehearsal import is_protected
+        from alloclab.trials.rehearsal.rehearsal import is_protected
         assert is_protected()
 
         safetensors.numpy.save_file({"w": numpy.ones(3)}, "model.pt")  # renames without libc

@@ -3,7 +3,7 @@
 import pytest
 
 from alloclab.devices.units import GIB
-from alloclab.experiments.workloads.replay_fidelity import Comparison, Run
+from alloclab.trials.workloads.replay_fidelity import Comparison, Run
 
 
 def run(fits, cap, peak):

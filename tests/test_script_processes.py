@@ -14,8 +14,8 @@ from command_line import environment, start, wait_for
 from alloclab.devices.units import GIB, MIB
 from alloclab.experiments.reports.terminal import headline_of
 from alloclab.experiments.reports.terminal_oom import diagnosis_rows
-from alloclab.experiments.stages.trial_process import TrialProcess
 from alloclab.traces.format import Trace
+from alloclab.trials.stages.trial_process import TrialProcess
 
 TAKE = "import torch\ndef take(mib): return torch.empty(mib << 20, dtype=torch.uint8, device='cuda')\n"
 

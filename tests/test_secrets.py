@@ -8,8 +8,8 @@ import pytest
 from in_process import alloclab_here
 
 from alloclab.experiments.config.user_command import without_secrets
-from alloclab.experiments.errors import BadInput
-from alloclab.experiments.records.secrets import revealed
+from alloclab.trials.errors import BadInput
+from alloclab.trials.records.secrets import revealed
 
 
 @pytest.fixture(autouse=True)

@@ -2,8 +2,8 @@
 
 import pytest
 
-from alloclab.experiments.records.files import TRACE
 from alloclab.traces.format import Kind, Trace
+from alloclab.trials.records.files import TRACE
 
 # Each kind of request has a size of its own. The compiled code dies at once, so the next may take its address.
 PROGRAM = """

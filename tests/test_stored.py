@@ -13,10 +13,10 @@ from command_line import alloclab, environment
 
 from alloclab.allocators.plan import Plan
 from alloclab.devices.units import MIB
-from alloclab.experiments.records.spec import TrialSpec
 from alloclab.experiments.reports.build import build_report
-from alloclab.experiments.stages.trial_process import TrialProcess
 from alloclab.traces.format import Trace
+from alloclab.trials.records.spec import TrialSpec
+from alloclab.trials.stages.trial_process import TrialProcess
 
 STORED = Path(__file__).parent / "stored"
 

@@ -15,19 +15,19 @@ from command_line import ROOT
 from alloclab.experiments.config.compose import compose_all
 from alloclab.experiments.config.composed import defaults
 from alloclab.experiments.config.resolve import resolve
-from alloclab.experiments.errors import BadInput
-from alloclab.experiments.records.result import Result
-from alloclab.experiments.records.spec import read_spec
-from alloclab.experiments.worker.job.torch_import import on_import
+from alloclab.probe.torch_import import on_import
 from alloclab.traces.oom_record import OomRecord
+from alloclab.trials.errors import BadInput
+from alloclab.trials.records.result import Result
+from alloclab.trials.records.spec import read_spec
 
-FOLDERS = ("allocators", "devices", "experiments", "runtime", "traces")
-SOURCES = [path for name in ("allocators", "devices", "experiments", "traces") for path in (ROOT / name).rglob("*.py")]
+FOLDERS = ("allocators", "devices", "experiments", "probe", "runtime", "traces", "trials")
+SOURCES = [path for name in FOLDERS if name != "runtime" for path in (ROOT / name).rglob("*.py")]
 
 
 @pytest.mark.slow
 def test_the_type_checker_catches_a_misspelt_field(tmp_path):
-    program = ROOT / "experiments/_misspelt.py"
+    program = ROOT / "trials/_misspelt.py"
     program.write_text(
         "from .records.result import Result\n\n"
         "def f(result: Result) -> int:\n"
@@ -130,10 +130,12 @@ def test_no_module_imports_itself_by_any_route():
     """`make lint` checks the direction of imports between folders, and this checks those between modules."""
     graph = grimp.build_graph(*(f"alloclab.{name}" for name in FOLDERS), cache_dir=None)
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
-    assert "alloclab.experiments.records.spec" in imports["alloclab.experiments.stages.measure"]
+    assert "alloclab.trials.records.spec" in imports["alloclab.trials.stages.measure"]
     graphlib.TopologicalSorter(imports).prepare()
 
 
 def test_no_folder_is_crowded():
-    folders = {path.parent for name in ("experiments", "traces") for path in (ROOT / name).rglob("*.py")}
+    folders = {
+        path.parent for name in ("experiments", "probe", "traces", "trials") for path in (ROOT / name).rglob("*.py")
+    }
     assert not [folder for folder in folders if len(list(folder.glob("[a-z]*.py"))) > 12]

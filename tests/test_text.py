@@ -6,10 +6,10 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from alloclab.experiments.errors import BadInput
-from alloclab.experiments.text_files import decode
 from alloclab.traces.formats.readers import parse, sniff
 from alloclab.traces.formats.text import ascii_part, log_text
+from alloclab.trials.errors import BadInput
+from alloclab.trials.text_files import decode
 
 QUICK = settings(max_examples=150, deadline=None, derandomize=True, database=None)
 MARKED = {

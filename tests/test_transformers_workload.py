@@ -6,8 +6,8 @@ import pytest
 from tiny import BASE
 
 from alloclab.devices.units import GIB
-from alloclab.experiments.errors import BadInput
-from alloclab.experiments.workloads.transformers import offloaded_pinned_bytes
+from alloclab.trials.errors import BadInput
+from alloclab.trials.workloads.transformers import offloaded_pinned_bytes
 
 WIDE = BASE | {"hidden_size": 1024, "intermediate_size": 4096, "head_dim": 256, "num_hidden_layers": 2}
 TOKEN_BYTES = 2 * WIDE["num_key_value_heads"] * WIDE["head_dim"] * 2  # of one layer

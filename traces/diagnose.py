@@ -20,7 +20,7 @@ _OURS = re.escape(str(PurePath(devices.__path__[0]).parent))  # a checkout, or t
 # Frames that pass a request on, and say nothing of why it was made.
 _PLUMBING = re.compile(
     rf"(^|/)torch/|^<(frozen|kind>)|/contextlib\.py$|/alloclab/compiled/|/torchinductor_"
-    rf"|({_OURS}|/alloclab)/(devices|allocators|traces|experiments)/"
+    rf"|({_OURS}|/alloclab)/(allocators|devices|experiments|probe|traces|trials)/"
     rf"|({_OURS}|/alloclab)/runtime/(linear|layer|kernels|attention|rope)\.py$"
 )
 _LIBRARY = re.compile(r"/(site|dist)-packages/")

@@ -9,9 +9,9 @@ from typing import Any, Literal
 from pydantic import TypeAdapter, ValidationError
 
 from ...devices import Device
-from ..errors import BadInput
-from ..records.files import write_json
-from ..text_files import read_text
+from ...trials.errors import BadInput
+from ...trials.records.files import write_json
+from ...trials.text_files import read_text
 
 _MOST_BYTES = 1 << 20
 

@@ -21,11 +21,11 @@ from ...traces.formats.oom_message import diagnose_messages, kernel_fault
 from ...traces.formats.readers import MOST_FILE_BYTES, opened, read_trace, sniff
 from ...traces.formats.text import ascii_part, log_text
 from ...traces.oom_record import OomRecord, oom_record
+from ...trials.errors import BadInput
+from ...trials.records.files import RESULT, TRACE, parse_json, read_result
+from ...trials.records.result import FORMAT_VERSION, Result, without_unknowns
+from ...trials.records.result_shape import is_result
 from ..config.quoting import command_line, override_for
-from ..errors import BadInput
-from ..records.files import RESULT, TRACE, parse_json, read_result
-from ..records.result import FORMAT_VERSION, Result, without_unknowns
-from ..records.result_shape import is_result
 from ..reports.terminal import device_of, say
 from . import explain_advice as advice
 from .explain_output import print_answer

@@ -9,11 +9,12 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ...trials.errors import BadInput
+from ...trials.keys import PLACEHOLDER
 from ..config.compose import compose_all
 from ..config.composed import Composed
 from ..config.quoting import command_line
-from ..config.user_command import PLACEHOLDER, SEPARATOR, split_command, without_secrets
-from ..errors import BadInput
+from ..config.user_command import SEPARATOR, split_command, without_secrets
 from ..fitting.largest_value import find_largest, print_largest
 from ..fitting.rounds import Rounds
 from ..fitting.settings import fit_settings

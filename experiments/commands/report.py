@@ -6,8 +6,8 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import BadInput
-from ..records.files import SWEEP
+from ...trials.errors import BadInput
+from ...trials.records.files import SWEEP
 from ..reports.build import build_report
 from ..reports.sweep_data import read_sweep
 from ..reports.terminal import row, say

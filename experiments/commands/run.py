@@ -6,14 +6,14 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...trials.errors import BadInput
+from ...trials.records.files import LOG, RESULT
+from ...trials.records.result import Result
+from ...trials.records.secrets import hidden
 from ..config.compose import compose_all
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet, check_trials
 from ..config.user_command import SEPARATOR, split_command, without_secrets
-from ..errors import BadInput
-from ..records.files import LOG, RESULT
-from ..records.result import Result
-from ..records.secrets import hidden
 from ..reports.build import build_report
 from ..reports.sweep_data import write_manifest
 from ..reports.terminal import device_of, print_line, print_summary, program, row, say

@@ -12,8 +12,8 @@ import tempfile
 import time
 from collections.abc import Sequence
 
-from ..child import kill_group
-from ..errors import BadInput
+from ...trials.child import kill_group
+from ...trials.errors import BadInput
 from ..reports.terminal import say
 from ..sweeps import mlflow_store as store
 from ..sweeps.local import deferred_signals

@@ -18,9 +18,9 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ..errors import BadInput
+from ...trials.errors import BadInput
+from ...trials.keys import GROUPS, lookup, unknown_key
 from .composed import Composed
-from .keys import GROUPS, lookup, unknown_key
 from .many_trials import derive_trials
 from .overrides import config_flags, key_of, prepare, refusal, top_level_keys
 from .quoting import NAME_KEYS, TEXT_KEYS, override_for, quote

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...devices.presets import choices_of, preset, read_conf
-from .keys import GROUPS
+from ...trials.keys import GROUPS
 
 _NOT_KEYS = ("defaults", "hydra")
 

@@ -13,7 +13,7 @@ from typing import Any
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from .keys import GROUPS
+from ...trials.keys import GROUPS
 from .overrides import key_of
 
 

@@ -12,8 +12,8 @@ from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
 
 from ...devices import discover
-from ..errors import BadInput
-from .keys import GROUPS, unknown_key
+from ...trials.errors import BadInput
+from ...trials.keys import GROUPS, unknown_key
 from .quoting import NAME_KEYS, is_plain_text, quote, quote_choices
 from .spellings import respell
 

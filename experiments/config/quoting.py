@@ -7,12 +7,12 @@ import re
 import shlex
 from collections.abc import Iterable
 
+from ...trials.keys import QUOTED, is_one_string
 from ..reports.terminal import program
 
 TEXT_KEYS = ("prompt", "workload.args")  # commas are part of the text, even in a sweep
 NAME_KEYS = ("prompt_file", "model.name", "workload.path", "allocator.plan", "mlflow.experiment")  # commas separate
 
-_STRING = r"""(?:'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*")"""
 _NOT_READ_AS_TEXT = re.compile(r"[-+.\d][\w.+-]*|true|false|null|inf|nan", re.IGNORECASE)
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
@@ -33,15 +33,10 @@ def quote_choices(value: str) -> str:
     return re.sub(r"[^,()\[\]]+", as_text, value)
 
 
-def is_one_string(value: str) -> bool:
-    """Whether Hydra would read all of it as one quoted string."""
-    return re.fullmatch(_STRING, value, re.DOTALL) is not None
-
-
 def is_plain_text(head: str, value: str, *, sweep: bool) -> bool:
     """Whether `head=value` gives a text or name key its value as it stands, and not in Hydra's grammar."""
     key = head.lstrip("+~")
-    several = re.fullmatch(rf"{_STRING}(?:,{_STRING})+", value, re.DOTALL) is not None
+    several = re.fullmatch(rf"{QUOTED}(?:,{QUOTED})+", value, re.DOTALL) is not None
     if key not in TEXT_KEYS + NAME_KEYS or value == "null":
         return False
     if head == "prompt":  # a prompt may well begin and end with quotes of its own

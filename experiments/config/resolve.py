@@ -12,12 +12,12 @@ from ...devices import Device, DeviceError, discover
 from ...devices.device import MOST_VIRTUAL_BYTES, NEWEST_VIRTUAL, OLDEST_VIRTUAL
 from ...devices.presets import RATES, SHARES, card_from
 from ...devices.units import GIB, KIB, MIB, format_bytes
-from .. import workloads
-from ..errors import BadInput
-from ..records.options import Options
-from ..records.spec import AllocatorSpec, TrialSpec
+from ...trials import workloads
+from ...trials.errors import BadInput
+from ...trials.keys import Keys, card_size_notes
+from ...trials.records.options import Options
+from ...trials.records.spec import AllocatorSpec, TrialSpec
 from .composed import Composed
-from .keys import Keys, card_size_notes
 
 _KINDS = ("auto", "cuda", "cpu", "virtual")
 _USUAL_UTILIZATION = 0.9  # as in conf/config.yaml

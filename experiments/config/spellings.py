@@ -6,7 +6,7 @@ import re
 from decimal import Decimal
 
 from ...devices.presets import choices_of
-from .keys import GROUPS
+from ...trials.keys import GROUPS
 
 _COUNTS = ("tokens", "new_tokens", "chunk", "chunk_size", "block_size", "runtime.slot_tokens", "model.tokens")
 _COUNT_UNITS = {"k": 1 << 10, "m": 1 << 20}  # as context lengths are quoted: 64k is 65,536

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...devices import discover
-from ..records.spec import TrialSpec
+from ...trials.records.spec import TrialSpec
 from .composed import Composed
 from .resolve import resolve_with_config
 from .user_command import command_suffix

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..errors import BadInput
-from ..records.secrets import hidden, hidden_within
+from ...trials.errors import BadInput
+from ...trials.records.secrets import hidden, hidden_within
 from .composed import Composed
 
-SEPARATOR, PLACEHOLDER = "--", "{}"
+SEPARATOR = "--"
 _IMPLIED = "workload=script"
 
 
@@ -59,11 +59,6 @@ def attach_command(composed: Composed, command: Sequence[str]) -> None:
         composed.config["workload"]["command"] = list(command)
         composed.given = [key for key in composed.given if key != "workload"]
         composed.overrides = [each for each in composed.overrides if each != _IMPLIED]
-
-
-def filled(command: Sequence[str], value: object) -> list[str]:
-    text = str(value).lower() if isinstance(value, bool) else str(value)
-    return [argument.replace(PLACEHOLDER, text) for argument in command]
 
 
 def command_suffix(composed: Composed) -> list[str]:

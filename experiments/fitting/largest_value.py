@@ -12,13 +12,13 @@ from dataclasses import dataclass, field
 
 from ...devices.units import format_bytes
 from ...traces.format import Trace
+from ...trials.errors import BadInput
+from ...trials.records.result import Result
+from ...trials.stages.context import Context, complete
+from ...trials.stages.replay import replay
 from ..config.composed import Composed
 from ..config.resolve import resolve
-from ..errors import BadInput
-from ..records.result import Result
 from ..reports.terminal import row, say
-from ..stages.context import Context, complete
-from ..stages.replay import replay
 from .extrapolate import Extrapolation
 from .rounds import Rounds, headroom_of, show, verb_of
 

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from ...devices.units import format_bytes
+from ...trials.errors import BadInput
+from ...trials.records.files import LOG, TRACE
+from ...trials.records.result import Result, has_doubts
+from ...trials.records.spec import UNCAPPED
+from ...trials.stages.context import Context, complete
+from ...trials.stages.uncapped import run_uncapped
 from ..config.composed import Composed
 from ..config.quoting import command_line
 from ..config.resolve import resolve
 from ..config.trials import check_trials
 from ..config.user_command import command_suffix
-from ..errors import BadInput
-from ..records.files import LOG, TRACE
-from ..records.result import Result, has_doubts
-from ..records.spec import UNCAPPED
 from ..reports.terminal import fits_words, row, say
-from ..stages.context import Context, complete
-from ..stages.uncapped import run_uncapped
 
 Execute = Callable[..., tuple[int, dict[Path, Result]]]  # commands.run.execute
 

@@ -14,11 +14,11 @@ from typing import Any
 
 from ...devices.units import MIB, format_bytes
 from ...runtime.sizing import Sizing
+from ...trials.errors import BadInput
+from ...trials.workloads.inference import sizing_of
 from ..config.composed import Composed
 from ..config.resolve import resolve
-from ..errors import BadInput
 from ..reports.terminal import say
-from ..workloads.inference import sizing_of
 from .rounds import Rounds, show
 
 _CHOICES = {  # fastest first

@@ -5,8 +5,8 @@ from __future__ import annotations
 from ...devices import Device
 from ...devices.presets import virtual_cards
 from ...devices.units import format_bytes
+from ...trials.records.result import Result
 from ..config.composed import Composed
-from ..records.result import Result
 from ..reports.terminal import row, say
 from .largest_value import fits
 from .rounds import Rounds, headroom_of, show, verb_of

@@ -12,8 +12,8 @@ import jinja2
 
 from ...devices.whole_file import whole_file
 from ...traces.format import TraceError
+from ...trials.records.files import REPORT, TABLE, TRACE
 from ..config.trials import flatten
-from ..records.files import REPORT, TABLE, TRACE
 from .charts import memory_against_time, peaks_by_kind
 from .findings import Recommendation, allocators_side_by_side, by_job, outcome, recommend, verdict_of
 from .sweep_data import Sweep, read_sweep

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from ..records.result import Result
+from ...trials.records.result import Result
 from .findings import by_job, recommend
 from .sweep_data import Sweep
 from .terminal import headline_of, printable, summary_rows

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from statistics import median
 
 from ...devices.units import format_bytes
+from ...trials.records.result import Result, has_doubts
 from ..config.quoting import command_line
-from ..records.result import Result, has_doubts
 from .sweep_data import Row, Sweep
 from .terminal import fits_words
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...trials.errors import BadInput
+from ...trials.records.files import RESULT, SWEEP, read_json, read_result, write_json
+from ...trials.records.result import Result
+from ...trials.records.result_shape import is_sentences
 from ..config.quoting import override_for
 from ..config.trials import TrialSet
-from ..errors import BadInput
-from ..records.files import RESULT, SWEEP, read_json, read_result, write_json
-from ..records.result import Result
-from ..records.result_shape import is_sentences
 
 VERSION = 1
 BASES = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}

@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from ...devices.units import format_bytes
-from ..records.result import Result, has_doubts
+from ...trials.records.result import Result, has_doubts
 from .terminal_oom import diagnosis_rows, holder_lines, kinds_line
 
 _HEADLINES = {

@@ -12,8 +12,8 @@ from ...devices.whole_file import whole_file
 from ...traces.address_map import AddressMap, address_map, floor_of, live_at
 from ...traces.format import Kind, Trace
 from ...traces.kinds import KINDS, kinds_of_blocks
-from ..records.files import PICTURE, TRACE, read_progress, read_result
-from ..records.result import Result
+from ...trials.records.files import PICTURE, TRACE, read_progress, read_result
+from ...trials.records.result import Result
 from .terminal import device_of
 
 if TYPE_CHECKING:

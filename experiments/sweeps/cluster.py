@@ -13,14 +13,14 @@ from pathlib import Path
 
 from omegaconf import DictConfig
 
+from ...trials.errors import BadInput
+from ...trials.records.files import SPEC, read_result, write_result
+from ...trials.records.result import Result
+from ...trials.records.spec import INTERRUPTED
 from ..config.compose import current_config, run_hydra
 from ..config.quoting import quote
 from ..config.trials import Trial, check_trials
 from ..config.user_command import attach_command, split_command, with_implied_workload
-from ..errors import BadInput
-from ..records.files import SPEC, read_result, write_result
-from ..records.result import Result
-from ..records.spec import INTERRUPTED
 from .local import Runner, start_trial
 
 _LEFT, _STOP = ".left-node", ".stop"

@@ -16,11 +16,11 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedCo
 
 from ...devices import discover, host_memory
 from ...devices.units import GIB
+from ...trials.records.files import CONFIG
+from ...trials.records.options import ScriptOptions
+from ...trials.records.result import Result
+from ...trials.stages.trial_process import TrialProcess
 from ..config.trials import Trial
-from ..records.files import CONFIG
-from ..records.options import ScriptOptions
-from ..records.result import Result
-from ..stages.trial_process import TrialProcess
 
 _VIRTUAL_TRIAL_BYTES = 2 * GIB
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

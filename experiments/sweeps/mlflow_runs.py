@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from ...devices.units import GIB
+from ...trials.records.files import CONFIG, LOG, PICTURE, PLAN, RESULT, TRACE, read_progress
+from ...trials.records.result import Result
+from ...trials.records.spec import INTERRUPTED
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet
-from ..records.files import CONFIG, LOG, PICTURE, PLAN, RESULT, TRACE, read_progress
-from ..records.result import Result
-from ..records.spec import INTERRUPTED
 from ..reports.description import describe_sweep, describe_trial
 from ..reports.findings import outcome_of
 from ..reports.sweep_data import BASES, is_estimated, read_sweep, seconds_of

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock
 
-from ..imports import without_collection
+from ...trials.imports import without_collection
 from .sqlite_store import ensure_migrated, follow_move, sqlite_path, sqlite_uri
 
 UI_PORT = 5000

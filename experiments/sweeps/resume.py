@@ -17,12 +17,12 @@ from filelock import FileLock, Timeout
 
 from ...devices.whole_file import whole_file
 from ...traces.format import Trace, TraceError
+from ...trials.records.files import ENDED, INPUTS, TRACE, read_json, read_result, write_json
+from ...trials.records.fingerprint import fingerprint, spec_fingerprint
+from ...trials.records.result import Result
+from ...trials.records.result_shape import is_sentences
+from ...trials.rehearsal.inputs import changed_input
 from ..config.trials import Trial, TrialSet
-from ..records.files import ENDED, INPUTS, TRACE, read_json, read_result, write_json
-from ..records.fingerprint import fingerprint, spec_fingerprint
-from ..records.result import Result
-from ..records.result_shape import is_sentences
-from ..rehearsal.inputs import changed_input
 from .mlflow_store import is_sweep_id
 
 _FOLDER = Path("multirun", ".unfinished")

@@ -11,7 +11,7 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from ...devices.whole_file import whole_file
-from ..records.files import cache_folder
+from ...trials.records.files import cache_folder
 
 _FILLED_BY_MIGRATIONS = {"alembic_version", "workspaces"}
 _SIDE_FILES = ("-journal", "-wal", "-shm")

@@ -3,7 +3,7 @@ import functools
 import pytest
 import tiny
 
-from alloclab.experiments.imports import without_collection
+from alloclab.trials.imports import without_collection
 
 with without_collection():
     import rig  # noqa: F401  (loads the device before anything imports torch)

@@ -10,8 +10,8 @@ import torch
 from synthetic import any_size, random_requests
 
 from alloclab.allocators import AllocatorError
-from alloclab.devices.stream_check import StreamRace
 from alloclab.devices.units import MIB
+from alloclab.probe.values.stream_check import StreamRace
 
 allocator = rig.allocator
 needs_stream_check = pytest.mark.skipif(not rig.gpu, reason="the stream check runs on the virtual GPU")

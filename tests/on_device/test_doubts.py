@@ -7,10 +7,10 @@ import runpy
 import pytest
 import rig
 
-from alloclab.experiments.records.options import ScriptOptions
-from alloclab.experiments.records.spec import AllocatorSpec, TrialSpec
-from alloclab.experiments.stages import other_side
-from alloclab.experiments.stages.context import Context, complete
+from alloclab.trials.records.options import ScriptOptions
+from alloclab.trials.records.spec import AllocatorSpec, TrialSpec
+from alloclab.trials.stages import other_side
+from alloclab.trials.stages.context import Context, complete
 
 PRELUDE = """
 import logging, math, os, torch, numpy as np

@@ -10,9 +10,9 @@ import torch
 import transformers
 from torch.nn.functional import one_hot
 
-from alloclab.devices.host_values import HostValues
 from alloclab.devices.units import KIB, MIB
-from alloclab.devices.value_store import Limits
+from alloclab.probe.values.host_values import HostValues
+from alloclab.probe.values.value_store import Limits
 
 
 @pytest.fixture

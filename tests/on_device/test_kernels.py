@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 from alloclab.devices.units import MIB
-from alloclab.devices.value_store import Certainty, certainty_of
-from alloclab.experiments.errors import Unsupported
-from alloclab.experiments.worker import inexact
+from alloclab.probe.doubts import inexact
+from alloclab.probe.values.value_store import Certainty, certainty_of
+from alloclab.trials.errors import Unsupported
 
 
 @triton.jit

@@ -12,7 +12,7 @@ import torch
 from sizes import sized
 
 import alloclab.runtime
-from alloclab.devices.stream_check import StreamRace
+from alloclab.probe.values.stream_check import StreamRace
 from alloclab.runtime import Engine, Settings, load_model
 from alloclab.runtime.settings import SCHEDULES
 

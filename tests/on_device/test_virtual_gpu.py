@@ -5,7 +5,7 @@ import rig
 import tiny
 import torch
 
-from alloclab.devices.real_numbers import on_host
+from alloclab.probe.values.real_numbers import on_host
 from alloclab.runtime import Engine, Settings, load_model
 
 

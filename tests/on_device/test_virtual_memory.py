@@ -9,7 +9,7 @@ import rig
 import torch
 
 from alloclab.devices.device import PAGE_BYTES as PAGE
-from alloclab.devices.stream_check import StreamRace
+from alloclab.probe.values.stream_check import StreamRace
 
 cuda = rig.gpu.library
 INVALID_VALUE, OUT_OF_MEMORY = 1, 2

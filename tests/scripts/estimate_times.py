@@ -16,7 +16,7 @@ gpu = VirtualGPU(virtual_card("h100_80gb"))
 import torch  # noqa: E402
 import torch.nn.functional as F  # noqa: E402
 
-from alloclab.devices.timeline import Timeline  # noqa: E402
+from alloclab.probe.timing.timeline import Timeline  # noqa: E402
 from alloclab.runtime import Engine, Settings, load_model  # noqa: E402
 
 torch.backends.cuda.enable_cudnn_sdp(False)

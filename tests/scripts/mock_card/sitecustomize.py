@@ -6,7 +6,7 @@ import sys
 
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.virtual import VirtualGPU
-from alloclab.experiments.worker.job.torch_import import on_import
+from alloclab.probe.torch_import import on_import
 
 
 def answer_for_the_driver():

@@ -1,0 +1,53 @@
+"""A Triton kernel's launch on the virtual GPU: it is counted and timed, and what it would write becomes unknown."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from ctypes import c_double, c_void_p
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from torch import Tensor
+
+from ...devices.virtual import VirtualGPU
+from ...trials.errors import Unsupported
+from ..values import value_store
+from .written import written_names
+
+
+def _raise_unsupported(reason: str) -> NoReturn:
+    raise Unsupported(reason)
+
+
+def _tensors_of(argument: Any) -> list[Tensor]:
+    if isinstance(argument, tuple):
+        return [tensor for item in argument for tensor in _tensors_of(item)]
+    tensor = getattr(argument, "base", argument)  # of a tensor descriptor, or of triton.reinterpret
+    return [tensor] if isinstance(tensor, Tensor) else []
+
+
+@dataclass
+class Kernels:
+    gpu: VirtualGPU | None = None
+    shapes_only: bool = True
+    note: Callable[[str], None] = lambda _: None  # adds to `inexact`
+    refuse: Callable[[str], NoReturn] = _raise_unsupported
+
+    def require_shapes_only(self, what: str) -> None:
+        if not self.shapes_only:
+            self.refuse(f"{what} compute nothing on the virtual GPU: use model.weights=random, or device=cuda")
+
+    def launch(self, function: Any, arguments: Mapping[str, Any], stream: int | None) -> None:
+        """`function` is what `triton.jit` made, and `arguments` has its parameters' values by name."""
+        assert self.gpu
+        self.require_shapes_only("the kernels of torch.compile and Triton")
+        written, moved_bytes = written_names(function.src), 0
+        for name, argument in arguments.items():
+            for tensor in _tensors_of(argument):
+                moved_bytes += min(tensor.nbytes, tensor.untyped_storage().nbytes())
+                if name in written:
+                    value_store.note_kernel_write(tensor)
+        self.gpu.library.vgpu_launch(c_void_p(stream), c_double(moved_bytes))
+
+
+kernels = Kernels()  # one to a process, as the patches that use it are

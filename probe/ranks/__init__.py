@@ -1,0 +1,21 @@
+"""Distributed jobs. On the virtual GPU one rank runs and stands for all; on a real one every rank runs."""
+
+from ..hooks import Hooks
+from .ddp_buckets import free_old_buckets_in_time
+from .groups import mirror_groups, record_real_rank
+from .launchers import start_one_rank
+from .libraries import adapt_libraries
+from .one_card import refuse_several_cards
+
+
+def install(hooks: Hooks) -> None:
+    if hooks.session.device.kind == "cpu":
+        return
+    refuse_several_cards(hooks)
+    if not (gpu := hooks.session.gpu):
+        record_real_rank(hooks)
+        return
+    start_one_rank(hooks, gpu)
+    adapt_libraries(hooks, gpu)
+    mirror_groups(hooks, gpu)
+    free_old_buckets_in_time()

@@ -1,0 +1,31 @@
+"""Frees DDP's first buckets at the same moment in every run.
+
+DDP makes new buckets before its second step. The old ones live until NCCL's watchdog has seen their last reduction end,
+and it looks ten times a second. A step on a card gives it that time. A step here may not, which would add a copy of the
+gradients to the peak of some runs and not of others.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import torch
+
+from ...devices.torch_names import current, patch
+
+_PRE_FORWARD = "torch.nn.parallel.distributed:DistributedDataParallel._pre_forward"
+_MOST_WAITS = 8  # a model with unused parameters never makes new buckets
+
+
+def free_old_buckets_in_time() -> None:
+    pre_forward, waits = current(_PRE_FORWARD), itertools.count()
+
+    def wait_for_the_watchdog(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+        may_rebuild = torch.is_grad_enabled() and ddp.require_forward_param_sync and not ddp._has_rebuilt_buckets
+        if may_rebuild and ddp.process_group.name() == "nccl" and next(waits) < _MOST_WAITS:
+            torch.cuda.synchronize()
+            ddp.process_group._wait_for_pending_works()
+        return pre_forward(ddp, *args, **kwargs)
+
+    patch(_PRE_FORWARD, wait_for_the_watchdog)

@@ -1,0 +1,84 @@
+"""Counts what NCCL would take outside the allocator, and leaves the allocator that much less."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from ...devices import nccl
+from ...devices.units import format_bytes
+from ...devices.virtual import VirtualGPU
+from ..hooks import Hooks
+from ..values.collectives import Collective
+from ..values.operators import tensors_in
+
+
+class NcclBuffers:
+    """NCCL connects to a peer when a collective first needs to, so a group that is never used costs nothing."""
+
+    def __init__(self, hooks: Hooks, gpu: VirtualGPU) -> None:
+        self._hooks, self._gpu, self._device = hooks, gpu, hooks.session.device
+        self._connections: dict[tuple[str, str], int] = {}  # (group, use) -> bytes
+        self._bytes = 0
+        self._kept_bytes = 0  # that a pool which already held tensors could not give up
+
+    def expect_a_communicator(self, size: int, backend: str) -> None:
+        """Pools take all their room at the first tensor, which comes before the first collective."""
+        self._grow_to(nccl.first_group_bytes(self._device, size, backend))
+
+    def count(self, call: Collective) -> None:
+        size, tensors = call.group.size(), tensors_in(call.inputs) or tensors_in(call.outputs)
+        if size == 1 or not any(tensor.is_cuda for tensor in tensors):
+            return
+        if (backend := torch.distributed.get_backend(call.group)) == "gloo":
+            return
+        if call.kind in ("send", "recv"):
+            peer = call.arguments.get("dst", call.arguments.get("src"))
+            use, size_bytes = f"peer {peer}", nccl.peer_bytes(self._device)
+        elif call.kind == "all_to_all":
+            use, size_bytes = "every peer", max(nccl.ranks_in_machine(size) - 1, 1) * nccl.peer_bytes(self._device)
+        else:
+            use, size_bytes = "collectives", nccl.group_bytes(self._device, size, backend)
+        self._connections[call.group.group_name, use] = size_bytes
+        self._grow_to(nccl.kernel_bytes(self._device) + sum(self._connections.values()))
+
+    def _grow_to(self, size_bytes: int) -> None:
+        if size_bytes <= self._bytes:
+            return
+        if not self._bytes:
+            self._hooks.at_end.append(self._report)
+        self._bytes = size_bytes
+        torch.cuda._lazy_call(self._take_from_the_allocator)
+
+    def _take_from_the_allocator(self) -> None:
+        allocator, budget_bytes = self._hooks.session.allocator, self._hooks.session.spec.budget_bytes
+        if not allocator:
+            return
+        self._gpu.configure(replace(self._device, context_bytes=self._device.context_bytes + self._bytes))
+        allocator.nccl_bytes, before = self._bytes, allocator.room
+        room = allocator.room_for(budget_bytes or self._device.total_bytes, self._device.total_bytes)
+        allocator.room = replace(before, card_bytes=room.card_bytes)
+        if room.cap_bytes < before.cap_bytes:
+            half_a_byte_over = (room.cap_bytes + 0.5) / self._device.total_bytes  # since a fraction is rounded down
+            if not allocator.follow_fraction(half_a_byte_over):
+                self._kept_bytes, allocator.room = before.cap_bytes - room.cap_bytes, before
+
+    def _report(self) -> None:
+        result = self._hooks.session.result
+        result["outside_allocator_bytes"] = self._device.context_bytes + self._bytes
+        self._hooks.inexact(f"NCCL's memory was estimated at {format_bytes(self._bytes)}, outside the allocator")
+        if "cap_bytes" not in result:
+            return
+        spare_bytes = result["cap_bytes"] - self._kept_bytes - result["peak_live_bytes"]
+        if spare_bytes < 0:
+            self._hooks.doubt(
+                "nccl_buffers",
+                f"NCCL connected after the allocator had taken its room, and needs {format_bytes(-spare_bytes)} of it",
+            )
+        elif spare_bytes < self._bytes and not self._hooks.session.last_oom():
+            self._hooks.doubt(
+                "nccl_buffers",
+                f"only {format_bytes(spare_bytes)} is spare, and NCCL's buffers depend on how the cards are connected: "
+                f"they may take more than the estimated {format_bytes(self._bytes)}",
+            )

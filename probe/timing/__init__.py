@@ -1,0 +1,1 @@
+"""Tells the virtual GPU's clock how much work each operator is."""

@@ -1,0 +1,58 @@
+"""Estimates how long a training step would take on the card that the virtual GPU stands for."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+from typing import Protocol
+
+from ...devices.torch_names import current, patch
+from ...devices.virtual import VirtualGPU
+from ...trials.records.result import Result
+from ..hooks import Hooks
+from .timeline import Timeline
+
+_REPLAY = "torch.cuda.graphs:CUDAGraph.replay"
+
+_TIMED_STEPS = 1000
+
+
+class Counter(Protocol):
+    after_each: list[Callable[[int], None]]
+
+
+class _StepTimer:
+    def __init__(self, gpu: VirtualGPU, result: Result) -> None:
+        self._gpu, self._result = gpu, result
+        self._timeline: Timeline | None = None
+        self._durations: list[float] = []
+        self._last_step, self._last_end_s = 0, 0.0
+        self._replays_graphs = False
+
+    def step_over(self, step: int) -> None:
+        if self._timeline is None:
+            self._timeline = Timeline(self._gpu, training=True)
+            self._watch_for_graphs()
+        elif not self._replays_graphs and len(self._durations) < _TIMED_STEPS:
+            self._durations.append((self._timeline.seconds() - self._last_end_s) / (step - self._last_step))
+            # Not the mean: an evaluation or a second compilation may fall between two steps.
+            if typical_s := statistics.median_low(self._durations):
+                self._result["est_step_s"] = typical_s
+        self._last_step, self._last_end_s = step, self._timeline.seconds()
+
+    def _watch_for_graphs(self) -> None:
+        original = current(_REPLAY)
+
+        def replay(graph: object) -> None:
+            self._replays_graphs = True
+            self._result.pop("est_step_s", None)
+            original(graph)
+
+        patch(_REPLAY, replay)
+
+
+def install(hooks: Hooks, counter: Counter) -> None:
+    """The first step is not timed: it compiles, and makes the optimizer's state."""
+    gpu = hooks.session.gpu
+    if gpu and gpu.device.half_tflops:
+        counter.after_each.append(_StepTimer(gpu, hooks.session.result).step_over)

@@ -1,0 +1,59 @@
+"""What transformers' and diffusers' loaders have in common when a checkpoint is not on this machine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from ..hooks import Hooks
+from .quantized import QUANTIZED_WHILE_LOADING
+from .wrapping import Arguments
+
+ABSENT = "\0absent.safetensors"  # in place of a checkpoint's path; no file can have this name
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def are_here(files: Iterable[str | os.PathLike[str]]) -> bool:
+    """Whether all exist, and none is the pointer that a clone without Git LFS has in its place."""
+    for path in files:
+        if not os.path.isfile(path):
+            return False
+        with open(path, "rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                return False
+    return True
+
+
+def note_absence(hooks: Hooks, name: object) -> None:
+    hooks.note(f"the weights of {name} are not on this machine and were not downloaded: the config gave their shapes")
+
+
+def quantize_while_loading(hooks: Hooks, quantizer: Any) -> None:
+    """A config does not tell how a quantized checkpoint is laid out, but bitsandbytes can make the same layers."""
+    if not quantizer.pre_quantized:
+        return
+    method = quantizer.quantization_config.quant_method
+    if method != "bitsandbytes":
+        hooks.refuse(
+            f"a model that was saved with {getattr(method, 'value', method)} quantization cannot be built from its "
+            "config alone: download its weights first"
+        )
+    quantizer.pre_quantized = False
+    hooks.inexact(QUANTIZED_WHILE_LOADING)
+
+
+def offload_to_host_only(hooks: Hooks, choose_devices: Callable[[], Any], arguments: Arguments) -> Any:
+    """The device map. The card's memory is the same whether the rest of a model waits on a disk or in host RAM."""
+    device_map = choose_devices()
+    if not isinstance(device_map, dict):
+        return device_map
+    off_the_card = [name for name, device in device_map.items() if str(device) in ("cpu", "disk")]
+    if off_the_card and isinstance(arguments["device_map"], str):
+        hooks.doubt(
+            "offloaded_model",
+            f"device_map={arguments['device_map']!r} found no room on the card for all of "
+            f"{type(arguments['model']).__name__}: from {off_the_card[0] or 'its first layer'} on, it stays on the "
+            "host, which needs the RAM for it and is far slower",
+        )
+    return {name: "cpu" if name in off_the_card else device for name, device in device_map.items()}

@@ -1,0 +1,1 @@
+"""One trial: its spec and result, its stages, its worker and workloads, and the rehearsal."""

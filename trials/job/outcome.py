@@ -1,0 +1,170 @@
+"""One result from the reports of all the processes of a user's job."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import cast
+
+from ...devices.units import format_bytes
+from ...probe.process_report import PROCESSES, WANTED_CARD, ProcessReport
+from ..child import describe_exit
+from ..records.files import LOG, TRACE
+from ..records.options import ScriptOptions
+from ..records.result import DoubtCode, Result, add_doubt, fields_of
+from ..records.secrets import Scrubber
+from ..records.spec import INTERRUPTED, TrialSpec
+from ..rehearsal.layer import Layer
+from .supervisor import Ending
+
+_LISTS = ("notes", "inexact", "doubts", "doubt_codes")
+_LOG_TAIL_BYTES = 500
+_MOST_REFUSALS = 100
+_SOON_S = 10  # a job that fails so soon after a refusal is taken to have failed of it
+
+
+def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> Result:
+    """Adds the figures to `result`, moves their trace into place, and returns the status and reason."""
+    outcome, culprit = _outcome(ending, folder)
+    shown = culprit if culprit and culprit.used_the_gpu else _largest(ending.reports)
+    if shown:
+        result.update(fields_of({key: value for key, value in shown.result.items() if key not in _LISTS}))
+        if (trace := shown.trace_path(folder)).exists():
+            trace.replace(folder / TRACE)
+    _add_rank(ending.reports, spec, result)
+    wanted_rank = spec.options_as(ScriptOptions).rank
+    if spec.device.kind == "virtual" and outcome["status"] == "ok" and wanted_rank >= result.get("world_size", 1):
+        reason = f"rank={wanted_rank} is outside the job, whose world size is {result.get('world_size', 1)}"
+        outcome = Result({"status": "failed", "reason": reason})
+    if spec.device.kind != "cpu" and outcome["status"] == "ok":
+        result.setdefault("peak_live_bytes", 0)
+    for key in ("notes", "inexact"):
+        remarks = [*result.get(key, ()), *(each for report in ending.reports for each in report.result.get(key, ()))]
+        result[key] = list(dict.fromkeys(remarks))
+    for code, doubt in _doubts_of_processes(ending):
+        if not (code == "caught_oom" and outcome["status"] == "oom"):
+            add_doubt(result, code, doubt)
+    for code, doubt in _doubts(ending, spec, folder) if outcome["status"] == "ok" else ():
+        add_doubt(result, code, doubt)
+    if len(cards := {report.card for report in ending.reports if report.used_the_gpu}) > 1 and shown:
+        whose = f"rank {result['rank']}" if "rank" in result else f"`python {shown.command}`"
+        result["notes"].append(f"{len(cards)} cards were used. The figures are those of the fullest, {whose}")
+    elif (count := sum(report.used_the_gpu for report in ending.reports)) > 1 and shown:
+        result["notes"].append(f"{count} processes used the card. The figures are those of `python {shown.command}`")
+    if spec.device.kind != "virtual" and not result["inexact"]:
+        del result["inexact"]
+    _add_refusals(Layer(folder), outcome, culprit, result)
+    scrubber = Scrubber()
+    for key in ("notes", "inexact", "doubts", "refused_connections"):
+        if key in result:
+            result[key] = list(map(scrubber.text, result[key]))
+    if "reason" in outcome:
+        outcome["reason"] = scrubber.text(outcome["reason"])
+    return outcome
+
+
+def _add_refusals(layer: Layer, outcome: Result, culprit: ProcessReport | None, result: Result) -> None:
+    if not (refused := layer.refused_connections()):
+        return
+    result["refused_connections"] = refused[-_MOST_REFUSALS:]
+    ended_of_it = culprit.ended_of_refusal if culprit else None
+    if ended_of_it is None:
+        ended_of_it = time.time() - (layer.root / "refused").stat().st_mtime < _SOON_S
+    if outcome["status"] == "failed" and outcome["reason"] != INTERRUPTED and ended_of_it:
+        outcome["reason"] = (
+            f"a rehearsal sends nothing, and the job ended when this was refused: {refused[-1]}. Turn that off in the "
+            "job, or give workload.network=direct, which lets it send numbers that nobody computed"
+        )
+
+
+def _add_rank(reports: list[ProcessReport], spec: TrialSpec, result: Result) -> None:
+    """A job that forms no process group has its rank only from its launcher."""
+    for report in reports:
+        if "world_size" in report.result and "world_size" not in result:
+            result.update({"world_size": report.result["world_size"], "rank": report.result["rank"]})
+    ranks_that_ran = {report.result["rank"] for report in reports if "rank" in report.result}
+    if spec.device.kind == "virtual" and len(ranks_that_ran) == 1 and result["world_size"] > 1:
+        result["notes"].append(
+            f"rank {result['rank']} of {result['world_size']} ran, and every other is taken to hold what it holds"
+        )
+
+
+def _largest(reports: list[ProcessReport]) -> ProcessReport | None:
+    return max(reports, key=lambda report: report.result.get("peak_live_bytes", -1), default=None)
+
+
+def _outcome(ending: Ending, folder: Path) -> tuple[Result, ProcessReport | None]:
+    """The status and reason, and the process that decided them."""
+    for report in ending.reports:
+        if report.error and report.is_overlap:
+            return report.error, report
+    for status in ("unsupported", "oom"):  # in any process, even if the script ignores how its child ended
+        for report in ending.reports:
+            if report.error and report.error["status"] == status:
+                return report.error, report
+    if ending.code is None:
+        return {"status": "failed", "reason": INTERRUPTED}, None
+    if ending.code == 0:
+        return {"status": "ok"}, None
+    for report in ending.reports:
+        if report.last_oom and not report.error:  # it caught the error only to report it, as launchers do
+            reason = f"a request for {format_bytes(report.last_oom['requested_bytes'])} ran out of memory"
+            return {"status": "oom", "reason": reason, "oom": report.last_oom}, report
+    # A launcher's own error only says that a worker failed, so a worker's comes first.
+    for report in sorted(ending.reports, key=lambda report: report.pid == ending.top_pid):
+        if report.error:
+            return report.error, report
+    if ending.code in (-signal.SIGSYS, 128 + signal.SIGSYS):
+        reason = (
+            "a static program tried to write a file or to connect, which a rehearsal cannot follow: see "
+            "workload.files=direct and workload.network=direct"
+        )
+        return {"status": "unsupported", "reason": reason}, None
+    last_words = _last_line(folder / LOG) if ending.code > 0 else ""
+    reason = f"the script {describe_exit(ending.code)}" + (f": {last_words}" if last_words else "")
+    return {"status": "failed", "reason": reason}, None
+
+
+def _last_line(log: Path) -> str:
+    with log.open("rb") as file:
+        file.seek(max(log.stat().st_size - _LOG_TAIL_BYTES, 0))
+        return file.read().decode(errors="replace").strip().rpartition("\n")[2]
+
+
+def _doubts_of_processes(ending: Ending) -> Iterator[tuple[DoubtCode, str]]:
+    for report in ending.reports:
+        codes = cast(list[DoubtCode], report.result.get("doubt_codes", []))
+        yield from zip(codes, report.result.get("doubts", ()), strict=True)
+
+
+def _doubts(ending: Ending, spec: TrialSpec, folder: Path) -> Iterator[tuple[DoubtCode, str]]:
+    for report in ending.reports:
+        if report.error:
+            why = report.error["reason"]
+            yield "process_unseen", f"a thread or child of the job failed, so its work was not seen: {why}"
+        elif report.cuda_started_s is not None and report.ended_s is None and spec.device.kind != "cpu":
+            yield "process_unseen", f"`python {report.command}` started CUDA and was killed, so its memory was not seen"
+    for report in ending.outlived:
+        yield "process_unseen", f"`python {report.command}` was still running when the script ended, and was stopped"
+    if spec.device.kind == "cpu":
+        return
+    if (wanted := folder / PROCESSES / WANTED_CARD).exists():
+        program = wanted.read_text(errors="replace").partition("\n")[0]
+        yield "process_unseen", f"a child that cannot be followed, {program}, looked for a GPU and was given none"
+    users = [report for report in ending.reports if report.used_the_gpu]
+    if not users:
+        yield "gpu_unused", "the job never used the GPU"
+    by_card = [[each for each in users if each.card == card] for card in {report.card for report in users}]
+    totals = [_most_at_once(sharers, spec.device.context_bytes) for sharers in by_card if len(sharers) > 1]
+    if spec.budget_bytes and max(totals, default=0) > spec.budget_bytes:
+        need = f"together may need {format_bytes(max(totals))}"
+        yield "processes_together", f"processes that ran at once were each measured alone, and {need}"
+
+
+def _most_at_once(users: list[ProcessReport], context_bytes: int) -> int:
+    """If the processes that overlap in time all peaked together. Each has a context of its own."""
+    spans = [(each.cuda_started_s or 0, each.ended_s or 0, each.result["peak_live_bytes"]) for each in users]
+    totals = [sum(peak + context_bytes for start, end, peak in spans if start <= now <= end) for now, _, _ in spans]
+    return max(totals, default=0)

@@ -1,0 +1,160 @@
+"""Runs a user's job as a child of the worker, and ends everything that the job started."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ...devices.libraries import library_path
+from ...probe.process_report import ENOUGH_SEEN, PROCESSES, ProcessReport, read_reports
+from ...probe.torch_import import BYTECODE_VARIABLE, CUPY_VARIABLE, NO_CARD_FOLDER, followed
+from ..child import STOP_SIGNAL, adopt_orphans, descendants, kill_descendants, signal_on_parents_death
+from ..records.files import cache_folder
+from ..records.options import ScriptOptions
+from ..records.secrets import Scrubber, revealed, without_stand_ins
+from ..records.spec import TrialSpec
+
+_LINGER_S = 3  # for helpers, such as data loaders and compile workers, to notice that the job has ended
+_STOP_S = 12  # for a process that is asked to stop, to save its peak and its trace
+_POLL_S = 0.02
+_LONGEST_LINE_BYTES = 1 << 20
+
+
+@dataclass
+class Ending:
+    code: int | None  # None if the job was stopped
+    reports: list[ProcessReport]
+    top_pid: int
+    outlived: list[ProcessReport]  # had imported torch, and were still running after the job's end
+
+
+def supervise(command: Sequence[str], spec: TrialSpec, folder: Path) -> Ending:
+    environment = _prepare(spec, folder)
+    asked_to_stop: list[int] = []
+    signal.signal(STOP_SIGNAL, lambda number, _: asked_to_stop.append(number))
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, _abandon)
+    signal_on_parents_death(signal.SIGTERM)
+    adopt_orphans()
+    job = subprocess.Popen(
+        revealed(command),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        cwd=spec.options_as(ScriptOptions).cwd,
+        env=environment,
+        preexec_fn=lambda: signal_on_parents_death(signal.SIGKILL),
+    )
+    (copying := threading.Thread(target=_copy_output, args=(job,), daemon=True)).start()
+    try:
+        enough_seen = folder / PROCESSES / ENOUGH_SEEN
+        while (code := job.poll()) is None and not asked_to_stop and not enough_seen.exists():
+            time.sleep(_POLL_S)
+        if enough_seen.exists():  # the launchers are waiting for their ranks, and are simply ended
+            _linger(lambda: _measuring(folder) and not asked_to_stop)
+            code, outlived = 0, []
+        else:
+            _linger(lambda: _unfinished(folder) and not asked_to_stop)
+            outlived = [] if code is None else _unfinished(folder)
+        _stop(folder)
+    finally:
+        kill_descendants(os.getpid())
+        _collect_the_dead(job)
+        copying.join(_LINGER_S)
+    return Ending(code, read_reports(folder), job.pid, outlived)
+
+
+def job_path() -> str:
+    """PATH as it is when alloclab's environment is activated."""
+    ours, folders = os.path.dirname(sys.executable), os.get_exec_path()
+    return os.pathsep.join(folders if folders[0] == ours else [ours, *folders])
+
+
+def clear_away(folder: Path) -> None:
+    """What the job's processes and the worker needed to talk to each other."""
+    for name in (PROCESSES, NO_CARD_FOLDER):
+        shutil.rmtree(folder / name, ignore_errors=True)
+
+
+def _prepare(spec: TrialSpec, folder: Path) -> dict[str, str]:
+    """Returns the job's environment."""
+    clear_away(folder)
+    (folder / PROCESSES).mkdir()
+    if spec.device.kind != "cuda":
+        (folder / NO_CARD_FOLDER).mkdir()
+        shutil.copyfile(library_path("no_card"), folder / NO_CARD_FOLDER / "libcuda.so.1")
+    environment = followed(without_stand_ins(os.environ), str(folder)) | {"PYTHONUNBUFFERED": "1", "PATH": job_path()}
+    if spec.guards_files:
+        environment[BYTECODE_VARIABLE] = str(cache_folder().resolve() / "bytecode")
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+    if spec.device.kind == "virtual":  # this lists the real cards of this machine, not those of the job's
+        environment.pop("CUDA_VISIBLE_DEVICES", None)
+    if spec.shares_with_cupy:
+        environment[CUPY_VARIABLE] = "1"
+    return environment
+
+
+def _copy_output(job: subprocess.Popen[bytes]) -> None:
+    """To the log, without secrets. It goes a line at a time, so that none is cut in two."""
+    assert job.stdout
+    scrubber, pending = Scrubber(), b""
+    while data := os.read(job.stdout.fileno(), _LONGEST_LINE_BYTES):
+        pending += data
+        whole = len(pending) if len(pending) > _LONGEST_LINE_BYTES else max(map(pending.rfind, b"\r\n")) + 1
+        _log(scrubber.data(pending[:whole]))
+        pending = pending[whole:]
+    _log(scrubber.data(pending))
+
+
+def _log(data: bytes) -> None:
+    with contextlib.suppress(OSError):  # on a full disk the job must not be left waiting for its pipe
+        sys.stdout.buffer.write(data)
+        sys.stdout.buffer.flush()
+
+
+def _abandon(number: int, _frame: object) -> None:
+    kill_descendants(os.getpid())
+    os._exit(128 + number)
+
+
+def _collect_the_dead(job: subprocess.Popen[bytes]) -> None:
+    """Only then do their CPU time and peak RAM count as this process's children's."""
+    job.poll()
+    with contextlib.suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _unfinished(folder: Path) -> list[ProcessReport]:
+    running = {process.pid for process in descendants(os.getpid())}
+    return [report for report in read_reports(folder) if report.ended_s is None and report.pid in running]
+
+
+def _measuring(folder: Path) -> list[ProcessReport]:
+    return [report for report in _unfinished(folder) if report.cuda_started_s is not None]
+
+
+def _linger(is_worth_waiting: Callable[[], object]) -> None:
+    deadline = time.monotonic() + _LINGER_S
+    while is_worth_waiting() and time.monotonic() < deadline:
+        time.sleep(_POLL_S)
+
+
+def _stop(folder: Path) -> None:
+    """Has each process that uses the card write its report. One may be unable to hear, so it is asked again."""
+    deadline = time.monotonic() + _STOP_S
+    while time.monotonic() < deadline:
+        if not (measuring := _measuring(folder)):
+            return
+        for report in measuring:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(report.pid, STOP_SIGNAL)
+        time.sleep(5 * _POLL_S)
