@@ -50,6 +50,66 @@ FRAME = 'Traceback (most recent call last):\n  File "load.py", line 9, in fetch\
 BARE = "RuntimeError: CUDA error: out of memory"
 SUMMARY = "|  CUDA OOMs: {}  |  cudaMalloc retries: 4  |\n| Allocated memory | 1024 MB | 2000 MB |\n"
 SUMMARY += "| GPU reserved memory | 8192 MB | 8192 MB |"
+ERROR = "torch.OutOfMemoryError: " + FRAGMENTED
+LLAMA = """llama_model_load_from_file_impl: using device CUDA0 (NVIDIA L4) - 22000 MiB free
+load_tensors:        CUDA0 model buffer size =  4096.00 MiB
+load_tensors:        CUDA1 model buffer size =  9000.00 MiB
+ggml_backend_cuda_buffer_type_alloc_buffer: allocating {} MiB on device 0: cudaMalloc failed: out of memory
+llama_init_from_model: failed to initialize the context: failed to allocate buffer for kv cache"""
+ABSURD = new("90000.00 GiB", "1.00 GiB")
+CUBLAS = FRAME.format("loss.backward()") + "RuntimeError: CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `f`"
+NVML = 'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/{}.cpp":830, please report a bug'
+NO_ENGINE = "RuntimeError: FIND was unable to find an engine to execute this computation"
+CHILD_FAILED = FRAME.format("run(args)") + "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n"
+
+
+def raised_in(file, function, error=ERROR):
+    return f'Traceback (most recent call last):\n  File "/env/{file}", line 7, in {function}\n    x = f(x)\n{error}'
+
+
+# A log, its verdict, what is said of it, and what must not be.
+PROGRAMS = [
+    (NVML.format("CUDACachingAllocator"), "unknown", "as on MIG", "Not an OOM"),
+    (NO_ENGINE, "unknown", "doubt PyTorch says the same when cuDNN is broken", "Not an OOM"),
+    (
+        "Load weight end. avail mem=3.50 GB, mem usage=20.00 GB.\n"
+        "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
+        "budget",
+        "the weights took 20.00 GiB, and left 3.50 GiB of the card remedy raise --mem-fraction-static",
+        "lower",
+    ),
+    (raised_in("sglang/srt/runner.py", "capture"), "fragmentation", "lower --mem-fraction-static", "expandable"),
+    (raised_in("sglang/srt/loader.py", "load_model"), "fragmentation", "quantize the weights", "lower"),
+    (raised_in("vllm/v1/runner.py", "_dummy_sampler_run"), "fragmentation", "lower max_num_seqs", "expandable"),
+    (raised_in("vllm/v1/runner.py", "execute_model", BARE), "unknown", "--max-num-batched-tokens", "empty_cache"),
+    (raised_in("vllm/x.py", "f", new("1.00 GiB", "0 bytes", total="80.00 GiB")), "others", "nvidia-smi", "vLLM"),
+    (raised_in("vllm/x.py", "f", "KeyError: 1\n") + raised_in("a.py", "f"), "fragmentation", "expandable", "vLLM"),
+    (LLAMA.format("20480.00"), "capacity", "20.00 GiB for the KV cache, beside 4.00 GiB for the weights", "torch"),
+    (LLAMA.format("1024.00"), "unknown", "lower the context (-c)", "torch"),
+    (LLAMA.format("20480.00").partition("\n")[2], "unknown", "does not say what the card had free", "torch"),
+    ("CUDA error: out of memory\n in function alloc at ggml-cuda.cu:4", "unknown", "(-ngl)", "torch.cuda"),
+    (
+        "UserWarning: Failed to clone() tensor with name up.weight on rank 1. Error: " + FRAGMENTED,
+        "fragmentation",
+        "may be broken: load it and check remedy gather it on the host: FullStateDictConfig(offload_to_cpu=True",
+        "expandable",
+    ),
+    (raised_in("fsdp/a.py", "_full_pre_state_dict_hook"), "fragmentation", "rank0_only=True", "broken"),
+    (FRAME.format("n, image = _C.rasterize(*args)") + ABSURD, "capacity", "TORCH_CUDA_ARCH_LIST", "chunks"),
+    (FRAME.format("d = a[:, None] - b[None]") + ABSURD, "capacity", "a broadcast", "TORCH_CUDA_ARCH_LIST"),
+    (FRAME.format("y = _C.f(x)") + new("30.00 GiB", "0 bytes"), "capacity", "a broadcast", "TORCH_CUDA_ARCH_LIST"),
+    (
+        "CPU Virtual Memory:  used = 60.10 GB, percent = 96.3%\n['python', 'a.py'] exits with return code = -9",
+        "host",
+        "dmesg, or the scheduler's log, says who did note the host's RAM was 96% full",
+        "GiB",
+    ),
+    (CHILD_FAILED + "Root Cause (first observed failure):\n exitcode  : -9 (pid: 5)", "host", "signal 9", "GiB"),
+    (f"{ERROR}\nstep 900 loss 2.1\n{CUBLAS}", "unknown", "1.00 GiB requested; the job survived it", "expandable"),
+    (f"{ERROR}\nstep 900 loss 2.1\nfailed (exitcode: -9)", "host", "the job survived it", "expandable"),
+    (f"{raised_in('a.py', 'f')}\n 3/90 [1.2it/s]\n{CUBLAS}", "fragmentation", "expandable", "survived"),
+    (f"{ERROR}\ntrain/loss 2.1\n{CHILD_FAILED}", "fragmentation", "may have survived", "Not an OOM"),
+]
 CASES = [
     (OLD.format("2.00 GiB", "100.00 MiB free; 3.00 GiB cached"), "fragmentation"),
     (OLD.format("4.00 GiB", "1.50 GiB free; 13.00 GiB reserved in total by PyTorch"), "capacity"),
@@ -141,6 +201,16 @@ def test_each_wording_gets_its_verdict_and_a_next_step(explained, message, verdi
     assert "expandable_segments:True" not in printed or verdict == "fragmentation"
 
 
+@pytest.mark.parametrize(("log", "verdict", "said", "not_said"), PROGRAMS, ids=range(len(PROGRAMS)))
+def test_each_program_gets_its_own_advice(explained, log, verdict, said, not_said):
+    answer, printed = explained(log)
+    assert answer["verdict"] == verdict
+    assert said in printed
+    assert not_said not in printed
+    wrapped = "\n".join(f"[rank1]: {line}" for line in hard_wrapped(log, 37))
+    assert diagnose_messages(wrapped) == diagnose_messages(log)
+
+
 def test_every_wrap_width_gives_the_same_answer():
     for message, _ in CASES:
         expected = diagnose_messages(message)
@@ -209,7 +279,12 @@ def test_the_last_message_decides_though_it_repeats_the_first(explained):
         ("thread: [3,0,0] Assertion `t < n` failed.\nCUDA error: CUBLAS_STATUS_ALLOC_FAILED", "an assertion failed"),
         ("{'loss': 2.0}\nMemoryError: std::bad_alloc: CUDA error: cudaErrorIllegalAddress", "illegal memory access"),
         ("step 1\ntorch.ShapeError: 3 is not 4\nbye", "last error is torch.ShapeError: 3 is not 4"),
+        (f"{ERROR}\nstep 9\n{FRAME.format('f()')}KeyError: 3", "ended with KeyError: 3 earlier fragmentation"),
+        (f"KeyError: 3\n{CHILD_FAILED}Root Cause (first observed failure): exitcode : 1 (pid: 5)", "is KeyError: 3"),
+        (NVML.format("Other"), "last error is RuntimeError"),
+        (f"an illegal memory access was encountered\n{NO_ENGINE}", "illegal memory access"),
     ],
+    ids=range(7),
 )
 def test_an_error_that_is_no_oom(explained, log, cause):
     answer, printed = explained(log)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from pathlib import PurePath
 from typing import Any
 
@@ -30,19 +31,27 @@ def _show(frame: Frame) -> str:
     return f"{'/'.join(PurePath(frame[0]).parts[-2:]).lstrip('/')}:{frame[1]} in {frame[2]}"
 
 
-def source_line(stack: list[Frame]) -> str:
-    """The innermost line that is not plumbing, and the line that led there if that says more."""
+def source_frames(stack: list[Frame]) -> list[Frame]:
+    """The innermost frame that is not plumbing, and the one that led there if that says more."""
     frames = [frame for frame in stack if not _PLUMBING.search(frame[0])]
     frames = frames or [frame for frame in stack if re.search(r"(^|/)torch/(?!_|utils/_python|autograd/)", frame[0])]
     if not frames:
-        return "(no Python line: a small tensor, the backward pass, or not recorded)"
+        return []
     for index in range(len(frames) - 2, -1, -1):
         if frames[index][2].endswith("comp>"):  # before Python 3.12 a comprehension has a frame of its own
             frames[index : index + 2] = [(*frames[index][:2], frames[index + 1][2])]
     inner, *outer = frames
     callers = [frame for frame in outer if not _LIBRARY.search(frame[0])] if _LIBRARY.search(inner[0]) else []
     callers = callers or [frame for frame in outer[:1] if frame[0] == inner[0]]
-    return _show(inner) + "".join(f", from {_show(frame)}" for frame in callers[:1])
+    return [inner, *callers[:1]]
+
+
+def source_line(stack: list[Frame]) -> str:
+    return line_of(source_frames(stack))
+
+
+def line_of(frames: Sequence[Frame]) -> str:
+    return ", from ".join(map(_show, frames)) or "(no Python line: a small tensor, the backward pass, or not recorded)"
 
 
 def bytes_by_line(trace: Trace, index: int) -> dict[str, tuple[int, int]]:

@@ -8,24 +8,6 @@ from typing_extensions import TypedDict  # pydantic takes no other before Python
 
 from .verdict import Verdict
 
-# What stood in the way, where a message shows more than its verdict says. It decides the remedy.
-Obstacle = Literal[
-    "request",  # too large by itself
-    "private pools",
-    "thin margin",  # fragmentation of a card that is nearly all live
-    "library",  # this process's memory outside the allocator
-    "memory fraction",
-    "driver",  # it refused a request that the card has room for
-    "cut short",  # the message
-    "pinned",
-    "outside",  # the request was not made to PyTorch's allocator
-    "cupy",
-    "cupy limit",
-    "rmm pool",
-    "vllm share",
-    "vllm cache",
-    "trial",  # the message is alloclab's own
-]
 ExpandableSegments = Literal["on", "unsupported", "too old", "other allocator"]
 
 
@@ -60,7 +42,9 @@ class OomRecord(TypedDict, total=False):
 
     # Of an error message.
     cause: str  # in words, where they say more than the verdict's own
-    obstacle: Obstacle
+    obstacle: str  # a code for what stood in the way, if the message shows more than its verdict. It picks the remedy
+    circumstance: str  # in words, what the program was doing
+    survived: bool  # the log shows progress after it
     free_bytes: int  # on the card
     private_idle_bytes: int  # free blocks of private pools
     outside_bytes: int  # that this process holds outside the allocator

@@ -17,7 +17,7 @@ from ...devices.units import MIB
 from ...traces.diagnose import describe_request, holders, largest_free_block
 from ...traces.format import Kind, Trace, TraceError
 from ...traces.formats.export import to_snapshot
-from ...traces.formats.oom_message import diagnose_messages, kernel_fault
+from ...traces.formats.oom_message import diagnose_messages, error_after_survival, kernel_fault, last_error
 from ...traces.formats.readers import MOST_FILE_BYTES, opened, read_trace, sniff
 from ...traces.formats.text import ascii_part, log_text
 from ...traces.oom_record import OomRecord, oom_record
@@ -186,28 +186,29 @@ def _of_trace(trace: Trace, name: str) -> dict[str, Any]:
 def _of_messages(messages: list[OomRecord]) -> dict[str, Any]:
     """The fields are the last message's."""
     answer = {"source": "an error message", **messages[-1], "remedy": advice.advice_for(messages[-1])}
+    if "survived" in answer:
+        answer["remarks"] = [*answer["remarks"], "the log shows progress after it, so the job may have survived it"]
     if len(messages) > 1:
         answer["source"] = f"the last of {len(messages):,} different error messages"
-        answer |= {"messages": messages[-_MOST_MESSAGES:], "message_count": len(messages)}
+        answer |= _listed(messages)
     return answer
+
+
+def _listed(messages: list[OomRecord]) -> dict[str, Any]:
+    return {"messages": messages[-_MOST_MESSAGES:], "message_count": len(messages)}
 
 
 def _of_text(text: str) -> dict[str, Any]:
     if messages := diagnose_messages(text):
+        if "survived" in messages[-1] and (error := error_after_survival(text)):
+            cause = f"the job went on after running out of memory, and ended with {error}"
+            return {"source": "an error message", "cause": cause, "remedy": advice.LATER_ERROR, **_listed(messages)}
         return _of_messages(messages)
     if fault := kernel_fault(text):
         cause = f"{fault}. Every CUDA call fails after that, some as if memory had run out"
         return {"source": "an error message", "cause": cause, "remedy": advice.KERNEL_FAULT}
-    if error := _last_error(text):
+    if error := last_error(text):
         cause = f"the log has no out-of-memory message. Its last error is {error}"
         return {"source": "an error message", "cause": cause, "remedy": advice.OTHER_ERROR}
     next_step = advice.NO_MESSAGE.format(command=command_line(["--", "python", "train.py"]))
     raise TraceError(f"it has no out-of-memory message, and is not a result or a recording.\n{next_step}")
-
-
-def _last_error(text: str) -> str | None:
-    """The last line that reads like a Python exception's."""
-    if (end_of_name := max(text.rfind("Error: "), text.rfind("Exception: "))) < 0:
-        return None
-    name_start = re.split(r"[^\w.]", text[max(end_of_name - 80, 0) : end_of_name])[-1]
-    return name_start + text[end_of_name : end_of_name + 200].partition("\n")[0].rstrip()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from ...devices.units import format_bytes
-from ...traces.oom_record import Obstacle, OomRecord
+from ...traces.formats.programs import ROWS
+from ...traces.oom_record import OomRecord
 
 _RECORD = (
     "call torch.cuda.memory._record_memory_history() at the start and _dump_snapshot() when it fails, "
@@ -22,12 +23,14 @@ KERNEL_FAULT = (
     "run again with CUDA_LAUNCH_BLOCKING=1, or on the CPU, to find the line. Token ids or labels out of range are "
     "the usual cause. More memory will not help"
 )
+LATER_ERROR = "start from that error. If it came soon after the OOM, check what the job's handler left half done"
 OTHER_ERROR = (
     "start from the log's first error. cuBLAS's and cuDNN's NOT_INITIALIZED and INTERNAL_ERROR can hide a full "
     "card, and a bare bad_alloc a full host: watch nvidia-smi and free while the job runs"
 )
 
-_BY_OBSTACLE: dict[Obstacle, str] = {
+# What PyTorch's figures show. Other programs' advice stands beside their wordings, in ROWS.
+_BY_OBSTACLE: dict[str | None, str] = {
     "request": "check the shapes at the line that failed: a broadcast, or a size that was computed wrongly. "
     "If the size is meant, split that operation into chunks",
     "private pools": "capture fewer or smaller CUDA graphs, let them share one pool, or turn them off (vLLM's "
@@ -39,27 +42,15 @@ _BY_OBSTACLE: dict[Obstacle, str] = {
     f"PYTORCH_CUDA_ALLOC_CONF), or hold less at once, with {_SHRINK}",
     "driver": "check the host's free RAM (on Windows and WSL, the page file too), any limit on this container or "
     "vGPU, and whether another process held the card for a moment",
-    "cut short": 'explain the whole message, from "Tried to allocate" to its last figure',
-    "pinned": "pin less (pin_memory=False, fewer workers, a lower prefetch_factor, less offloading), or give the job "
-    "more host RAM. WSL allows little pinned memory",
-    "outside": "check nvidia-smi for other processes. If there are none, leave the library room: call "
-    "torch.cuda.empty_cache() before it, or use a smaller batch",
-    "cupy": "compare what is held with the card's size in nvidia-smi. If the pool's used_bytes() is near it, "
-    "hold fewer arrays; if not, look for other processes",
-    "cupy limit": "raise the limit (set_limit, or CUPY_GPU_MEMORY_LIMIT), or hold fewer arrays",
-    "rmm pool": "raise the pool's limit if the card has room. To see what it needs, log with rmm.enable_logging() "
-    "and explain that file",
-    "vllm cache": "lower --max-model-len, or raise --gpu-memory-utilization. If the weights nearly fill the card, "
-    "quantize them or add cards",
     "trial": "explain the trial's folder, which has the card's size and the lines that hold the memory",
 }
 
 
 def advice_for(oom: OomRecord) -> str:
     obstacle, verdict = oom.get("obstacle"), oom["verdict"]
-    if obstacle == "vllm share":
-        return _vllm_share(oom)
-    if obstacle:
+    if row := ROWS.get(obstacle) or ROWS.get(verdict):  # the verdict `host` has a row
+        return row.advice if isinstance(row.advice, str) else row.advice(oom)
+    if obstacle in _BY_OBSTACLE:
         return _BY_OBSTACLE[obstacle]
     if verdict == "fragmentation":
         return _fragmentation(oom)
@@ -69,7 +60,6 @@ def advice_for(oom: OomRecord) -> str:
         "budget": "raise the budget, the utilization or the memory fraction, if the whole job fits the card",
         "others": "find the other processes with nvidia-smi and stop them, or pick a free card with "
         "CUDA_VISIBLE_DEVICES. If they are this job's own ranks, give each its card with torch.cuda.set_device",
-        "host": "give the job more host RAM, or use fewer loader workers and load the weights straight to the card",
         "unknown": f"to see what holds the memory, {_RECORD}",
     }[verdict]
 
@@ -94,11 +84,3 @@ def _fragmentation(oom: OomRecord) -> str:
         "too old": f"set {split} (PyTorch 1.10 on), or move to PyTorch 2.1 or later, which has expandable segments",
         "other allocator": "try another allocator or a larger budget",
     }[oom.get("expandable_segments")]
-
-
-def _vllm_share(oom: OomRecord) -> str:
-    percent = 100 * oom.get("free_bytes", 0) // max(oom.get("total_bytes", 0), 1)
-    lower = f"lower --gpu-memory-utilization to {percent / 100:.2f} or less"
-    if oom["verdict"] != "others":
-        return lower
-    return f"find the other processes with nvidia-smi and stop them, or, if the model fits in what is free, {lower}"

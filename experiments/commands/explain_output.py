@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from ...devices.units import format_bytes
-from ...traces.oom_record import Obstacle, oom_record
+from ...traces.formats.programs import ROWS
+from ...traces.oom_record import oom_record
 from ...traces.verdict import Verdict
 from ..reports.terminal import row, say
 from ..reports.terminal_oom import diagnosis_rows, holder_lines, kinds_line
@@ -18,17 +19,13 @@ _CAUSES: dict[Verdict, str] = {
     "host": "the host ran out, not the card",
     "unknown": "the cause is not shown",
 }
-_CLOSER_CAUSES: dict[Obstacle | None, str] = {
+_CLOSER_CAUSES: dict[str | None, str] = {
     "request": "one request is too large",
     "private pools": "private pools hold idle memory",
     "thin margin": "nearly full, a little fragmented",
     "library": "a library holds the memory",
     "driver": "refused, though it has room",
-    "pinned": "pinned host memory ran out, not the card",
-    "outside": "outside PyTorch's allocator",
-    "vllm share": "vLLM's share is not free",
-    "vllm cache": "too little is left for vLLM's KV cache",
-}
+} | {obstacle: each.headline for obstacle, each in ROWS.items() if each.headline}
 
 
 def print_answer(answer: dict[str, Any]) -> None:
@@ -36,6 +33,7 @@ def print_answer(answer: dict[str, Any]) -> None:
     rows = [("from", answer["source"])]
     if "verdict" in answer:
         rows += diagnosis_rows(oom_record(answer | {"remarks": []}))
+        rows += [("cause", answer["circumstance"])] if "circumstance" in answer else []
     elif "cause" in answer:
         rows.append(("cause", answer["cause"]))
     rows += _peak(answer)
@@ -61,7 +59,7 @@ def _headline(answer: dict[str, Any]) -> str:
             return "Not an OOM"
         return f"No OOM{' so far' if answer.get('so_far') else ''}{doubts}"
     cause = _CAUSES[answer["verdict"]]
-    if answer["verdict"] != "others":
+    if answer["verdict"] != "others" or "circumstance" in answer:
         cause = _CLOSER_CAUSES.get(answer.get("obstacle"), cause)
     card = f" ({format_bytes(answer['total_bytes'])} card)" if "total_bytes" in answer else ""
     return f"Out of memory{doubts}: {cause}{card}"
@@ -83,15 +81,18 @@ def _peak(answer: dict[str, Any]) -> list[tuple[str, str]]:
 
 
 def _earlier(answer: dict[str, Any]) -> list[tuple[str, str]]:
-    """A line for each message before the last."""
-    lines = []
-    for message in answer.get("messages", ())[:-1]:
+    """A line for each message but the one that decides."""
+    lines, deciding = [], int("verdict" in answer)
+    messages = answer.get("messages", ())
+    for message in messages[: len(messages) - deciding]:
         figures = [
             f"{format_bytes(message[f'{word}_bytes'])} {word}"
             for word in ("live", "requested")
             if f"{word}_bytes" in message
         ]
-        lines.append(", ".join([message["verdict"], *figures]))
-    if (more := answer.get("message_count", 1) - 1 - len(lines)) > 0:
+        lines.append(
+            ", ".join([message["verdict"], *figures]) + ("; the job survived it" if "survived" in message else "")
+        )
+    if (more := answer.get("message_count", 0) - deciding - len(lines)) > 0:
         lines.insert(0, f"({more:,} more before these)")
     return [("earlier", "\n".join(lines))] if lines else []

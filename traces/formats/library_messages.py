@@ -1,25 +1,31 @@
-"""The verdict on what RMM, CuPy, vLLM, CUDA's libraries and the host print. Each function takes squeezed text."""
+"""Reads the figures in the messages of programs other than PyTorch. programs.py has their wordings."""
 
 from __future__ import annotations
 
 from ...devices.units import GIB, format_bytes
 from ..oom_record import OomRecord, oom_record
-from .log_text import bytes_of, pattern, size_in
+from .log_text import Message, bytes_of, pattern, size_in
 
-_CONTEXT_BYTES = GIB  # vLLM has made its own before it looks at the card
+_CONTEXT_BYTES = GIB  # the most that a server's own context and kernels take
+_START_LENGTH = 60_000  # squeezed characters in which a program has logged its figures before it fails
 _PINNING = (
     r"\.pinmemory\(|in pinmemory|cuda host (alloc|register)|cuda malloc host|cu mem host alloc|host allocator"
     r"|pinned (host )?memory resource|bytes on host|\.(empty|zeros|ones|full|tensor|rand)\w*\(.*pinmemory=(?!false)"
 )
 _LIBRARIES = {"nccl": "NCCL", "cublas": "cuBLAS", "cudnn": "cuDNN", "cusolver": "cuSOLVER", "cusparse": "cuSPARSE"}
 _LIBRARIES |= {"cufft": "cuFFT", "triton": "Triton", "badalloc": "RMM", "hiperror": "HIP"}
+_LLAMA_BUFFERS = {"model": "the weights", "": "the weights", "kv": "the KV cache", "compute": "compute buffers"}
 
 
-def rmm_pool(text: str) -> OomRecord:
-    text = text[:300]
+def request(message: Message) -> OomRecord:
+    return oom_record({"requested_bytes": size_in(message.text[:200], "(?:failed|tried|trying) to allocate #")})
+
+
+def rmm_pool(message: Message) -> OomRecord:
+    text = message.text[:300]
     requested = size_in(text, "failed to allocate #")
     most = size_in(text, r"size = [\d.]+ [a-z]+, #")
-    oom = oom_record({"verdict": "budget", "obstacle": "rmm pool", "requested_bytes": requested, "cap_bytes": most})
+    oom = oom_record({"requested_bytes": requested, "cap_bytes": most})
     if requested is None or most is None:
         oom["cause"] = "RMM's pool reached its maximum size"
         oom["doubts"] = ["RMM says the same when a pool without a maximum has filled the card"]
@@ -34,14 +40,8 @@ def rmm_pool(text: str) -> OomRecord:
     return oom
 
 
-def rmm_limit(text: str) -> OomRecord:
-    cause = "the request would pass the limit of RMM's limiting adaptor"
-    requested = size_in(text[:100], "failed to allocate #")
-    return oom_record({"verdict": "budget", "cause": cause, "obstacle": "rmm pool", "requested_bytes": requested})
-
-
-def cupy(text: str) -> OomRecord | None:
-    text = text[:150]
+def _cupy(message: Message, *, past_limit: bool) -> OomRecord | None:
+    text = message.text[:150]
     requested = size_in(text, r"^out of memory (?:allocating|to allocate) # \(")
     held, limit = size_in(text, "allocated so far #"), size_in(text, "limit set to #")
     if requested is None:
@@ -50,16 +50,23 @@ def cupy(text: str) -> OomRecord | None:
         held = max(with_request - requested, 0)
     cause = f"CuPy asked for {format_bytes(requested)} with {format_bytes(held or 0)} held in its pool"
     oom = oom_record({"requested_bytes": requested, "reserved_bytes": held, "cap_bytes": limit})
-    if limit and (held or 0) + requested > limit:
-        oom.update({"verdict": "budget", "obstacle": "cupy limit"})
-        oom["cause"] = f"{cause}, which passes the pool's limit of {format_bytes(limit)}"
-    else:
-        oom.update({"verdict": "unknown", "obstacle": "cupy"})
-        oom["cause"] = f"{cause}. The message gives neither the card's size nor how much is live"
-    return oom
+    if past_limit != bool(limit and (held or 0) + requested > limit):
+        return None
+    if limit and past_limit:
+        return oom | {"cause": f"{cause}, which passes the pool's limit of {format_bytes(limit)}"}
+    return oom | {"cause": f"{cause}. The message gives neither the card's size nor how much is live"}
 
 
-def vllm_startup(text: str) -> OomRecord | None:
+def cupy_past_its_limit(message: Message) -> OomRecord | None:
+    return _cupy(message, past_limit=True)
+
+
+def cupy_within_its_limit(message: Message) -> OomRecord | None:
+    return _cupy(message, past_limit=False)
+
+
+def vllm_startup(message: Message) -> OomRecord | None:
+    text = message.text
     figures = r"^free memory on device [a-z\d]{0,8} \((\d{1,6}(?:\.\d{1,20})?) / # \) on startup is less"
     if not (match := pattern(figures).search(text)):
         return None
@@ -68,7 +75,7 @@ def vllm_startup(text: str) -> OomRecord | None:
         return None
     taken = total - free
     wanted = size_in(text[:200], r"utilization \([\d.]+, #")
-    oom = oom_record({"requested_bytes": wanted, "free_bytes": free, "total_bytes": total, "obstacle": "vllm share"})
+    oom = oom_record({"requested_bytes": wanted, "free_bytes": free, "total_bytes": total})
     if taken > _CONTEXT_BYTES:
         oom.update({"verdict": "others", "others_bytes": taken})
         oom["cause"] = f"{format_bytes(taken)} of {format_bytes(total)} was taken before vLLM's engine started"
@@ -78,29 +85,56 @@ def vllm_startup(text: str) -> OomRecord | None:
     return oom
 
 
-def vllm_cache(text: str) -> OomRecord:
-    cause = "after the weights and activations, vLLM's share of the card leaves too little for the KV cache"
-    oom = OomRecord(verdict="budget", cause=cause, obstacle="vllm cache")
-    oom["doubts"] = ["the message does not say whether the whole card would be enough"]
-    if longest := pattern(r"(?:maximum model length is|stored in kv cache \() (\d{1,9})").search(text[:300]):
-        oom["remarks"] = [f"the cache has room for {int(longest[1]):,} tokens"]
+def vllm_cache(message: Message) -> OomRecord:
+    longest = pattern(r"(?:maximum model length is|stored in kv cache \() (\d{1,9})").search(message.text[:300])
+    return {"remarks": [f"the cache has room for {int(longest[1]):,} tokens"]} if longest else {}
+
+
+def sglang_weights(message: Message) -> OomRecord:
+    """SGLang writes GB for GiB."""
+    loaded = r"avail mem = (\d{1,6}\.\d\d) gb, mem usage = (\d{1,6}\.\d\d) gb"
+    if not (found := pattern(loaded).findall(message.before(_START_LENGTH))):
+        return {}
+    left, weights = (format_bytes(bytes_of(f"{size}gib")) for size in found[-1])
+    return {"remarks": [f"the weights took {weights}, and left {left} of the card"]}
+
+
+def llama_cpp(message: Message) -> OomRecord | None:
+    """It logs what is free as it starts, and each buffer that it then takes."""
+    if not (match := pattern(r"allocating # on device (\d{1,2}) cuda malloc failed").search(message.text[:150])):
+        return None
+    requested, card = bytes_of(match[1]), f"(?:cuda|rocm){match[2]}"
+    before, free = message.before(_START_LENGTH), None
+    if starts := list(pattern(rf"using device {card} \(.{{0,100}}? \) - # free").finditer(before)):
+        before, free = before[starts[-1].end() :], bytes_of(starts[-1][1])
+    taken = pattern(rf"{card} (model|kv|compute|) buffer size = #").findall(before)
+    held = {_LLAMA_BUFFERS[name]: bytes_of(size) for name, size in taken}
+    purpose = pattern("kv(?=cache)|compute(?=(pp)? buffers)|(?<=loading)model").search(message.text[:400])
+    cause = f"llama.cpp asked for {format_bytes(requested)}" + (f" for {_LLAMA_BUFFERS[purpose[0]]}" if purpose else "")
+    if held:
+        cause += ", beside " + " and ".join(f"{format_bytes(size)} for {name}" for name, size in held.items())
+    oom = oom_record({"requested_bytes": requested, "live_bytes": sum(held.values()) or None, "card_bytes": free})
+    if free is None:
+        return oom | {"cause": f"{cause}. The log does not say what the card had free"}
+    oom["cause"] = f"{cause}, on a card that had {format_bytes(free)} free"
+    if sum(held.values()) + requested > free - _CONTEXT_BYTES:
+        oom["verdict"] = "capacity"
     return oom
 
 
-def host_memory(text: str) -> OomRecord:
-    requested = size_in(text[:150], "tried to allocate #")
-    cause = "the host ran out of RAM; the card is not the cause"
-    return oom_record({"verdict": "host", "cause": cause, "requested_bytes": requested})
+def host_share_in_use(message: Message) -> OomRecord:
+    """DeepSpeed logs it."""
+    in_use = r"cpu virtual memory used = [\d.]{1,20} gb, percent = (\d{1,3})"
+    shares = pattern(in_use).findall(message.before(_START_LENGTH))
+    return {"remarks": [f"the host's RAM was {shares[-1]}% full when it was last logged"]} if shares else {}
 
 
-def without_figures(before: str, text: str) -> OomRecord:
-    """An allocation that failed outside PyTorch's allocator. `before` is the text that leads up to the message."""
-    last_frame = pattern(r",line\d+,(?=in)|\.py\d+(?=in)|traceback").split(before)[-1]
-    if pattern(_PINNING).search(last_frame + text[:100]):
-        cause = "pinned host memory ran out; the card is not the cause"
-        return {"verdict": "host", "cause": cause, "obstacle": "pinned"}
-    around = last_frame[-150:] + text[:30]
+def while_pinning(message: Message) -> OomRecord | None:
+    return {} if pattern(_PINNING).search(message.last_frame + message.text[:100]) else None
+
+
+def outside_pytorch(message: Message) -> OomRecord:
+    around = message.last_frame[-150:] + message.text[:30]
     library = next((name for word, name in _LIBRARIES.items() if word in around), "CUDA or a library")
     cause = f"{library} ran out outside PyTorch's allocator, and the message does not say what holds the card"
-    requested = size_in(text[:200], "(?:failed|trying) to allocate #")
-    return oom_record({"verdict": "unknown", "cause": cause, "obstacle": "outside", "requested_bytes": requested})
+    return request(message) | {"cause": cause}

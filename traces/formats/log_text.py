@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import re
+from dataclasses import dataclass
 
 from ...devices.units import parse_bytes
 from .text import ascii_part
@@ -26,6 +27,37 @@ _PREFIXES = (  # what launchers and loggers put before each line
 _PREFIX = re.compile(rf"\n(?!\n)(?:[ \t>|#]{{0,80}}+(?:{'|'.join(_PREFIXES)})){{1,12}}+")
 _DROPPED = dict.fromkeys([*range(ord(" ") + 1), *b"\"'`*|#>^~\\_:"])
 _SIZE = r"((?:\d{1,3}(?:,\d{3}){1,5}(?:\.\d{1,20})?|\d{1,20}(?:[.,]\d{1,20})?)(?:[kmgt]i?b|bytes|b))"
+_LONGEST = 1500  # squeezed characters of one message
+_FRAME_LENGTH, _TRACEBACK_LENGTH = 600, 12_000
+_FRAME = r",line\d+,(?=in)|\.py\d+(?=in)"  # as Python prints one, and as rich does
+TRACEBACK = "traceback(mostrecentcalllast)"
+
+
+@dataclass(frozen=True)
+class Message:
+    """A place in a squeezed log."""
+
+    log: str
+    start: int
+    stop: int  # where the same wording begins again
+
+    @property
+    def text(self) -> str:
+        return self.log[self.start : min(self.stop, self.start + _LONGEST)]
+
+    def before(self, length: int) -> str:
+        return self.log[max(self.start - length, 0) : self.start]
+
+    @property
+    def last_frame(self) -> str:
+        return pattern(f"{_FRAME}|traceback").split(self.before(_FRAME_LENGTH))[-1]
+
+    @property
+    def traceback(self) -> str:
+        """The frames that lead to it. Empty if it was printed without any."""
+        if not pattern(_FRAME).search(self.before(_FRAME_LENGTH)):
+            return ""
+        return self.before(_TRACEBACK_LENGTH).rpartition(TRACEBACK)[2]
 
 
 def squeezed(log: str) -> str:

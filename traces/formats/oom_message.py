@@ -2,67 +2,21 @@
 
 from __future__ import annotations
 
-import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from dataclasses import dataclass
 
-from ..oom_record import ExpandableSegments, OomRecord
-from . import library_messages, torch_messages
-from .log_text import pattern, squeezed, squeezed_phrase
+from ..oom_record import ExpandableSegments, OomRecord, oom_record
+from .log_text import TRACEBACK, Message, pattern, squeezed, squeezed_phrase
+from .programs import CIRCUMSTANCES, WORDINGS, Circumstance, Wording
 
-Diagnosis = OomRecord
-_Reader = Callable[[str], OomRecord | None]
-
-_LONGEST = 1500  # squeezed characters of one message
-_LEAD = 600  # and of the traceback above it
 _MOST_OF_A_WORDING = 1000  # the last so many are read
-
-# The words that a message begins with, and what reads it from there.
-_MESSAGES: dict[str, _Reader] = {
-    "out of memory. Tried to allocate": torch_messages.caching,
-    "Allocation on device": torch_messages.malloc_async,
-    "Allocation was preemptively rejected": torch_messages.rejected,
-    "Maximum pool size exceeded": library_messages.rmm_pool,
-    "Exceeded memory limit (failed": library_messages.rmm_limit,
-    "Out of memory allocating": library_messages.cupy,
-    "out of memory to allocate": library_messages.cupy,
-    "Free memory on device": library_messages.vllm_startup,
-    "No available memory for the cache blocks": library_messages.vllm_cache,
-    "larger than the available KV cache memory": library_messages.vllm_cache,
-    "tokens that can be stored in KV cache": library_messages.vllm_cache,
-    "DefaultCPUAllocator: can't allocate memory": library_messages.host_memory,
-    "DefaultCPUAllocator: not enough memory": library_messages.host_memory,
-    "ArrayMemoryError: Unable to allocate": library_messages.host_memory,
-    "Out of memory: Killed process": library_messages.host_memory,
-    "oom-kill event": library_messages.host_memory,
-    "oom_kill event": library_messages.host_memory,
-    "due to the node running low on memory": library_messages.host_memory,
-}
-_WITHOUT_FIGURES = (
-    "error: out of memory",  # CUDA's runtime and driver, and HIP; it is also CUDA_ERROR_OUT_OF_MEMORY, squeezed
-    "error 2: out of memory",
-    "error (2) : out of memory",
-    "error [CUDA]: out of memory",
-    "failure 'out of memory'",
-    "failure 2 'out of memory'",
-    "failed: out of memory",
-    "(out of memory)",
-    "assert: out of memory",
-    "backend out of memory",
-    "cudaErrorMemoryAllocation",
-    "Failed to CUDA calloc",
-    "RESOURCE_EXHAUSTED: Out of memory",
-    "OOM when allocating tensor",
-)
-# These also follow a kernel's fault, after which every call fails.
-_UNLESS_A_FAULT = ("STATUS_ALLOC_FAILED", "CUFFT_ALLOC_FAILED", "DEVICE_ALLOCATION_FAILED", "bad_alloc: out_of_memory")
-# Signs of an OOM whose own message is not in the log, or not whole.
-_TRACES: dict[str, _Reader] = {
-    "CUDA OOMs:": torch_messages.memory_summary,
-    "failed with OOM on device": torch_messages.retried,
-    "CUDA out of memory": torch_messages.cut_short,
-    "HIP out of memory": torch_messages.cut_short,
-}
+_MOST_BEFORE_PROGRESS = 20_000  # squeezed characters between a message and the sign that the job went on
+_PROGRESS = r"(step|iter|iteration|epoch|loss) =? \d"
+# What a launcher raises once a process of the job has failed.
+_LAUNCHER_ERRORS = ("ChildFailedError", "CalledProcessError", "ProcessRaisedException", "ProcessExitedException")
+_HINT, _VAGUE, _PLAIN, _TELLING = range(4)  # how much a message says
+_WITH_OWN_ADVICE = {wording.obstacle for wording in WORDINGS if not (wording.is_hint or wording.is_vague)}
 _FAULTS = {
     "an index assertion failed in a kernel": ("srcIndex < srcSelectDimSize", 'index out of bounds"` failed'),
     "an assertion failed in a kernel": (",0] Assertion", "device-side assert triggered", "cudaErrorAssert"),
@@ -71,20 +25,55 @@ _FAULTS = {
 }
 
 
-def diagnose_messages(text: str) -> list[Diagnosis]:
-    """One for each distinct message, in the order of their last appearance. Vague ones yield to any that says more."""
+@dataclass(frozen=True)
+class _Found:
+    message: Message
+    oom: OomRecord
+    weight: int
+
+
+def diagnose_messages(text: str) -> list[OomRecord]:
+    """One for each distinct message, in the order of their last appearance. The last is the one that decides."""
     log = squeezed(text)
-    found = _read(log, _MESSAGES)
-    telling = [(start, oom) for start, oom in found if "requested_bytes" in oom or oom["verdict"] != "unknown"]
-    found = telling or found or _vague(log) or _read(log, _TRACES)
-    found.sort(key=lambda each: each[0], reverse=True)
-    distinct = list({repr(oom): oom for _, oom in found}.values())[::-1]
+    found = _deciding(sorted(_read(log), key=lambda each: each.message.start))
+    last_of_each = {repr(each.oom): each for each in found}
+    distinct = sorted(last_of_each.values(), key=lambda each: each.message.start)
     setting = _expandable_segments(log) if distinct else None
-    for oom in distinct:
-        oom.setdefault("remarks", [])
-        if setting and oom["verdict"] == "fragmentation":
-            oom.setdefault("expandable_segments", setting)
-    return distinct
+    for each in distinct:
+        each.oom.setdefault("remarks", [])
+        if setting and each.oom["verdict"] == "fragmentation":
+            each.oom.setdefault("expandable_segments", setting)
+        if _resumption(each.message):
+            each.oom["survived"] = True
+        _add_circumstance(each.oom, each.message)
+    return [each.oom for each in distinct]
+
+
+def last_error(text: str) -> str | None:
+    """The last line that reads like a Python exception's. A launcher's counts only if the job has none."""
+    end, launchers = len(text), None
+    for _ in range(_MOST_OF_A_WORDING):
+        if (name := max(text.rfind("Error: ", 0, end), text.rfind("Exception: ", 0, end))) < 0:
+            break
+        name_start = re.split(r"[^\w.]", text[max(name - 80, 0) : name])[-1]
+        line, end = name_start + text[name : name + 200].partition("\n")[0].rstrip(), name
+        if not _is_a_launchers(line):
+            return line
+        launchers = launchers or line
+    return launchers
+
+
+def _is_a_launchers(error: str) -> bool:
+    return error.partition(":")[0].endswith(_LAUNCHER_ERRORS)
+
+
+def error_after_survival(text: str) -> str | None:
+    """The job's own last error, if it was raised after the job had printed its last OOM and gone on."""
+    log, error = squeezed(text), last_error(text)
+    last = max((each.message for each in _read(log)), key=lambda message: message.start)
+    if not error or _is_a_launchers(error) or last.traceback or not (resumed := _resumption(last)):
+        return None
+    return error if log.rfind(squeezed(error)) > log.find(TRACEBACK, resumed) > 0 else None
 
 
 def kernel_fault(text: str) -> str | None:
@@ -99,34 +88,77 @@ def _fault(log: str) -> str | None:
     return None
 
 
-def _places(log: str, phrase: str) -> Iterator[tuple[int, str]]:
-    """Where the phrase stands, last first, and the text from there up to its next appearance."""
+def _places(log: str, phrase: str) -> Iterator[Message]:
+    """Where the phrase stands, last first."""
     mark, stop = squeezed_phrase(phrase), len(log)
     for _ in range(_MOST_OF_A_WORDING):
         if (start := log.rfind(mark, 0, stop)) < 0:
             return
-        yield start, log[start : min(stop, start + _LONGEST)]
+        yield Message(log, start, stop)
         stop = start
 
 
-def _read(log: str, readers: dict[str, _Reader]) -> list[tuple[int, OomRecord]]:
-    found = []
-    for phrase, reader in readers.items():
-        read_once = functools.cache(reader)
-        found += [(start, oom) for start, text in _places(log, phrase) if (oom := read_once(text))]
-    return found
+def _read(log: str) -> Iterator[_Found]:
+    has_fault = _fault(log) is not None
+    for wording in WORDINGS:
+        for phrase in () if wording.follows_faults and has_fault else wording.phrases:
+            for message in _places(log, phrase):
+                if pattern(wording.followed_by).match(message.text) and (figures := wording.read(message)) is not None:
+                    oom = _said_by(wording) | figures
+                    yield _Found(message, oom, _weight(wording, oom))
 
 
-def _vague(log: str) -> list[tuple[int, OomRecord]]:
-    """Only one, since a failure is often told several times. A telling that shows its cause is preferred."""
-    phrases = _WITHOUT_FIGURES if _fault(log) else _WITHOUT_FIGURES + _UNLESS_A_FAULT
-    found = [
-        (start, library_messages.without_figures(log[max(start - _LEAD, 0) : start], text))
-        for phrase in phrases
-        for start, text in _places(log, phrase)
-    ]
-    found.sort(key=lambda each: (each[1]["verdict"] != "unknown", "requested_bytes" in each[1], each[0]))
-    return found[-1:]
+def _said_by(wording: Wording) -> OomRecord:
+    doubts = wording.doubt and [wording.doubt]
+    fields = {"verdict": wording.verdict, "obstacle": wording.obstacle, "cause": wording.cause, "doubts": doubts}
+    return oom_record({key: value or None for key, value in fields.items()})
+
+
+def _weight(wording: Wording, oom: OomRecord) -> int:
+    if wording.is_hint or wording.is_vague:
+        return _HINT if wording.is_hint else _VAGUE
+    return _TELLING if "requested_bytes" in oom or oom["verdict"] != "unknown" else _PLAIN
+
+
+def _deciding(found: list[_Found]) -> list[_Found]:
+    """Those that say most, since a failure is often told several times. If the job survived them, what came later."""
+    if not found:
+        return []
+    most = max(each.weight for each in found)
+    chosen = [each for each in found if each.weight == most]
+    resumed = _resumption(chosen[-1].message)
+    if most == _VAGUE:  # one is enough, and one that shows its cause is preferred
+        chosen = sorted(chosen, key=lambda each: (each.oom["verdict"] != "unknown", "requested_bytes" in each.oom))[-1:]
+    return chosen + _deciding([each for each in found if resumed and each.message.start > resumed])
+
+
+def _resumption(message: Message) -> int | None:
+    """Where the job reports progress after this message, and before its next traceback."""
+    after = message.log[message.start : min(message.stop, message.start + _MOST_BEFORE_PROGRESS)]
+    progress = pattern(_PROGRESS).search(after.partition(TRACEBACK)[0])
+    return message.start + progress.start() if progress else None
+
+
+def _shows(circumstance: Circumstance, message: Message) -> bool:
+    searches = (
+        (circumstance.in_traceback, message.traceback),
+        (circumstance.in_last_frame, message.last_frame),
+        (circumstance.in_message, message.text),
+    )
+    return any(spelling and pattern(spelling).search(text) for spelling, text in searches)
+
+
+def _add_circumstance(oom: OomRecord, message: Message) -> None:
+    if oom.get("obstacle") in _WITH_OWN_ADVICE:
+        return
+    for circumstance in CIRCUMSTANCES:
+        if circumstance.applies(oom) and _shows(circumstance, message):
+            oom["obstacle"] = circumstance.obstacle
+            if circumstance.cause:
+                oom["circumstance"] = circumstance.cause
+            if circumstance.doubt:
+                oom["doubts"] = [circumstance.doubt, *oom.get("doubts", ())]
+            return
 
 
 def _expandable_segments(log: str) -> ExpandableSegments | None:
@@ -134,8 +166,8 @@ def _expandable_segments(log: str) -> ExpandableSegments | None:
     on_windows = "libsite-packages" in log  # lib\site-packages
     if on_windows or squeezed_phrase("expandable_segments not supported") in log:
         return "unsupported"
-    for start, text in _places(log, "expandable_segments:"):
-        is_advice = pattern("(try|consider) setting").search(log[max(start - 50, 0) : start])
-        if re.match("expandablesegments(true|memorymappingfailed)", text) and not is_advice:
+    for message in _places(log, "expandable_segments:"):
+        is_advice = pattern("(try|consider) setting").search(message.before(50))
+        if re.match("expandablesegments(true|memorymappingfailed)", message.text) and not is_advice:
             return "on"
     return None

@@ -1,4 +1,4 @@
-"""The verdict on what PyTorch's allocators print when they fail. Each function takes squeezed text."""
+"""The verdict on what PyTorch's allocators print when they fail."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ...devices.units import GIB, MIB, format_bytes
 from ..oom_record import OomRecord, oom_record
-from .log_text import bytes_of, pattern, size_in
+from .log_text import Message, bytes_of, pattern, size_in
 
 _USUAL_CONTEXT_BYTES = GIB  # a process's share outside its allocator, where the message does not give it
 _MOST_CONTEXT_BYTES = 2 * GIB
@@ -55,7 +55,8 @@ class _Card:
         return self.others - _USUAL_CONTEXT_BYTES if self.others_are_guessed else self.others
 
 
-def caching(text: str) -> OomRecord:
+def caching(message: Message) -> OomRecord:
+    text = message.text
     if text.startswith("outofmemory.triedtoallocatemorethan1eb"):
         return {"verdict": "capacity", "cause": "the request is over an exabyte", "obstacle": "request"}
     if "alloclabsallocator" in text[:100]:
@@ -95,10 +96,6 @@ def caching(text: str) -> OomRecord:
     return oom
 
 
-def cut_short(_: str) -> OomRecord:
-    return {"verdict": "unknown", "cause": "the message is cut short", "obstacle": "cut short"}
-
-
 def _incomplete(text: str, requested: int | None, total: int | None) -> OomRecord:
     live = size_in(text, "memory # is allocated by pytorch, and", "; # already allocated")
     if requested and total and requested > total:
@@ -109,7 +106,7 @@ def _incomplete(text: str, requested: int | None, total: int | None) -> OomRecor
         # It prints the device's index as a character, and GPU 0's NUL ends the string.
         oom = OomRecord(verdict="unknown", cause="PyTorch 2.3 ends its message before the card's figures")
     else:
-        oom = cut_short(text)
+        oom = OomRecord(verdict="unknown", cause="the message is cut short", obstacle="cut short")
     oom.update(oom_record({"requested_bytes": requested, "total_bytes": total}))
     return oom
 
@@ -228,7 +225,8 @@ def _remarks(card: _Card, oom: OomRecord) -> list[str]:
     return remarks
 
 
-def malloc_async(text: str) -> OomRecord:
+def malloc_async(message: Message) -> OomRecord:
+    text = message.text
     live, requested = size_in(text, "currently allocated #"), size_in(text, "requested #")
     total, free = size_in(text, "device limit #"), size_in(text, r"free \(according to cuda\) #")
     if live is None or requested is None or total is None or free is None:
@@ -255,16 +253,17 @@ def malloc_async(text: str) -> OomRecord:
     return oom
 
 
-def rejected(text: str) -> OomRecord:
+def rejected(message: Message) -> OomRecord:
     """Under `throw_on_cudamalloc_oom`, which refuses a request without first emptying the cache."""
     cause = "the reserve and the request exceed the memory fraction, so the request was refused"
-    requested = size_in(text, "requested size #")
+    requested = size_in(message.text, "requested size #")
     return oom_record(
         {"verdict": "budget", "cause": cause, "obstacle": "memory fraction", "requested_bytes": requested}
     )
 
 
-def retried(text: str) -> OomRecord:
+def retried(message: Message) -> OomRecord:
+    text = message.text
     return oom_record(
         {
             "verdict": "unknown",
@@ -281,8 +280,9 @@ def _whole_number(text: str, spelling: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def memory_summary(text: str) -> OomRecord | None:
+def memory_summary(message: Message) -> OomRecord | None:
     """The table of `torch.cuda.memory_summary()`."""
+    text = message.text
     if not (count := _whole_number(text, r"^cuda ooms (\d{1,9})")):
         return None
     binary = re.sub(r"(?<=\d[kmgt])b", "ib", text)  # older releases write MB for MiB
