@@ -21,6 +21,7 @@ budget: null  # the same in bytes, such as 20GiB
 steps: auto  # optimizer steps after which a job is stopped; auto: 3 for a command after --, else null, to its end
 value: null  # stands for {} in a job's command
 rank: 0  # the one rank of a distributed job that the virtual GPU runs
+levers: none  # changes to try on a rehearsed job, joined by +: lean_optimizer, checkpointing, offload_activations, autocast, adam8bit
 
 batch: 1  # sequences at once, for workload=transformers
 tokens: ${model.tokens}
@@ -62,7 +63,12 @@ hydra:
         alloclab fit KEY=VALUE ...      the fastest settings that fit
         alloclab report [FOLDER]        rebuild a sweep's report
         alloclab explain [FILE]         why a result, a snapshot or an error message ran out of memory
+        alloclab diff A B               what changed at the peak between two trials or recordings
+        alloclab check KEY=VALUE ...    for CI: fail on an OOM, a doubt, or growth past a baseline
+        alloclab contract KEY=VALUE ... run the contract suite on an allocator
         alloclab ui                     browse the runs in MLflow
+
+      --json prints a trial or a sweep as JSON. --cfg job prints the settings that would run.
 
       == Groups ==
       $APP_CONFIG_GROUPS

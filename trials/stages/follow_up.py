@@ -35,7 +35,8 @@ def follow_up(context: Context, result: Result) -> Steps[None]:
         yield from _search(context, trace, ran, result)
     if rerun and spec.rerun_uncapped and "card_bytes" in result["oom"] and not context.interrupted:
         remedy = yield from find_remedy(context, result, ran, rerun)
-        result.update(fields_of({"remedy": remedy}))
+        if remedy:
+            result["remedy"] = remedy.words
 
 
 def _rerun(context: Context, result: Result) -> Steps[Result | None]:

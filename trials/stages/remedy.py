@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ...devices.device import GROWTH_BYTES
 from ...devices.units import MIB, format_bytes
@@ -24,6 +25,11 @@ _LOST_UNDER_A_CAP = {"expandable": 60 * MIB}
 _FOLDER = "remedies"
 
 
+class Remedy(NamedTuple):
+    words: str  # one sentence, and under it the lines to paste
+    finishes: bool  # False if it only says what is missing
+
+
 @dataclass(frozen=True)
 class _Change:
     allocator: AllocatorSpec
@@ -31,8 +37,8 @@ class _Change:
     raises_the_cap: bool
 
 
-def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: Result) -> Steps[str | None]:
-    """One sentence, and under it the lines to paste. None if the replays did not all come to an end."""
+def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: Result) -> Steps[Remedy | None]:
+    """None if the replays did not all come to an end."""
     # The cap and the card as an allocator that is no pool would have them.
     cap_bytes, card_bytes = result["oom"]["cap_bytes"], result["oom"]["card_bytes"]
     if ran.is_pool:
@@ -59,7 +65,7 @@ def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: 
         folder = context.folder / _FOLDER / change.allocator.name
         replayed = yield from replay(context, trace, change.allocator, folder, limit)
         if replayed["status"] == "ok":
-            return _words(change, context.spec, result, result["device_bytes"] - card_bytes, replayed)
+            return Remedy(_words(change, context.spec, result, result["device_bytes"] - card_bytes, replayed), True)
         if replayed["status"] == "oom":
             least.append(replayed.get("min_budget_bytes", peak) + unusable_bytes)
         elif replayed["status"] != "unsupported":
@@ -68,12 +74,12 @@ def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: 
     return _what_is_missing(max(min(least, default=peak) - card_bytes, MIB), uncapped)
 
 
-def _what_is_missing(missing_bytes: int, uncapped: Result) -> str:
+def _what_is_missing(missing_bytes: int, uncapped: Result) -> Remedy:
     text = f"no allocator finishes the job on this card: {format_bytes(missing_bytes)} is missing"
     if kinds := uncapped.get("peak_by_kind"):
         largest = max(kinds, key=kinds.__getitem__)
         text += f". The largest kind of memory at its peak is {largest}, {format_bytes(kinds[largest])}"
-    return text
+    return Remedy(text, False)
 
 
 def _words(change: _Change, spec: TrialSpec, result: Result, context_bytes: int, replayed: Result) -> str:
