@@ -11,6 +11,7 @@ from in_process import alloclab_here
 from alloclab.devices.units import MIB
 from alloclab.experiments.fitting.extrapolate import Extrapolation
 from alloclab.experiments.fitting.largest_value import Bracket
+from alloclab.experiments.fitting.smallest_value import Descent
 from alloclab.traces.builder import Builder
 
 # Under caching the freed block is split by a small tensor, so twice its size is needed.
@@ -59,9 +60,51 @@ def test_trials_correct_a_wrong_prediction(truth, guess):
     while values := bracket.to_try():
         assert not set(values) & set(bracket.results)
         bracket.results |= {value: {"status": "ok" if value <= truth else "oom"} for value in values}
-    assert bracket.largest == truth
+    assert (bracket.answer or 0) == truth
     assert truth + 1 in bracket.results
     assert len(bracket.results) <= (2 if guess == truth else 4 if abs(guess - truth) == 1 else 20)
+
+
+def descend(guess, status_at):
+    descent = Descent(None, guess)
+    while values := descent.to_try():
+        assert not set(values) & set(descent.results)
+        descent.results |= {value: {"status": status_at(value)} for value in values}
+    return descent
+
+
+@pytest.mark.parametrize("truth", [1, 2, 5, 19, 20, 21, 60, 500])
+@pytest.mark.parametrize("guess", [1, 5, 20])
+def test_trials_find_the_smallest_value(truth, guess):
+    descent = descend(guess, lambda value: "ok" if value >= truth else "oom")
+    assert descent.answer == (truth if truth < 500 else None)
+    assert len(descent.results) <= (2 if guess == truth else 4 if abs(guess - truth) == 1 else 14)
+    assert not descent.failed
+
+
+@pytest.mark.parametrize("guess", [3, 5, 7, 11])
+def test_counts_that_the_job_refuses_are_passed_over(guess):
+    descent = descend(guess, lambda value: "failed" if 32 % value else "ok" if value >= 5 else "oom")
+    assert (descent.answer, descent.failed) == (8, [5, 6, 7])
+
+
+SHARDED = """
+import sys, torch
+ranks = int(sys.argv[1])
+assert ranks != 3, "3 does not divide the heads"
+torch.empty((100 << 30) // ranks, dtype=torch.uint8, device="cuda")
+"""
+
+
+@pytest.mark.slow
+def test_fit_counts_the_cards_of_each_kind(tmp_path):
+    (tmp_path / "job.py").write_text(SHARDED)
+    done = alloclab(tmp_path, "fit --json device=rtx3090,a100_40gb -- python job.py {}")
+    answers = {"rtx3090": {"smallest": {"caching": 5}}, "a100_40gb": {"smallest": {"caching": 4}}}
+    assert json.loads(done.out) == {"devices": answers}
+    printed = " ".join(done.err.split())
+    assert "the job failed at 3, so those are passed over" in printed
+    assert "card caching rtx3090 5 a100_40gb 4" in printed
 
 
 def trace_at(batch, *, workspace=False):

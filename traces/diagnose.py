@@ -22,7 +22,7 @@ _OURS = re.escape(str(PurePath(devices.__path__[0]).parent))  # a checkout, or t
 _PLUMBING = re.compile(
     rf"(^|/)torch/|^<(frozen|kind>)|/contextlib\.py$|/alloclab/compiled/|/torchinductor_"
     rf"|({_OURS}|/alloclab)/(allocators|devices|experiments|probe|traces|trials)/"
-    rf"|({_OURS}|/alloclab)/runtime/(linear|layer|kernels|attention|rope)\.py$"
+    rf"|({_OURS}|/alloclab)/runtime/(linear|layer|kernels|attention|rope|rounding/\w+)\.py$"
 )
 _LIBRARY = re.compile(r"/(site|dist)-packages/")
 

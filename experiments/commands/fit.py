@@ -1,4 +1,4 @@
-"""`alloclab fit`: a command's largest value or smallest card, or our runtime's best settings."""
+"""`alloclab fit`: a command's largest or smallest value, its smallest card, or our runtime's best settings."""
 
 from __future__ import annotations
 
@@ -15,13 +15,17 @@ from ..config.compose import compose_all
 from ..config.composed import Composed
 from ..config.quoting import command_line
 from ..config.user_command import SEPARATOR, split_command, without_secrets
-from ..fitting.largest_value import find_largest, print_largest
-from ..fitting.rounds import Rounds
+from ..fitting.answers import print_answers, print_cards
+from ..fitting.largest_value import find_largest
+from ..fitting.rounds import Rounds, verb_of
+from ..fitting.search import Search, UncappedRuns, cap_bytes_of, fits
 from ..fitting.settings import fit_settings
 from ..fitting.smallest_card import find_smallest_card, print_smallest_card
+from ..fitting.smallest_value import find_smallest
 from .run import execute
 
-_DESCRIPTION = """With `-- COMMAND`: the largest value of the {} in it that fits, or without {} the smallest card.
+_DESCRIPTION = """With `-- COMMAND`: the largest value of the {} in it that fits, or the smallest if memory falls
+as it grows, as with --nproc_per_node={}. Without {}, the smallest card. device=A,B gives the answer for each card.
 Otherwise the fastest settings of our runtime that fit."""
 
 
@@ -44,35 +48,61 @@ def main(arguments: Sequence[str]) -> int:
         fit_settings(configs, rounds, longest=options.longest)
         return 0
 
-    _require_only_allocators_vary(configs)
+    _require_one_job(configs)
     with contextlib.redirect_stdout(sys.stderr if options.json else sys.stdout):
-        has_value = any(PLACEHOLDER in word for word in command)
-        answer = _largest_values(configs, rounds) if has_value else _smallest_cards(configs, rounds)
+        if any(PLACEHOLDER in word for word in command):
+            answer = _best_values(configs, rounds)
+        else:
+            answer = _each_card(configs, rounds) if len(_cards(configs)) > 1 else _smallest_cards(configs, rounds)
     if options.json:
         print(json.dumps(answer, indent=2))
     return 0
 
 
-def _require_only_allocators_vary(configs: Sequence[Composed]) -> None:
-    jobs = {str(each.config | {"allocator": None}) for each in configs}
-    if len(jobs) > 1 or len({each.choices["allocator"] for each in configs}) < len(configs):
-        raise BadInput("fit compares allocators on one job: give one value for every other key")
+def _cards(configs: Sequence[Composed]) -> list[str]:
+    return list(dict.fromkeys(each.choices["device"] for each in configs))
 
 
-def _largest_values(configs: Sequence[Composed], rounds: Rounds) -> dict[str, Any]:
-    brackets = find_largest(configs, rounds)
-    doubts = {}
-    for bracket in brackets:
-        print_largest(bracket)
-        if bracket.largest and "doubts" in bracket.results[bracket.largest]:
-            doubts[bracket.allocator] = bracket.results[bracket.largest]["doubts"]
-    largest = {bracket.allocator: bracket.largest or None for bracket in brackets}
-    return {"largest": largest, "doubts": doubts} if doubts else {"largest": largest}
+def _require_one_job(configs: Sequence[Composed]) -> None:
+    jobs = {str(each.config | {"allocator": None, "device": None}) for each in configs}
+    if len(jobs) > 1 or len({(each.choices["device"], each.choices["allocator"]) for each in configs}) < len(configs):
+        raise BadInput("fit compares allocators and devices on one job: give one value for every other key")
+
+
+def _best_values(configs: Sequence[Composed], rounds: Rounds) -> dict[str, Any]:
+    for composed in configs:
+        cap_bytes_of(composed)  # bad input is refused before anything runs
+    runs = UncappedRuns(configs[0], rounds)
+    best, find = ("smallest", find_smallest) if runs.memory_falls else ("largest", find_largest)
+    searches = find(configs, runs, rounds)
+    print_answers(searches, best)
+    cards = {card: _as_json([each for each in searches if each.card == card], best) for card in _cards(configs)}
+    return {"devices": cards} if len(cards) > 1 else cards[searches[0].card]
+
+
+def _as_json(searches: Sequence[Search], best: str) -> dict[str, Any]:
+    answers = {each.allocator: each.answer for each in searches}
+    results = {each.allocator: each.results[each.answer] for each in searches if each.answer}
+    doubts = {allocator: result["doubts"] for allocator, result in results.items() if "doubts" in result}
+    return {best: answers, "doubts": doubts} if doubts else {best: answers}
+
+
+def _each_card(configs: Sequence[Composed], rounds: Rounds) -> dict[str, Any]:
+    cells, cards = {}, {card: {"fits": {}} for card in _cards(configs)}
+    results = rounds.run(configs, report=False, rerun_uncapped=False, min_budget=False)
+    for composed, result in zip(configs, results, strict=True):
+        card, allocator = composed.choices["device"], composed.choices["allocator"]
+        cells[card, allocator] = verb_of(result).rstrip(",") if fits(result) else "does not fit"
+        cards[card]["fits"][allocator] = fits(result)
+        if "doubts" in result:
+            cards[card].setdefault("doubts", {})[allocator] = result["doubts"]
+    print_cards("Where the job fits", cells)
+    return {"devices": cards}
 
 
 def _smallest_cards(configs: Sequence[Composed], rounds: Rounds) -> dict[str, Any]:
     if any(key.partition(".")[0] in ("device", "budget") for key in configs[0].given):
-        raise BadInput("without {} in the command, fit chooses the card: give no device or budget")
+        raise BadInput("without {} in the command, fit chooses the card: give a list of devices or none, and no budget")
     uncapped, _ = rounds.run_uncapped(configs[0].changed({"device": "rtx3090"}), "job")
     found = [find_smallest_card(composed, uncapped["peak_live_bytes"], rounds) for composed in configs]
     cards, doubts = {}, {}

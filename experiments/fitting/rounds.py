@@ -30,8 +30,11 @@ class Rounds:
         self._command, self.folder, self._execute = command, folder, execute
         self._numbers = itertools.count(1)
 
-    def run(self, configs: Sequence[Composed], *, report: bool = True, **settings: Any) -> list[Result]:
-        """A trial without a verdict ends the search, since it may have been the answer."""
+    def run(
+        self, configs: Sequence[Composed], *, report: bool = True, may_fail: bool = False, **settings: Any
+    ) -> list[Result]:
+        """A trial without a verdict ends the search, since it may have been the answer. With `may_fail`, an error of
+        the job's own does not."""
         folder = self.folder.with_name(f"{self.folder.name}-fit{next(self._numbers)}")
         folder.mkdir()
         placed = [
@@ -44,13 +47,14 @@ class Rounds:
             for index, composed in enumerate(configs)
         ]
         code, results = self._execute(check_trials(placed, need_by_default=False), self._command, report=report)
-        if code == 1:
-            failed = next(each for each in placed if results[each.folder]["status"] not in ("ok", "oom"))
+        if code > 1:  # a signal
+            raise SystemExit(code)
+        accepted = ("ok", "oom", "failed") if may_fail else ("ok", "oom")
+        if failed := next((each for each in placed if results[each.folder]["status"] not in accepted), None):
             status, reason = results[failed.folder]["status"], results[failed.folder]["reason"]
             say(("fit has no answer", "bold red"), f", since this trial ended as {status}: {reason}")
             show(failed, [])
-        if code:
-            raise SystemExit(code)
+            raise SystemExit(1)
         return [results[composed.folder] for composed in placed]
 
     def run_uncapped(self, composed: Composed, name: str) -> tuple[Result, Path]:

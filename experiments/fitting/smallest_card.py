@@ -8,8 +8,8 @@ from ...devices.units import format_bytes
 from ...trials.records.result import Result
 from ..config.composed import Composed
 from ..reports.terminal import row, say
-from .largest_value import fits
 from .rounds import Rounds, headroom_of, show, verb_of
+from .search import fits
 
 _KERNELS_SAVE = 0.1  # the share of the peak that another card's kernels and workspaces might do without
 

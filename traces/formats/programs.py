@@ -286,8 +286,8 @@ CIRCUMSTANCES = (
         "an extension asked for a size that no job means",
         "rebuild the extension for this card: set TORCH_CUDA_ARCH_LIST to its compute capability, and install it "
         "again without the cached build. If the size stays, check its inputs for NaN",
-        cause="a compiled extension whose kernels were not built for the card runs none of them, and then takes a size from "
-        "memory that nothing wrote",
+        cause="a compiled extension whose kernels were not built for the card runs none of them, and then takes a "
+        "size from memory that nothing wrote",
         in_last_frame=r"(=|return) (c|(?!torch\.) [\w.]{0,60} (\.c|cuda|ext|backend)) \.\w+\(",
         applies=_is_absurd,
     ),
