@@ -10,6 +10,3 @@ add_subdirectory(devices/native)
 add_subdirectory(allocators/native)
 add_subdirectory(traces/native)
 add_subdirectory(trials/native)
-
-# So that a job's processes are followed even if the job replaces PYTHONPATH.
-install(FILES probe/startup/alloclab.pth DESTINATION .)

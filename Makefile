@@ -1,11 +1,13 @@
 PYTHON ?= python3
 EXTRAS ?= cu13,slurm,dev
-CHOSEN := -m "not slow"
+CHOSEN := -m "not slow and not environment"
 BIN := .venv/bin
 ORACLE := .venv/oracle
+CUDA_12 := .venv/cuda12
+ENVIRONMENT ?= $(CUDA_12)
 NATIVE := CMakeLists.txt $(wildcard */native/*)
 
-.PHONY: run test test-slow test-all pytest lint install gpu-check
+.PHONY: run test test-slow test-all pytest lint install environment-check gpu-check
 
 run: install
 	$(BIN)/python run.py $(or $(ARGS),allocator=rmm chunk=128)
@@ -19,6 +21,9 @@ test-slow:
 
 test-all:
 	$(MAKE) --no-print-directory test CHOSEN=
+
+environment-check: install $(ENVIRONMENT)
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/test_job_environment.py --environment="$(ENVIRONMENT)" $(ARGS)
 
 pytest: install $(ORACLE)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(CHOSEN) $(ARGS)
@@ -44,6 +49,10 @@ $(ORACLE): | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --target $@.partial --upgrade \
 		'librmm-cu13==26.4.*' 'rapids-logger==0.2.*' 'nvidia-cuda-runtime==13.0.*' 'nvidia-cuda-crt==13.0.*'
 	mv $@.partial $@
+
+$(CUDA_12): | $(BIN)/python
+	$(BIN)/python -m venv $@
+	$@/bin/python -m pip install --quiet 'torch==2.8.*' || (rm -rf $@; false)
 
 # In an environment of its own. GPU_CUDA=12 overrides the driver's version, and WHEELS=FOLDER needs no network.
 gpu-check:

@@ -29,7 +29,7 @@ def set_torch_options(options: str) -> None:
     if (torch := sys.modules.get("torch")) is not None:
         if torch.cuda.is_initialized():
             raise AllocatorError("CUDA has already started: an allocator must be installed before the first CUDA call")
-        torch._C._accelerator_setAllocatorSettings(options)
+        current("torch._C:_accelerator_setAllocatorSettings")(options)
 
 
 @contextmanager

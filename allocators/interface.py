@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal
 
 from ..devices import Device, nccl
 from ..devices.device import Room
-from ..devices.torch_names import require_torch_names
+from ..devices.torch_names import MEASURING, require
 from .figures import Oom, Stats
 from .torch_statistics import answer_torch_statistics
 
@@ -73,7 +73,7 @@ class Allocator(ABC):
         """The half of `start` that needs CUDA, and starts it if nothing has."""
         import torch
 
-        require_torch_names()
+        require(MEASURING)
         self.device = device
         if torch._C._cuda_getDeviceCount() > 1:
             self._open_among_cards(budget_bytes)

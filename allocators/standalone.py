@@ -41,7 +41,6 @@ def install(
     if cupy:
         check_cupy(allocator, card)
     if card.kind == "virtual":
-        discover.require_virtual_host()
         VirtualGPU(card)
     allocator.start(card, budget_bytes)
     if cupy:

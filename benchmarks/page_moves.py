@@ -17,8 +17,8 @@ from alloclab.devices.device import PAGE_BYTES, whole_pages
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.units import format_bytes
 from alloclab.devices.virtual import load_library
+from alloclab.probe.recording.gpu import Recorder
 from alloclab.traces.format import Trace
-from alloclab.traces.record import Recorder
 from alloclab.traces.replay import Replayer
 
 ALLOCATORS = ("remap", "expandable")
@@ -32,7 +32,7 @@ def record_training(lengths: list[int]) -> Trace:
     import torch
     from torch import nn
 
-    recorder = Recorder(allocator, "training", {})
+    recorder = Recorder(allocator)
     with torch.device("cuda"):
         layers = [nn.TransformerEncoderLayer(WIDTH, WIDTH // 64, 4 * WIDTH, batch_first=True) for _ in range(LAYERS)]
         model = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY))

@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
 import json
 import os
-import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 from .device import PAGE_BYTES, Device, DeviceError
 from .list_cards import Driver
+from .torch_build import INSTALL_CUDA_BUILD, Build, torch_build, why_it_cannot_host
 from .units import format_bytes
 
-_INSTALL = "Install the CUDA 13 build, which needs no GPU or driver: pip install --force-reinstall 'torch>=2.11'"
 _INSTALL_CUDA_12 = "pip install --force-reinstall torch --index-url https://download.pytorch.org/whl/cu126"
 _LEAST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 # From this CUDA version on, PyTorch's wheels have kernels for the first capability, and for majors up to the last.
@@ -54,36 +51,25 @@ def visible_cards() -> dict[str, Device]:
     return dict(zip(visible.split(",") if visible else map(str, range(len(cards))), cards, strict=False))
 
 
-@functools.cache
-def torch_build() -> tuple[str, str | None]:
-    """The installed torch's version, and the CUDA version it was built for."""
-    spec = importlib.util.find_spec("torch")
-    if spec is None or spec.origin is None:
-        raise DeviceError(f"torch is not installed. {_INSTALL}")
-    values = runpy.run_path(str(Path(spec.origin).with_name("version.py")))
-    return values["__version__"], values["cuda"]
+def can_host_virtual(build: Build | None = None) -> bool:
+    """`build` is that of a job's own environment, here and below. Without it, alloclab's own is meant."""
+    return why_no_virtual(build) is None
 
 
-def can_host_virtual() -> bool:
-    return (torch_build()[1] or "").startswith("13.")
+def why_no_virtual(build: Build | None = None) -> str | None:
+    return why_it_cannot_host(build or torch_build())
 
 
-def why_no_virtual() -> str:
-    version, cuda = torch_build()
-    build = f"a CUDA {cuda} build" if cuda else "built without CUDA"
-    return f"torch {version} is {build} and cannot host the virtual GPU. {_INSTALL}"
+def require_virtual_host(build: Build | None = None) -> None:
+    if why := why_no_virtual(build):
+        raise DeviceError(why)
 
 
-def require_virtual_host() -> None:
-    if not can_host_virtual():
-        raise DeviceError(why_no_virtual())
-
-
-def why_unusable(card: Device) -> str | None:
-    """What keeps the installed torch from running on this card, and what to do about it."""
-    version, cuda = torch_build()
+def why_unusable(card: Device, build: Build | None = None) -> str | None:
+    """What keeps torch from running on this card, and what to do about it."""
+    version, cuda = build or torch_build()
     if cuda is None:
-        return f"torch {version} is built without CUDA and cannot use the {card.name}. {_INSTALL}"
+        return f"torch {version} is built without CUDA and cannot use the {card.name}. {INSTALL_CUDA_BUILD} torch"
     major, minor = (int(part) for part in cuda.split(".")[:2])
     if 0 < (offered := driver().cuda_version) < 1000 * major:
         release = f"release {_LEAST_DRIVERS[major]} or later" if major in _LEAST_DRIVERS else "a later release"
@@ -103,22 +89,22 @@ def why_unusable(card: Device) -> str | None:
     return None
 
 
-def why_no_real_gpu() -> str | None:
+def why_no_real_gpu(build: Build | None = None) -> str | None:
     """Why a GPU that this machine seems to have cannot be used. None if it can, or if there is none."""
     if cards := real_gpus():
-        return why_unusable(cards[0])
+        return why_unusable(cards[0], build)
     if not (failure := driver().failure):
         return None
     advice = next((text for error, text in _ADVICE.items() if failure.endswith(error)), "Check nvidia-smi")
     return f"the CUDA driver is installed, but {failure}. {advice}"
 
 
-def has_usable_gpu() -> bool:
-    return bool(real_gpus()) and why_no_real_gpu() is None
+def has_usable_gpu(build: Build | None = None) -> bool:
+    return bool(real_gpus()) and why_no_real_gpu(build) is None
 
 
-def require_real_gpu() -> Device:
-    if why := why_no_real_gpu():
+def require_real_gpu(build: Build | None = None) -> Device:
+    if why := why_no_real_gpu(build):
         raise DeviceError(why)
     if not real_gpus():
         raise DeviceError("no CUDA GPU was found. Use device=rtx3090 or another virtual card, or device=cpu")

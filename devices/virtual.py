@@ -10,6 +10,7 @@ from ctypes import c_char, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_
 
 from .device import Device, DeviceError
 from .libraries import library_path
+from .torch_build import cuda_major, torch_build, why_it_cannot_host
 
 MOST_CARDS = 16  # that PyTorch's builds support in one machine
 
@@ -33,12 +34,14 @@ class Counters(ctypes.Structure):
 def load_library() -> ctypes.CDLL:
     if "torch" in sys.modules:
         raise DeviceError("the virtual GPU must be loaded before torch is imported")
+    if why := why_it_cannot_host(torch_build()):
+        raise DeviceError(why)
     os.environ.update(
         CUDA_VISIBLE_DEVICES="0",
         TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC="0",
         TORCH_DISABLE_NATIVE_JIT="1",  # these operator overrides compile for, and launch on, a real driver
     )
-    library = ctypes.CDLL(str(library_path("virtual_gpu")), mode=ctypes.RTLD_GLOBAL)
+    library = ctypes.CDLL(str(library_path(f"virtual_gpu_{cuda_major(torch_build())}")), mode=ctypes.RTLD_GLOBAL)
     ctypes.CDLL(str(library_path("virtual_nvml")))  # it asks the first about the card
     if not hasattr(ctypes.CDLL("libcuda.so.1"), "vgpu_configure"):
         raise DeviceError("the real CUDA driver is already loaded in this process; start a fresh one")
@@ -50,7 +53,7 @@ def load_library() -> ctypes.CDLL:
 
 
 class VirtualGPU:
-    """One to a process, made before torch is imported. `discover.require_virtual_host` says if that torch will do."""
+    """One to a process, made before torch is imported."""
 
     def __init__(self, device: Device, *, real_numbers: bool = False) -> None:
         self.library = load_library()
@@ -79,6 +82,10 @@ class VirtualGPU:
             return False
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_cards(count)
         return True
+
+    def knows_cudnn_workspaces(self) -> bool:
+        """Whether the cuDNN that torch has loaded can size them without a card."""
+        return bool(self.library.vgpu_knows_cudnn_workspaces())
 
     @property
     def missing_card(self) -> int | None:

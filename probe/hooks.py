@@ -4,31 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
-from ..trials.records.options import ScriptOptions
-from ..trials.records.result import DoubtCode, add_doubt
-from ..trials.worker.session import Session
+from ..devices import DeviceError
+from ..devices.torch_names import require
+from .measurement import Measurement
+from .settings import Settings
 
 
 @dataclass
 class Hooks:
-    session: Session
-    options: ScriptOptions
-    refuse: Callable[[str], NoReturn]  # ends the process, and makes the trial `unsupported` for this reason
+    measurement: Measurement
+    refuse: Callable[..., NoReturn]  # takes a finding's code and data, ends the process, and the trial is `unsupported`
     end_early: Callable[[], NoReturn]  # ends the process as a success: all that matters has been seen
-    at_end: list[Callable[[], None]] = field(default_factory=list)  # run after the totals and the trace are saved
+    at_end: list[Callable[[], None]] = field(default_factory=list)  # run after the totals are recorded
+    _features: set[str] = field(default_factory=set)
 
-    def note(self, text: str) -> None:
-        _add(self.session.result["notes"], text)
+    @property
+    def settings(self) -> Settings:
+        return self.measurement.settings
 
-    def inexact(self, text: str) -> None:
-        _add(self.session.result.setdefault("inexact", []), text)
+    @property
+    def figures(self) -> dict[str, Any]:
+        return self.measurement.capture.figures
 
-    def doubt(self, code: DoubtCode, text: str) -> None:
-        add_doubt(self.session.result, code, text)
+    def found(self, code: str, **data: Any) -> None:
+        self.measurement.capture.found(code, **data)
 
+    def uses(self, feature: str) -> None:
+        """Refuses a torch that lacks names for it: now, and at the end, when more of torch has been imported."""
+        if feature not in self._features:
+            self._features.add(feature)
+            self.at_end.append(lambda: self._require(feature))
+            self._require(feature)
 
-def _add(remarks: list[str], text: str) -> None:
-    if text not in remarks:
-        remarks.append(text)
+    def _require(self, feature: str) -> None:
+        try:
+            require(feature)
+        except DeviceError as error:
+            self.refuse("cannot_run", reason=str(error))

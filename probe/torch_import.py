@@ -17,7 +17,7 @@ from typing import Any
 FOLDER_VARIABLE = "ALLOCLAB_TRIAL_FOLDER"
 CUPY_VARIABLE = "ALLOCLAB_SHARES_WITH_CUPY"
 BYTECODE_VARIABLE = "ALLOCLAB_BYTECODE_FOLDER"
-STARTUP_VARIABLE = "ALLOCLAB_STARTUP_FOLDER"  # for startup/alloclab.pth
+STARTUP_VARIABLE = "ALLOCLAB_STARTUP_FOLDER"  # the preloaded library keeps it first on every child's PYTHONPATH
 STARTUP_FOLDER = os.path.join(os.path.dirname(__file__), "startup")
 # In a stage's folder: stand-ins for the driver, which processes that are not followed find.
 NO_CARD_FOLDER = ".alloclab-no-card"
@@ -74,6 +74,24 @@ def on_import(name: str, after: Callable[[], None], before: Callable[[], None] =
         hook.afters.append(after)
     else:
         sys.meta_path.insert(0, _ImportHook(name, before, after))
+
+
+def once_imported(module: str, then: Callable[[], None]) -> None:
+    """`on_import`, which also waits for a module that is halfway through: its own `import torch` may be the first."""
+    spec = getattr(sys.modules.get(module), "__spec__", None)
+    if spec is None or not getattr(spec, "_initializing", False):
+        on_import(module, then)
+        return
+
+    class WatchedSpec(ModuleSpec):
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            if name == "_initializing" and not value:
+                spec.__class__ = ModuleSpec
+                if module in sys.modules:  # or its import failed
+                    then()
+
+    spec.__class__ = WatchedSpec
 
 
 def followed(environment: Mapping[str, str], folder: str) -> dict[str, str]:

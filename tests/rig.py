@@ -5,6 +5,7 @@ DEVICE is cpu, cuda, virtual (with real numbers) or shapes (the virtual GPU with
 
 import contextlib
 import os
+from dataclasses import replace
 
 import oracle
 import synthetic
@@ -18,7 +19,11 @@ from alloclab.allocators.rmm_pool import RmmPool
 from alloclab.devices import Device, discover
 from alloclab.devices.units import GIB, KIB, MIB
 from alloclab.devices.virtual import VirtualGPU
+from alloclab.probe.capture import Capture
+from alloclab.probe.settings import Settings
 from alloclab.traces.packing.planner import make_plan
+from alloclab.trials.analysis.weighing import add_findings
+from alloclab.trials.records.files import cache_folder
 
 BACKENDS = {backend.name: backend for backend in (Caching, Expandable, RmmPool, Arena, Remap, Planned)} | {
     "oracle": oracle.RealPool
@@ -59,14 +64,18 @@ def stream_check():
 
 
 @contextlib.contextmanager
-def watching(**options):
+def watching(*, shapes_only=kind == "shapes", left_alone=None, peak_bytes=lambda: JOB_PEAK_BYTES):
     """Inside, code runs as a user's job does. Yields the result, which is complete afterwards."""
-    from alloclab.probe.doubts import inexact
+    from alloclab.probe.watching import watching
 
-    result = {}
-    figures = {
-        "live_bytes": lambda: allocator.stats().live_bytes,
-        "peak_bytes": lambda: JOB_PEAK_BYTES,
-    } | options
-    with inexact.watching(gpu, result, shapes_only=kind == "shapes", **figures):
-        yield result
+    def stats():
+        return replace(allocator.stats(), peak_live_bytes=peak_bytes())
+
+    capture, result = Capture(), {}
+    settings = Settings(CARD, "", "", {}, BUDGET_BYTES, not shapes_only, str(cache_folder()), other_side_but=left_alone)
+    try:
+        with watching(gpu, settings, capture, stats):
+            yield result
+    finally:
+        add_findings(capture, weighed := {"peak_live_bytes": peak_bytes()})
+        result.update({key: value for key, value in weighed.items() if key != "peak_live_bytes"} | capture.figures)

@@ -15,9 +15,8 @@ from alloclab.devices.libraries import library_path
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.units import GIB, MIB
 from alloclab.experiments.sweeps import local
-from alloclab.probe import torch_import
-from alloclab.probe.process_report import ProcessReport
 from alloclab.trials.job.outcome import conclude
+from alloclab.trials.job.process_report import ProcessReport
 from alloclab.trials.job.supervisor import Ending
 from alloclab.trials.rehearsal.layer import Layer
 from alloclab.trials.stages.trial_process import TrialProcess
@@ -171,7 +170,9 @@ def test_a_command_gets_every_real_card_and_runs_alone(plan_of, monkeypatch):
 def test_no_call_in_nccls_header_that_needs_a_card_reaches_the_real_library():
     header = Path(find_spec("nvidia.nccl").submodule_search_locations[0], "include/nccl.h").read_text()
     declared = set(re.findall(r"^ncclResult_t +(nccl(?!Param|GetVersion)\w+)", header, re.MULTILINE))
-    exported = subprocess.check_output(["nm", "-D", "--defined-only", library_path("virtual_gpu")], text=True).split()
+    exported = subprocess.check_output(
+        ["nm", "-D", "--defined-only", library_path("virtual_gpu_13")], text=True
+    ).split()
     assert len(declared) > 30 and declared <= set(exported)
 
 
@@ -191,14 +192,6 @@ def test_nvml_describes_the_virtual_card():
     """
     card, said = virtual_card("h100_80gb"), subprocess.check_output([sys.executable, "-c", dedent(program)], text=True)
     assert said == f"virtual {card.name} 9 0 {card.total_bytes} {card.context_bytes}\n"
-
-
-def test_a_job_that_replaces_pythonpath_still_finds_our_startup_file(tmp_path):
-    (tmp_path / "alloclab.pth").write_bytes(Path(torch_import.STARTUP_FOLDER, "alloclab.pth").read_bytes())
-    program = f"import site, sys; site.addsitedir({str(tmp_path)!r}); print(sys.path[0])"
-    variables = torch_import.followed({}, str(tmp_path)) | {"PYTHONPATH": "."}
-    first = subprocess.check_output([sys.executable, "-S", "-c", program], env=variables, text=True)
-    assert first.strip() == torch_import.STARTUP_FOLDER
 
 
 @pytest.mark.parametrize(("backend", "real_gib"), [("nccl", 1.56), ("nccl2", 5.16)])

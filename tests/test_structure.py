@@ -73,9 +73,9 @@ def test_torch_is_patched_only_through_the_table():
 
 def test_every_name_of_torch_exists_and_a_missing_one_is_refused():
     program = (
-        "import torch\nfrom alloclab.devices.torch_names import require_torch_names\n"
-        "require_torch_names(loaded_only=False)\nprint('all there')\n"
-        "del torch._C._cuda_resetPeakMemoryStats\nrequire_torch_names()"
+        "import torch\nfrom alloclab.devices.torch_names import FEATURES, require\n"
+        "for feature in FEATURES: require(feature, loaded_only=False)\nprint('all there')\n"
+        "del torch._C._cuda_resetPeakMemoryStats\nrequire('measuring')"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.stdout == "all there\n", done.stderr

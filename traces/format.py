@@ -8,7 +8,6 @@ import json
 import zipfile
 import zlib
 from dataclasses import dataclass, field, fields
-from enum import IntEnum
 from pathlib import Path
 from typing import IO, Any
 
@@ -16,24 +15,12 @@ import numpy as np
 
 from ..devices.libraries import library_path
 from ..devices.whole_file import whole_file
+from .events import MOST_BYTES, MOST_EVENTS, Frame, Kind
 
 VERSION = 1
-MOST_EVENTS = 50_000_000
-MOST_BYTES = 1 << 47  # of one block
 _MOST_META_BYTES = 256 << 20
 
 EVENT = np.dtype([("address", "<u8"), ("bytes", "<u8"), ("site", "<u4"), ("stream", "<u2"), ("kind", "<u2")])
-
-Frame = tuple[str, int, str]  # file, line, function
-
-
-class Kind(IntEnum):
-    ALLOC = 0
-    FREE = 1  # when the memory can be reused, which is later than the program's free if another stream uses it
-    RESERVE = 2  # the allocator took this range from the device
-    RELEASE = 3
-    EMPTY_CACHE = 4
-    OOM = 5  # a request that failed; it has no address
 
 
 class TraceError(ValueError):
@@ -46,7 +33,6 @@ def native() -> ctypes.CDLL:
     library.trace_pair.restype, library.trace_pair.argtypes = size, (pointer, size, pointer)
     library.trace_first_overlap.restype, library.trace_first_overlap.argtypes = size, (pointer, size)
     library.replay_run.restype, library.replay_run.argtypes = size, (pointer, pointer, pointer, pointer, size, size)
-    library.sites_start.restype = None
     return library
 
 

@@ -7,14 +7,9 @@ import ctypes
 import os
 import signal
 import sys
-import time
-
-import psutil
 
 PARENT_VARIABLE = "ALLOCLAB_PARENT_PID"
-STOP_SIGNAL = signal.SIGRTMIN + 7  # asks a process to report what it has and end; training scripts use the usual ones
 _SET_PARENT_DEATH_SIGNAL, _SET_CHILD_SUBREAPER = 1, 36
-_KILL_S = 10  # a process that waits on a dead disk outlasts any signal
 
 
 def module_command(name: str) -> list[str]:
@@ -36,27 +31,6 @@ def die_with_parent() -> None:
 def adopt_orphans() -> None:
     """Keeps every process that is started from here among this one's descendants, daemons too."""
     ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1)
-
-
-def descendants(pid: int) -> list[psutil.Process]:
-    """Those that are still running."""
-    running = []
-    with contextlib.suppress(psutil.NoSuchProcess):
-        for process in psutil.Process(pid).children(recursive=True):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if process.status() != psutil.STATUS_ZOMBIE:
-                    running.append(process)
-    return running
-
-
-def kill_descendants(pid: int) -> None:
-    """Unlike a signal to the group, this reaches children that started sessions of their own."""
-    deadline = time.monotonic() + _KILL_S
-    while (running := descendants(pid)) and time.monotonic() < deadline:
-        for process in running:
-            with contextlib.suppress(psutil.NoSuchProcess, psutil.AccessDenied):
-                process.kill()
-        time.sleep(0.005)
 
 
 def kill_group(leader: int) -> None:

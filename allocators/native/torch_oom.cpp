@@ -5,17 +5,11 @@
 #include <cxxabi.h>
 #include <dlfcn.h>
 
-#include <cstdint>
 #include <stdexcept>
 #include <typeinfo>
 
 namespace alloclab {
 namespace {
-
-struct SourceLocation {
-  const char *function, *file;
-  uint32_t line;
-};
 
 constexpr size_t kRoomForError = 1024;  // c10::Error takes under 200 bytes
 
@@ -30,11 +24,17 @@ void* in_c10(const char* symbol) {
 void throw_torch_oom(const std::string& message) {
   const auto construct = reinterpret_cast<void (*)(void*, SourceLocation, std::string)>(
       in_c10("_ZN3c105ErrorC2ENS_14SourceLocationENSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE"));
+  void* old_constructor = in_c10("_ZN3c105ErrorC2ENS_14SourceLocationESs");
   auto* type = static_cast<std::type_info*>(in_c10("_ZTIN3c1016OutOfMemoryErrorE"));
-  if (!construct || !type) throw std::runtime_error(message);
+  if (!(construct || old_constructor) || !type) throw std::runtime_error(message);
   // The subclass adds no members and overrides nothing, so its base's constructor makes a whole one.
   void* error = __cxxabiv1::__cxa_allocate_exception(kRoomForError);
-  construct(error, {__func__, "alloclab", __LINE__}, message);
+  const SourceLocation here{__func__, "alloclab", __LINE__};
+  if (construct) {
+    construct(error, here, message);
+  } else {
+    construct_with_old_string(old_constructor, error, here, message.c_str());
+  }
   __cxxabiv1::__cxa_throw(error, type, [](void* thrown) { static_cast<std::exception*>(thrown)->~exception(); });
 }
 

@@ -1,4 +1,4 @@
-// cuDNN: convolutions, batch norm and attention do nothing and ask for no workspace. Real cuDNN does ask for some.
+// cuDNN's calls that need a card: they do nothing, and batch norm asks for no workspace. See cudnn_engines.cpp too.
 #include "state.hpp"
 
 using namespace vgpu;
@@ -17,18 +17,6 @@ int cudnnGetStream(void*, void** stream) {
   return 0;
 }
 
-int cudnnBackendCreateDescriptor(int, void** descriptor) { return cudnnCreate(descriptor); }
-
-// Every operation has one engine, which has no notes, no knobs, and neither workspace nor shared memory.
-int cudnnBackendGetAttribute(void*, int, int type, int64_t room, int64_t* count, void* values) {
-  constexpr int kInt64 = 3, kDescriptor = 15, kInt32 = 23;
-  const bool has_one = room <= 1 && (type == kInt64 || type == kInt32 || type == kDescriptor);
-  if (count) *count = has_one;
-  if (values && room == 1 && type == kInt64) *static_cast<int64_t*>(values) = 0;
-  if (values && room == 1 && type == kInt32) *static_cast<int32_t*>(values) = 0;
-  return 0;
-}
-
 using P = void*;
 int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(P, int, int, P, P, size_t* bytes) { return no_bytes(bytes); }
 
@@ -42,9 +30,6 @@ int cudnnGetBatchNormalizationBackwardExWorkspaceSize(P, int, int, P, P, P, P, P
 
 ACCEPT(cudnnDestroy)
 ACCEPT(cudnnSetStream)
-ACCEPT(cudnnBackendDestroyDescriptor)
-ACCEPT(cudnnBackendSetAttribute)
-ACCEPT(cudnnBackendFinalize)
 LAUNCH(cudnnBackendExecute)
 LAUNCH(cudnnBatchNormalizationForwardInference)
 LAUNCH(cudnnBatchNormalizationForwardTrainingEx)

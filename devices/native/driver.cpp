@@ -25,6 +25,20 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
   return cudaSuccess;
 }
 
+#if CUDART_VERSION < 13000
+cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, unsigned long long flags,
+                                    cudaDriverEntryPointQueryResult* result) {
+  return cudaGetDriverEntryPointByVersion(name, function, 0, flags, result);
+}
+#endif
+
+// cuDNN looks the whole driver up as it loads, and does without what it is not given.
+CUresult cuGetProcAddress(const char*, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult* result) {
+  *function = nullptr;
+  if (result) *result = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return answer(version, CUDA_VERSION); }
 CUresult cuGetErrorString(CUresult, const char** text) { return answer(text, "refused by alloclab's virtual GPU"); }

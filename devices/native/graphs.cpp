@@ -81,9 +81,8 @@ cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   return cudaSuccess;
 }
 
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
-                                     cudaGraph_t* graph, const cudaGraphNode_t** dependencies,
-                                     const cudaGraphEdgeData** edges, size_t* dependency_count) {
+static cudaError_t capture_info(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
+                                cudaGraph_t* graph, const cudaGraphNode_t** dependencies, size_t* dependency_count) {
   *status = cudaStreamCaptureStatusNone;
   if (!under_way) return cudaSuccess;
   Captures& all = captures();
@@ -93,13 +92,26 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatu
   if (id) *id = all.by_stream[stream].id;
   if (graph) *graph = all.by_stream[stream].graph;
   if (dependencies) *dependencies = nullptr;
-  if (edges) *edges = nullptr;
   if (dependency_count) *dependency_count = 0;
   return cudaSuccess;
 }
 
+#if CUDART_VERSION >= 13000
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
+                                     cudaGraph_t* graph, const cudaGraphNode_t** dependencies,
+                                     const cudaGraphEdgeData** edges, size_t* dependency_count) {
+  if (edges) *edges = nullptr;
+  return capture_info(stream, status, id, graph, dependencies, dependency_count);
+}
+#else
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status, unsigned long long* id,
+                                     cudaGraph_t* graph, const cudaGraphNode_t** dependencies, size_t* dependency_count) {
+  return capture_info(stream, status, id, graph, dependencies, dependency_count);
+}
+#endif
+
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
-  return cudaStreamGetCaptureInfo(stream, status, nullptr, nullptr, nullptr, nullptr, nullptr);
+  return capture_info(stream, status, nullptr, nullptr, nullptr, nullptr);
 }
 
 // Only their number is kept, by which PyTorch warns of an empty graph.

@@ -63,6 +63,7 @@ cudaError_t cudaMallocManaged(void** pointer, size_t bytes, unsigned flags) {
   return cudaSuccess;
 }
 
+#if CUDART_VERSION >= 13000
 cudaError_t cudaMemPrefetchAsync(const void* pointer, size_t bytes, cudaMemLocation, unsigned, cudaStream_t) {
   return accept_hint(pointer, bytes);
 }
@@ -70,8 +71,15 @@ cudaError_t cudaMemPrefetchAsync(const void* pointer, size_t bytes, cudaMemLocat
 cudaError_t cudaMemAdvise(const void* pointer, size_t bytes, cudaMemoryAdvise, cudaMemLocation) {
   return accept_hint(pointer, bytes);
 }
+#else
+cudaError_t cudaMemPrefetchAsync(const void* pointer, size_t bytes, int, cudaStream_t) {
+  return accept_hint(pointer, bytes);
+}
 
-// CUDA 12's names for the same two.
+cudaError_t cudaMemAdvise(const void* pointer, size_t bytes, cudaMemoryAdvise, int) {
+  return accept_hint(pointer, bytes);
+}
+#endif
 
 cudaError_t cudaMemPrefetchAsync_v2(const void* pointer, size_t bytes, cudaMemLocation, unsigned, cudaStream_t) {
   return accept_hint(pointer, bytes);

@@ -8,6 +8,7 @@
 // From the virtual GPU, which is loaded first.
 extern "C" {
 int vgpu_cards();
+int cuDriverGetVersion(int* version);
 const char* vgpu_name();
 int cudaMemGetInfo(size_t* free, size_t* total);
 int cudaDeviceGetAttribute(int* value, int attribute, int device);
@@ -53,7 +54,7 @@ int nvmlInit_v2() { return kSuccess; }
 int nvmlInitWithFlags(unsigned) { return kSuccess; }
 int nvmlShutdown() { return kSuccess; }
 const char* nvmlErrorString(int) { return "refused by alloclab's virtual GPU"; }
-int nvmlSystemGetCudaDriverVersion_v2(int* version) { return answer(version, 13000); }
+int nvmlSystemGetCudaDriverVersion_v2(int* version) { return cuDriverGetVersion(version); }
 
 int nvmlDeviceGetCount_v2(unsigned* count) { return answer(count, vgpu_cards()); }
 int nvmlDeviceGetHandleByPciBusId_v2(const char*, Handle* card) { return answer(card, 1); }

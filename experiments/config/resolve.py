@@ -11,12 +11,15 @@ from ...allocators import AllocatorError
 from ...devices import Device, DeviceError, discover
 from ...devices.device import MOST_VIRTUAL_BYTES, NEWEST_VIRTUAL, OLDEST_VIRTUAL
 from ...devices.presets import RATES, SHARES, card_from
+from ...devices.torch_build import Build
 from ...devices.units import GIB, KIB, MIB, format_bytes
 from ...trials import workloads
+from ...trials.cures.key import levers_of
 from ...trials.errors import BadInput
 from ...trials.keys import Keys, card_size_notes
 from ...trials.records.options import Options
 from ...trials.records.spec import AllocatorSpec, TrialSpec
+from ...trials.workloads.script import environment_of
 from .composed import Composed
 
 _KINDS = ("auto", "cuda", "cpu", "virtual")
@@ -39,10 +42,11 @@ def resolve_with_config(composed: Composed) -> tuple[TrialSpec, dict[str, Any]]:
     keys.text("mlflow.experiment", "a name")
     workload = keys.choice("workload.kind", workloads.NAMES)
     in_sweep = composed.sweep_folder is not None and not composed.remote
+    build = environment_of(keys).torch_build if workload == "script" else None
     if composed.remote and keys.get("device.kind") == "cuda":
         device = Device("cuda", "the node's card", MOST_VIRTUAL_BYTES)  # the node checks again, against its own
     else:
-        device = _device(keys, notes, in_sweep=in_sweep) if workload != "snapshot" else _replay_device(keys)
+        device = _device(keys, notes, build, in_sweep=in_sweep) if workload != "snapshot" else _replay_device(keys)
     notes += card_size_notes(keys)
     _suit_dtype(keys, device, workload, notes)
     if in_sweep:
@@ -66,6 +70,7 @@ def resolve_with_config(composed: Composed) -> tuple[TrialSpec, dict[str, Any]]:
         timeout_s=keys.positive("timeout_s", 10**7),
         notes=notes,
     )
+    levers_of(keys, spec)  # only a user's job takes them
     return workloads.load(spec.workload).resolve(keys, spec), keys.config
 
 
@@ -77,20 +82,20 @@ def _unify_chunk(keys: Keys) -> None:
     keys.config["chunk"] = keys.config["chunk_size"] = chunk
 
 
-def _device(keys: Keys, notes: list[str], *, in_sweep: bool = False) -> Device:
+def _device(keys: Keys, notes: list[str], build: Build | None = None, *, in_sweep: bool = False) -> Device:
     kind = keys.choice("device.kind", _KINDS)
     if kind == "cpu":
         return Device("cpu", "cpu")
     may_be_real = kind == "auto" and not any(key.startswith("device.") for key in keys.given)
     try:
-        if kind == "cuda" or (may_be_real and discover.has_usable_gpu()):
-            return _real_card(keys, notes, in_sweep=in_sweep)
-        unusable = discover.why_no_real_gpu() if may_be_real else None
-        if may_be_real and not discover.can_host_virtual():
-            why = unusable or f"there is no GPU, and {discover.why_no_virtual()}"
+        if kind == "cuda" or (may_be_real and discover.has_usable_gpu(build)):
+            return _real_card(keys, notes, build, in_sweep=in_sweep)
+        unusable = discover.why_no_real_gpu(build) if may_be_real else None
+        if may_be_real and not discover.can_host_virtual(build):
+            why = unusable or f"there is no GPU, and {discover.why_no_virtual(build)}"
             notes.append(f"device=auto ran on the CPU, where smollm2_135m is the default model: {why}")
             return Device("cpu", "cpu")
-        discover.require_virtual_host()
+        discover.require_virtual_host(build)
     except DeviceError as error:
         raise BadInput(f"device={keys.get('device.name') if kind == 'virtual' else kind}: {error}") from error
     if unusable:
@@ -100,12 +105,12 @@ def _device(keys: Keys, notes: list[str], *, in_sweep: bool = False) -> Device:
     return _virtual_card(keys)
 
 
-def _real_card(keys: Keys, notes: list[str], *, in_sweep: bool) -> Device:
+def _real_card(keys: Keys, notes: list[str], build: Build | None, *, in_sweep: bool) -> Device:
     """A sweep's trials may land on any card, so all are sized for the one with the least room."""
-    first = discover.require_real_gpu()
+    first = discover.require_real_gpu(build)
     cards = discover.real_gpus()[: keys.whole_or_auto("jobs", 1, 1024)] if in_sweep else [first]
     for card in cards:
-        if why := discover.why_unusable(card):
+        if why := discover.why_unusable(card, build):
             raise DeviceError(f"{why}. Or leave that card out, with CUDA_VISIBLE_DEVICES")
     least = min(cards, key=lambda card: card.available_bytes)
     if len({card.name for card in cards}) > 1:

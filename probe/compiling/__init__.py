@@ -2,26 +2,39 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import functools
+from typing import Any
 
-if TYPE_CHECKING:
-    from ...trials.worker.session import Session
-    from ..hooks import Hooks
+from ...devices.torch_names import COMPILING, current, patch
+from ..hooks import Hooks
+from ..measurement import Measurement
+from ..torch_import import on_import
+from .compilers import adapt_compilers
+from .dynamo import hide_our_frames
+from .kernels import kernels
+
+_ENTRIES = ("torch._dynamo.convert_frame:_compile", "triton.runtime.jit:JITFunction.run")
 
 
 def install(hooks: Hooks) -> None:
-    from .dynamo import hide_our_frames
-    from .graphs import refuse_graphs
-    from .kernels import kernels
-
     hide_our_frames()
     kernels.refuse = hooks.refuse
-    refuse_graphs(hooks.session.spec, hooks.refuse)
+    for entry in _ENTRIES if hooks.measurement.gpu else ():
+        on_import(entry.partition(":")[0], functools.partial(_check_torch_at, entry, hooks))
 
 
-def prepare_for_compile(session: Session) -> None:
+def _check_torch_at(entry: str, hooks: Hooks) -> None:
+    run = current(entry)
+
+    @functools.wraps(run)
+    def check_then_run(*args: Any, **kwargs: Any) -> Any:
+        hooks.uses(COMPILING)
+        return run(*args, **kwargs)
+
+    patch(entry, check_then_run)
+
+
+def prepare_for_compile(measurement: Measurement) -> None:
     """For a workload of our own that compiles on the virtual GPU."""
-    from .compilers import adapt_compilers
-
-    assert session.gpu
-    adapt_compilers(session.gpu, shapes_only=not session.spec.real_numbers)
+    assert measurement.gpu
+    adapt_compilers(measurement.gpu, measurement.settings, measurement.capture.found)

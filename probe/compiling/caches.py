@@ -11,19 +11,28 @@ from pathlib import Path
 from typing import Any
 
 from ...devices import Device
+from ...devices.torch_build import torch_build
 from ...devices.torch_names import current, patch
-from ...trials.records.files import cache_folder
-from ..torch_import import on_import
+from ..torch_import import on_import, once_imported
 
 _FOLDERS, _TRITON = "torch._inductor.runtime.cache_dir_utils", "triton.runtime.cache"
 _VERSION = 1  # raise it when a change to this package changes the code that Inductor or Triton stores
 
 
-def folder_for(card: Device) -> Path:
+def folder_for(card: Device, cache_folder: Path) -> Path:
     """Cards that differ only in their memory get the same code."""
-    identity = (_VERSION, card.name, card.capability, card.sms, card.threads_per_sm, card.shared_bytes_per_sm)
+    identity = (
+        _VERSION,
+        sys.version_info[:2],
+        torch_build(),
+        card.name,
+        card.capability,
+        card.sms,
+        card.threads_per_sm,
+        card.shared_bytes_per_sm,
+    )
     # If a job moves its home or its caches, a rehearsal knows a folder of this name for scratch, and drops it.
-    return cache_folder() / "compiled" / f"torchinductor_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
+    return cache_folder / "compiled" / f"torchinductor_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
 
 
 def _can_be_made(folder: Path) -> bool:
@@ -31,8 +40,8 @@ def _can_be_made(folder: Path) -> bool:
     return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
-def use_our_caches(card: Device) -> None:
-    folder = folder_for(card).absolute()
+def use_our_caches(card: Device, cache_folder: Path) -> None:
+    folder = folder_for(card, cache_folder).absolute()
     if not _can_be_made(folder):  # every job with an optimizer imports Dynamo, which makes the folder
         folder = Path(tempfile.gettempdir(), f"torchinductor_alloclab_{os.getuid()}", folder.name)
     inductor, triton = str(folder / "inductor"), str(folder / "triton")
@@ -54,11 +63,10 @@ def use_our_caches(card: Device) -> None:
 
 def _redirect_triton(folder: str) -> None:
     os.environ["TRITON_CACHE_DIR"] = folder
-    file_cache, settings = current(f"{_TRITON}:FileCacheManager"), current("triton.knobs:cache")
 
     def our_cache(key: str) -> Any:
-        settings.dir = folder
-        return file_cache(key)
+        current("triton.knobs:cache").dir = folder
+        return current(f"{_TRITON}:FileCacheManager")(key)
 
     patch(f"{_TRITON}:get_cache_manager", our_cache)
-    patch(f"{_TRITON}:triton_key", lambda: sys.modules["triton"].__version__)
+    once_imported("triton", lambda: patch(f"{_TRITON}:triton_key", lambda: sys.modules["triton"].__version__))

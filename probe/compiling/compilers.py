@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
 from ...devices.virtual import VirtualGPU
+from ..settings import Settings
 from .caches import use_our_caches
 from .dynamo import hide_our_frames
 from .graphs import follow_graphs
@@ -13,12 +15,12 @@ from .kernels import kernels
 from .triton_jit import adapt_triton
 
 
-def adapt_compilers(gpu: VirtualGPU, *, shapes_only: bool, note: Callable[[str], None] | None = None) -> None:
+def adapt_compilers(gpu: VirtualGPU, settings: Settings, found: Callable[[str], None]) -> None:
     """The patches last for the rest of the process. A later call only changes the arguments."""
     first_time = kernels.gpu is None
-    kernels.gpu, kernels.shapes_only, kernels.note = gpu, shapes_only, note or kernels.note
+    kernels.gpu, kernels.shapes_only, kernels.found = gpu, not settings.real_numbers, found
     if first_time:
-        use_our_caches(gpu.device)
+        use_our_caches(gpu.device, Path(settings.cache_folder))
         hide_our_frames()
         adapt_triton()
         adapt_inductor()

@@ -1,28 +1,15 @@
-"""CUDA graphs: what a replay does to the virtual GPU's values, and their refusal under our allocators."""
+"""CUDA graphs: what a replay does to the virtual GPU's values."""
 
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 from ...devices.torch_names import current, patch
-from ...trials.records.spec import TrialSpec
 from ..values import value_store
 from .kernels import kernels
 
 _BEGIN, _END, _REPLAY = (f"torch.cuda:CUDAGraph.{name}" for name in ("capture_begin", "capture_end", "replay"))
-
-
-def refuse_graphs(spec: TrialSpec, refuse: Callable[[str], NoReturn]) -> None:
-    """A graph replays fixed addresses, which only a private pool keeps from other tensors."""
-    if spec.device.kind == "cpu" or spec.allocator.create().torch_keeps_books:
-        return
-    reason = (
-        "CUDA graphs (torch.cuda.graph, make_graphed_callables, and torch.compile's reduce-overhead and max-autotune) "
-        f"cannot work under allocator={spec.allocator.name}, which has no private pools: use caching or expandable"
-    )
-    patch(_BEGIN, lambda *_, **__: refuse(reason))
 
 
 def follow_graphs() -> None:
@@ -30,7 +17,7 @@ def follow_graphs() -> None:
     written: weakref.WeakKeyDictionary[Any, value_store.Writes] = weakref.WeakKeyDictionary()
 
     def begin_noting(graph: Any, *args: Any, **kwargs: Any) -> None:
-        kernels.require_shapes_only("CUDA graphs")
+        kernels.require_shapes_only("graphs_compute_nothing")
         begin(graph, *args, **kwargs)
         written[graph] = value_store.Writes()
         written[graph].start()

@@ -36,7 +36,6 @@ _SETTINGS: dict[str, dict[str, object]] = {
 }
 # Inductor times a product whose multiplications for each element are over half the card's FLOPs for each byte.
 _A100_FLOAT_THRESHOLD, _A100_HALF_THRESHOLD, _H100_HALF_THRESHOLD = 5, 76, 148
-_UNTIMED = "max-autotune timed nothing: a card may pick other kernels, and takes memory to try them"
 
 
 def adapt_inductor() -> None:
@@ -49,7 +48,8 @@ def adapt_inductor() -> None:
 
 def _configure(module: str) -> None:
     for setting, value in _SETTINGS[module].items():
-        setattr(sys.modules[module], setting, value)
+        if hasattr(sys.modules[module], setting):  # a release without it also lacks what it turns off
+            setattr(sys.modules[module], setting, value)
 
 
 def _leave_kernels_uncompiled() -> None:
@@ -59,13 +59,13 @@ def _leave_kernels_uncompiled() -> None:
 
 def _precompile(kernel: Any, *_: object, **__: object) -> None:
     if kernel.inductor_meta.get("store_cubin") or current(f"{_CONFIG}:cpp_wrapper"):
-        kernels.refuse("AOTInductor and cpp_wrapper need kernels' binaries, which the virtual GPU does not make")
+        kernels.refuse("needs_binaries")
 
 
 def _run(kernel: Any, *args: Any, stream: int, **kwargs: Any) -> None:
     arguments = dict(zip(kernel.fn.arg_names, args, strict=False)) | kwargs
     if kernel.inductor_meta.get("max_autotune"):
-        kernels.note(_UNTIMED)
+        kernels.found("autotune_untimed")
     if not vars(kernel).get("_alloclab_has_run"):
         kernel._alloclab_has_run = True
         if len(kernel.configs) > 1 or kernel.inductor_meta.get("coordinate_descent_tuning"):

@@ -10,13 +10,13 @@ from typing import Any, NoReturn
 from torch import Tensor
 
 from ...devices.virtual import VirtualGPU
-from ...trials.errors import Unsupported
+from ..capture import Refusal
 from ..values import value_store
 from .written import written_names
 
 
-def _raise_unsupported(reason: str) -> NoReturn:
-    raise Unsupported(reason)
+def _raise_refusal(code: str) -> NoReturn:
+    raise Refusal(code)
 
 
 def _tensors_of(argument: Any) -> list[Tensor]:
@@ -30,17 +30,17 @@ def _tensors_of(argument: Any) -> list[Tensor]:
 class Kernels:
     gpu: VirtualGPU | None = None
     shapes_only: bool = True
-    note: Callable[[str], None] = lambda _: None  # adds to `inexact`
-    refuse: Callable[[str], NoReturn] = _raise_unsupported
+    found: Callable[[str], None] = lambda _: None  # this and the next take a finding's code
+    refuse: Callable[[str], NoReturn] = _raise_refusal
 
-    def require_shapes_only(self, what: str) -> None:
+    def require_shapes_only(self, refusal: str) -> None:
         if not self.shapes_only:
-            self.refuse(f"{what} compute nothing on the virtual GPU: use model.weights=random, or device=cuda")
+            self.refuse(refusal)
 
     def launch(self, function: Any, arguments: Mapping[str, Any], stream: int | None) -> None:
         """`function` is what `triton.jit` made, and `arguments` has its parameters' values by name."""
         assert self.gpu
-        self.require_shapes_only("the kernels of torch.compile and Triton")
+        self.require_shapes_only("kernels_compute_nothing")
         written, moved_bytes = written_names(function.src), 0
         for name, argument in arguments.items():
             for tensor in _tensors_of(argument):

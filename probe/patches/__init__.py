@@ -1,1 +1,1 @@
-"""What a worker replaces in torch."""
+"""Answers the calls by which a script would change its allocator or disturb its trace."""

@@ -2,28 +2,25 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 from typing import Any
 
-from ...allocators import Allocator, load_backend
-from ...allocators.caching import SETTINGS_VARIABLES, set_torch_options
-from ...devices.presets import preset
+from ...allocators import Allocator
+from ...allocators.caching import SETTINGS_VARIABLES, Caching, set_torch_options
+from ...allocators.expandable import Expandable
+from ...allocators.malloc_async import MallocAsync
 from ...devices.torch_names import current, patch
-from ...devices.units import format_bytes
-from ...traces.formats.snapshot import options_in
-from ...trials.errors import Unsupported
-from ...trials.records.options import ScriptOptions
-from ...trials.records.result import Result, add_doubt
-from ...trials.records.spec import TrialSpec
+from ...traces.torch_history import options_in
+from ..hooks import Hooks
 
 
 class AllocatorSettings:
     """Made before torch is imported, since PyTorch picks its backend then."""
 
-    def __init__(self, allocator: Allocator, spec: TrialSpec, result: Result) -> None:
-        self._allocator, self._spec, self._result = allocator, spec, result
-        self._options = spec.options_as(ScriptOptions)
-        self._scripts_own = self._options.own_allocator
+    def __init__(self, allocator: Allocator, hooks: Hooks) -> None:
+        self.allocator, self._hooks, self._settings = allocator, hooks, hooks.settings
+        self._scripts_own = hooks.settings.own_allocator
         self._installing = False
         if not self._scripts_own:
             self._note_overridden_variables()
@@ -38,9 +35,9 @@ class AllocatorSettings:
                 apply(settings)
             elif self._scripts_own:
                 apply(settings)
-                self._note(f"the script set PyTorch's allocator to {settings or 'its defaults'}")
+                self._note("settings_followed", settings=settings or "its defaults")
             else:
-                self._note(f"allocator={self._spec.allocator.name} overrides the script's own setting {settings}")
+                self._note("settings_overridden", allocator=self._settings.allocator, settings=settings)
 
         patch("torch._C:_accelerator_setAllocatorSettings", set_settings)
 
@@ -50,68 +47,59 @@ class AllocatorSettings:
             return
         self._note_overridden_variables()
         self._installing = True
-        self._allocator.prepare(self._spec.device)
+        self.allocator.prepare(self._settings.device)
         self._installing = False
 
     def open(self) -> Allocator:
         """CUDA has started. Returns the allocator that is running."""
         import torch
 
-        native: Any = torch._C
         configured_fraction = 1.0
         if self._scripts_own:
-            self._allocator = self._as_configured()
-            self._allocator.check(self._spec.device)
-            configured_fraction = native._cuda_getMemoryFraction(torch.cuda.current_device())
-        self._allocator.open(self._spec.device, self._spec.budget_bytes or self._spec.device.total_bytes)
+            self.allocator = self._as_configured()
+            self.allocator.check(self._settings.device)
+            if read_fraction := current("torch._C:_cuda_getMemoryFraction"):
+                configured_fraction = read_fraction(torch.cuda.current_device())
+        self.allocator.open(self._settings.device, self._settings.budget_bytes)
         patch("torch._C:_cuda_setMemoryFraction", lambda fraction, _device: self._set_fraction(fraction))
         if configured_fraction < 1:
             self._set_fraction(configured_fraction)
-        return self._allocator
+        return self.allocator
 
     def _as_configured(self) -> Allocator:
         import torch
 
         if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
-            raise Unsupported("PYTORCH_NO_CUDA_MEMORY_CACHING=1 leaves no allocator to measure: give allocator=caching")
+            self._hooks.refuse("no_caching")
         backend, options = torch.cuda.get_allocator_backend(), {}
         if backend == "native":
-            native: Any = torch._C
-            settings = native._cuda_memorySnapshot(None)["allocator_settings"]
-            name, options = "expandable" if settings["expandable_segments"] else "caching", options_in(settings)
+            snapshot: Any = inspect.unwrap(torch.cuda.memory._snapshot)()
+            settings = snapshot["allocator_settings"]
+            kind, options = Expandable if settings["expandable_segments"] else Caching, options_in(settings)
         elif backend == "cudaMallocAsync":
-            name = "async"
+            kind = MallocAsync
         else:
-            raise Unsupported(
-                "the script installs a pluggable allocator of its own, which cannot be measured: "
-                "take that out, and choose one with allocator="
-            )
+            self._hooks.refuse("own_pluggable")
         for variable in SETTINGS_VARIABLES:
             if value := os.environ.get(variable):
-                self._note(f"the job's own {variable}={value} was followed")
-        self._result["allocator_options"] = options
-        return load_backend(preset("allocator", name)["backend"])(**options)
+                self._note("variable_followed", variable=variable, value=value)
+        self._hooks.figures["allocator_options"] = options
+        return kind(**options)
 
     def _set_fraction(self, fraction: float) -> None:
-        if not self._options.own_fraction:
-            self._note(f"the budget overrides the script's own memory fraction of {fraction:g}")
-        elif self._allocator.follow_fraction(fraction):
-            cap = format_bytes(self._allocator.room.cap_bytes)
-            self._note(f"the script's own memory fraction of {fraction:g} was followed: it caps the allocator at {cap}")
+        if not self._settings.own_fraction:
+            self._note("fraction_overridden", fraction=fraction)
+        elif self.allocator.follow_fraction(fraction):
+            self._note("fraction_followed", fraction=fraction, cap_bytes=self.allocator.room.cap_bytes)
         else:
-            add_doubt(
-                self._result,
-                "late_fraction",
-                f"the script set a memory fraction of {fraction:g} after its first tensor, which is too late for "
-                f"{self._allocator.name}'s pool: give utilization= instead",
-            )
+            self._hooks.found("late_fraction", fraction=fraction, allocator=self.allocator.name)
 
     def _note_overridden_variables(self) -> None:
         for variable in SETTINGS_VARIABLES:
             value = os.environ.get(variable)
-            if value and value != self._allocator.torch_options():
-                self._note(f"allocator={self._spec.allocator.name} overrides the job's own {variable}={value}")
+            if value and value != self.allocator.torch_options():
+                self._note("variable_overridden", allocator=self._settings.allocator, variable=variable, value=value)
 
-    def _note(self, text: str) -> None:
-        if self._spec.measured and text not in self._result["notes"]:
-            self._result["notes"].append(text)
+    def _note(self, code: str, **data: Any) -> None:
+        if self._settings.measured:
+            self._hooks.found(code, **data)

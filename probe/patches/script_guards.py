@@ -3,63 +3,81 @@
 from __future__ import annotations
 
 import contextlib
+import io
+import pickle
+import subprocess
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
+from ...allocators import Allocator
 from ...devices.torch_names import current, patch
-from ...traces.formats.export import to_snapshot
-from ...traces.record import Recorder
-from ...trials.worker.session import Session
+from ..hooks import Hooks
+from ..measurement import Measurement
+from ..recording.gpu import Recorder
 
 _MODULES = ("torch.cuda", "torch.cuda.memory")  # each has its own name for the public calls
 
 
-def answer_snapshot_calls(session: Session) -> None:
+def _snapshot_of(measurement: Measurement) -> Any:
+    """alloclab's own Python makes it, from the events so far."""
+    assert measurement.allocator
+    measurement.recorder.so_far().write(recording := io.BytesIO())
+    command = [measurement.settings.own_python, "-E", "-P", "-m", "alloclab.trials.analysis.as_snapshot"]
+    command += [measurement.allocator.name, str(measurement.allocator.room.cap_bytes)]
+    return pickle.loads(subprocess.check_output(command, input=recording.getvalue()))
+
+
+def answer_snapshot_calls(measurement: Measurement, allocator: Allocator) -> None:
     """A script's own memory history would take events from our trace, and raises under a pluggable allocator.
     So its snapshots are made from our trace. They may come before CUDA has started."""
 
-    def answered(original: Callable[..., Any], answer: Callable[[Recorder], Any]) -> Callable[..., Any]:
+    def answered(original: Callable[..., Any], answer: Callable[[], Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
             torch.cuda.init()
-            if isinstance(session.recorder, Recorder):
-                return answer(session.recorder)
+            if isinstance(measurement.recorder, Recorder):
+                return answer()
             return original(*args, **kwargs)
 
         call.__wrapped__ = original  # type: ignore[attr-defined]
         return call
 
     history, snapshot = "torch.cuda.memory:_record_memory_history", "torch.cuda.memory:_snapshot"
-    patch(history, answered(current(history), lambda _: None))
-    patch(snapshot, answered(current(snapshot), lambda recorder: to_snapshot(recorder.so_far())))
-    if not session.spec.allocator.create().torch_keeps_books:
+    patch(history, answered(current(history), lambda: None))
+    patch(snapshot, answered(current(snapshot), lambda: _snapshot_of(measurement)))
+    if not allocator.torch_keeps_books:
         for module in _MODULES:
             patch(f"{module}:memory_snapshot", lambda *_, **__: current(snapshot)()["segments"])
 
 
-def answer_pool_calls(session: Session, refuse: Callable[[str], NoReturn]) -> None:
+def answer_pool_calls(hooks: Hooks) -> None:
     """PyTorch's MemPool needs its own allocator. Under ours, tensors of a private pool come from the one pool."""
-    name = session.spec.allocator.name
-    if session.spec.allocator.create().torch_keeps_books:
-        return
+    name = hooks.settings.allocator
 
     class SharedPool:
         id = (0, 0)
 
         def __init__(self, allocator: object = None, *_: object, **__: object) -> None:
             if allocator is not None:
-                refuse(f"a MemPool with an allocator of its own cannot work under allocator={name}: use caching")
-            note = f"the script's MemPool is not kept apart: {name} serves it from its one pool"
-            if session.spec.measured and note not in session.result["notes"]:
-                session.result["notes"].append(note)
+                hooks.refuse("pool_with_allocator", allocator=name)
+            if hooks.settings.measured:
+                hooks.found("pool_shared", allocator=name)
 
         def use_count(self) -> int:
             return 1
 
         def snapshot(self, *_: object, **__: object) -> NoReturn:
-            refuse(f"MemPool.snapshot() cannot work under allocator={name}: use caching")
+            hooks.refuse("pool_snapshot", allocator=name)
 
     for module in _MODULES:
         patch(f"{module}:MemPool", SharedPool)
         patch(f"{module}:use_mem_pool", lambda *_, **__: contextlib.nullcontext())
+
+
+def refuse_graphs(hooks: Hooks) -> None:
+    """For our allocators. A graph replays fixed addresses, which only a private pool keeps from other tensors."""
+    patch(
+        "torch.cuda:CUDAGraph.capture_begin",
+        lambda *_, **__: hooks.refuse("graphs_need_pools", allocator=hooks.settings.allocator),
+    )

@@ -9,10 +9,10 @@ from .one_card import refuse_several_cards
 
 
 def install(hooks: Hooks) -> None:
-    if hooks.session.device.kind == "cpu":
+    if hooks.measurement.device.kind == "cpu":
         return
     refuse_several_cards(hooks)
-    if not (gpu := hooks.session.gpu):
+    if not (gpu := hooks.measurement.gpu):
         record_real_rank(hooks)
         return
     start_one_rank(hooks, gpu)

@@ -31,23 +31,20 @@ def watch_for_differences(hooks: Hooks) -> Callable[[Collective], None]:
     """Returns an observer of collectives."""
     doubted: set[str] = set()
 
-    def doubt(sign: str, meaning: str) -> None:
-        if sign not in doubted:
-            doubted.add(sign)
-            hooks.doubt(
-                "ranks_differ",
-                f"{sign} at {_line()}, {meaning}: only rank {dist.get_rank()} was measured, so try other rank=",
-            )
+    def doubt(code: str, call: Collective) -> None:
+        if code not in doubted:
+            doubted.add(code)
+            hooks.found(code, line=_line(), rank=dist.get_rank(), collective=call.kind)
 
     def observe(call: Collective) -> None:
         if call.group.size() == 1:
             return
         if call.kind in ("send", "recv"):
-            doubt("ranks send to each other", "so they may hold different things, as a pipeline's stages do")
+            doubt("ranks_send", call)
         elif call.kind in _ONE_SIDED and _is_large(call) and not _only_equalizes():
-            doubt(f"one rank is the root of a large {call.kind}", "so it may hold more, as when it alone loads a model")
+            doubt("large_root", call)
         elif _is_uneven(call):
-            doubt(f"ranks have uneven shares of an {call.kind}", "so some may hold more")
+            doubt("uneven_shares", call)
 
     _answer_object_calls(hooks)
     on_import(_CHECK_PLAN.partition(":")[0], _accept_partial_checkpoints)
@@ -79,20 +76,14 @@ def _answer_object_calls(hooks: Hooks) -> None:
     broadcast = current("torch.distributed:broadcast_object_list")
 
     def refuse(*_: Any, **__: Any) -> None:
-        hooks.refuse(
-            f"rank {dist.get_rank()} waits at {_line()} for Python objects that only another rank has, as a "
-            "pipeline's stages do, and one rank runs"
-        )
+        hooks.refuse("waits_for_objects", rank=dist.get_rank(), line=_line())
 
     @functools.wraps(broadcast)
     def broadcast_own(object_list: list[Any], src: int | None = None, group: Any = None, *args: Any, **kw: Any) -> None:
         if _is_source(src, group, kw.get("group_src")):
             broadcast(object_list, src, group, *args, **kw)
         elif any(each is None for each in object_list):
-            hooks.doubt(
-                "ranks_differ",
-                f"rank {dist.get_rank()} kept its own None at {_line()}, where another rank sends it an object",
-            )
+            hooks.found("kept_own_none", rank=dist.get_rank(), line=_line())
 
     def scatter_own(
         scatter_object_output_list: list[Any],

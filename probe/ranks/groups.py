@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import atexit
 import os
+import types
 from typing import Any
 
 import torch.distributed as dist
 from torch._C import _distributed_c10d
 
-from ...devices.torch_names import current, patch
+from ...devices.torch_names import RANKS, current, patch
 from ...devices.virtual import VirtualGPU
 from ..hooks import Hooks
-from ..values.host_values import HostValues
-from ..values.operators import active_modes
+from ..values.host_values import host_values
 from .differences import watch_for_differences
 from .lone_store import LoneStore
 from .nccl_buffers import NcclBuffers
@@ -22,6 +22,7 @@ _NEW_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
 _GLOO = "torch.distributed.distributed_c10d:ProcessGroupGloo"
 _STORES = ("torch.distributed:TCPStore", "torch.distributed.rendezvous:TCPStore")
 _FILE_STORE = "torch.distributed.rendezvous:FileStore"
+_CAN_RENAME = hasattr(dist.ProcessGroup, "_set_default_backend")
 _RPC = "torch.distributed.rpc:init_rpc"
 
 # NCCL's watchers for hung ranks poll the store from threads of their own, and record a stack for each collective.
@@ -31,15 +32,33 @@ _NO_WATCHERS: dict[str, str] = dict.fromkeys(
         "TORCH_NCCL_DUMP_ON_TIMEOUT",
         "TORCH_NCCL_PROPAGATE_ERROR",
         "TORCH_FR_BUFFER_SIZE",
+        "TORCH_NCCL_TRACE_BUFFER_SIZE",
     ),
     "0",
 )
 
 
-class _LoneGloo:
-    def __new__(cls, _store: Any, rank: int, size: int, *_: Any, **__: Any) -> Any:
-        fake: Any = _distributed_c10d.FakeProcessGroup
-        return fake._create_internal(rank, size, fake.Options())
+def _lone_gloo() -> type:
+    fake = current("torch._C._distributed_c10d:FakeProcessGroup")
+    if hasattr(fake, "_create_internal"):
+
+        class LoneGloo:
+            def __new__(cls, _store: Any, rank: int, size: int, *_: Any, **__: Any) -> Any:
+                return fake._create_internal(rank, size, fake.Options())
+
+        return LoneGloo
+
+    class EarlierLoneGloo(fake):
+        """Releases without that method check the backend's class, and number its collectives."""
+
+        def __init__(self, _store: Any, rank: int, size: int, *_: Any, **__: Any) -> None:
+            super().__init__(rank, size)
+            self.options = types.SimpleNamespace()
+
+        def _set_sequence_number_for_group(self) -> None:
+            pass
+
+    return EarlierLoneGloo
 
 
 def _rename_gloo(group: Any) -> None:
@@ -47,7 +66,8 @@ def _rename_gloo(group: Any) -> None:
     custom = dist.ProcessGroup.BackendType.CUSTOM
     for device in group._device_types:
         group._register_backend(device, custom, group._get_backend(device))
-    group._set_default_backend(custom)
+    if _CAN_RENAME:
+        group._set_default_backend(custom)
 
 
 def record_real_rank(hooks: Hooks) -> None:
@@ -55,7 +75,7 @@ def record_real_rank(hooks: Hooks) -> None:
 
     def record_then_create(size: int, rank: int, members: list[int], *args: Any, **kwargs: Any) -> Any:
         if not members:  # the default group
-            hooks.session.result.update({"world_size": size, "rank": rank})
+            hooks.figures.update({"world_size": size, "rank": rank})
         return new_group(size, rank, members, *args, **kwargs)
 
     patch(_NEW_GROUP, record_then_create)
@@ -66,40 +86,42 @@ def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
     for name in _STORES:
         patch(name, LoneStore)
     patch(_FILE_STORE, lambda _path, world_size: LoneStore(world_size=world_size))
-    patch(_GLOO, _LoneGloo)
-    patch(_RPC, lambda *_, **__: hooks.refuse("torch.distributed.rpc needs its other processes, and one rank runs"))
+    patch(_GLOO, _lone_gloo())
+    patch(_RPC, lambda *_, **__: hooks.refuse("rpc"))
     new_group, buffers = current(_NEW_GROUP), NcclBuffers(hooks, gpu)
 
     def create_alone(size: int, rank: int, members: list[int], backend: str, _store: Any, *args: Any, **kw: Any) -> Any:
+        hooks.uses(RANKS)
         if not members:  # the default group
             _become_rank(hooks, gpu, rank, size)
         if size > 1 and backend != "gloo":
             buffers.expect_a_communicator(size, str(backend))
-        group, store = new_group(size, rank, members, backend, LoneStore(world_size=size), *args, **kw)
-        if isinstance(group, dist.ProcessGroup) and group.name() == "gloo":
+        named = "cpu:gloo,cuda:gloo" if backend == "gloo" and not _CAN_RENAME else backend
+        group, store = new_group(size, rank, members, named, LoneStore(world_size=size), *args, **kw)
+        if isinstance(group, dist.ProcessGroup) and (group.name() == "gloo" or backend == "gloo"):
             _rename_gloo(group)
+            dist.distributed_c10d._world.pg_map[group] = backend, store
         return group, store
 
     patch(_NEW_GROUP, create_alone)
-    for mode in active_modes():
-        if isinstance(mode, HostValues):
-            mode.collectives.observers += [
-                lambda call: gpu.library.vgpu_announce_group(call.group.size()),
-                buffers.count,
-                watch_for_differences(hooks),
-            ]
+    if values := host_values():
+        values.collectives.observers += [
+            lambda call: gpu.library.vgpu_announce_group(call.group.size()),
+            buffers.count,
+            watch_for_differences(hooks),
+        ]
 
 
 def _become_rank(hooks: Hooks, gpu: VirtualGPU, rank: int, world_size: int) -> None:
-    hooks.session.result.update({"world_size": world_size, "rank": rank})
+    hooks.figures.update({"world_size": world_size, "rank": rank})
     os.environ.update(_NO_WATCHERS)
     levels = _distributed_c10d.DebugLevel
     if _distributed_c10d.get_debug_level() == levels.DETAIL:  # it compares each call with the other ranks'
         _distributed_c10d.set_debug_level(levels.INFO)
     if world_size == 1:
         return
-    if hooks.session.spec.real_numbers:
-        hooks.refuse(f"one rank of {world_size} cannot compute the job's real numbers: run it with shapes only")
+    if hooks.settings.real_numbers:
+        hooks.refuse("ranks_with_real_numbers", world_size=world_size)
     gpu.library.vgpu_let_host_run_ahead()
     atexit.register(_leave_groups)
 

@@ -35,14 +35,14 @@ def start_one_rank(hooks: Hooks, gpu: VirtualGPU) -> None:
 
 def place_of_rank(hooks: Hooks, machines: int, per_machine: int) -> tuple[int, int]:
     """The chosen rank's machine and local rank."""
-    rank, world_size = hooks.options.rank, machines * per_machine
+    rank, world_size = hooks.settings.rank, machines * per_machine
     if rank >= world_size:
         raise ValueError(f"rank={rank} is outside the job, whose ranks are 0 to {world_size - 1}")
     if world_size > _MOST_RANKS:
-        hooks.refuse(f"the job has {world_size} ranks, which is over the limit of {_MOST_RANKS}")
+        hooks.refuse("too_many_ranks", world_size=world_size, most=_MOST_RANKS)
     machine, local_rank = divmod(rank, per_machine)
     if local_rank >= MOST_CARDS:
-        hooks.refuse(f"rank={rank} would use cuda:{local_rank}, and PyTorch supports {MOST_CARDS} cards a machine")
+        hooks.refuse("too_many_cards", rank=rank, card=local_rank, most=MOST_CARDS)
     return machine, local_rank
 
 
@@ -52,12 +52,9 @@ def _launch(hooks: Hooks, config: Any, entrypoint: Callable[..., Any] | str, arg
 
     _remove_empty_log_folder(config)
     variables = _variables_of_rank(hooks, config)
-    hooks.session.result.update({"world_size": int(variables["WORLD_SIZE"]), "rank": hooks.options.rank})
+    hooks.figures.update({"world_size": int(variables["WORLD_SIZE"]), "rank": hooks.settings.rank})
     if variables["WORLD_SIZE"] == "1":
-        hooks.note(
-            "torchrun started one rank. For --nproc_per_node=gpu or auto, list the machine's cards at the start of "
-            "the command, as in CUDA_VISIBLE_DEVICES=0,1,2,3"
-        )
+        hooks.found("torchrun_one_rank")
     args = macros.substitute(args, variables["LOCAL_RANK"])
     if isinstance(entrypoint, str):
         if code := subprocess.run([entrypoint, *args], env=os.environ | variables, check=False).returncode:
@@ -65,7 +62,7 @@ def _launch(hooks: Hooks, config: Any, entrypoint: Callable[..., Any] | str, arg
         return {}
     os.environ.update(variables)
     _this_process[0][1].show_cards(config.nproc_per_node)
-    return {hooks.options.rank: entrypoint(*args)}
+    return {hooks.settings.rank: entrypoint(*args)}
 
 
 def _remove_empty_log_folder(config: Any) -> None:
@@ -83,7 +80,7 @@ def _end_as_the_rank_did(code: int) -> NoReturn:
 
 
 def _variables_of_rank(hooks: Hooks, config: Any) -> dict[str, str]:
-    machines, per_machine, rank = config.min_nodes, config.nproc_per_node, hooks.options.rank
+    machines, per_machine, rank = config.min_nodes, config.nproc_per_node, hooks.settings.rank
     machine, local_rank = place_of_rank(hooks, machines, per_machine)
     sees_one_card = getattr(config, "virtual_local_rank", False)
     variables = {
@@ -121,13 +118,9 @@ class _Worker:
         self.function(self.index, *args)
 
     def _doubt_if_no_rank(self, hooks: Hooks) -> None:
-        if "world_size" not in hooks.session.result:
-            hooks.session.result.update({"world_size": self.count, "rank": self.index})
-            hooks.doubt(
-                "ranks_differ",
-                f"only worker {self.index} of mp.spawn's {self.count} ran, and it joined no process group: "
-                "the others may differ, or share its card",
-            )
+        if "world_size" not in hooks.figures:
+            hooks.figures.update({"world_size": self.count, "rank": self.index})
+            hooks.found("lone_worker", index=self.index, workers=self.count)
 
 
 def _start_processes(
@@ -140,8 +133,8 @@ def _start_processes(
             _, index = place_of_rank(hooks, 1, nprocs)
             return start(_Worker(fn, index, nprocs), args, 1, *more, **options)
         if nprocs > MOST_CARDS:
-            hooks.refuse(f"mp.spawn's {nprocs} workers share a queue or a lock, so all must run; {MOST_CARDS} can")
-        hooks.note(f"mp.spawn's {nprocs} workers share a queue or a lock, so all of them ran")
+            hooks.refuse("too_many_workers", workers=nprocs, most=MOST_CARDS)
+        hooks.found("all_workers_ran", workers=nprocs)
         return start(fn, args, nprocs, *more, **options)
 
 
@@ -158,8 +151,8 @@ def _children_see_cards(count: int) -> Iterator[None]:
 def _may_wait_for_each_other(hooks: Hooks, function: Any, args: Any) -> bool:
     """Whether the workers, or their parent, might wait for ever on a worker that was not started."""
     if "lightning" in getattr(function, "__module__", ""):  # its parent waits for rank 0 alone
-        if hooks.options.rank:
-            hooks.refuse("Lightning's ddp_spawn waits for rank 0's results: use rank=0, or strategy=ddp")
+        if hooks.settings.rank:
+            hooks.refuse("ddp_spawn_rank")
         return False
     return any(map(_is_shared, args))
 

@@ -41,7 +41,7 @@ def _replace(hooks: Hooks, module: str, path: str, wrap: Any) -> None:
         owner = functools.reduce(getattr, owners, sys.modules[module])
         setattr(owner, name, wrap(getattr(owner, name)))
     except AttributeError:
-        hooks.refuse(f"this version of {module.partition('.')[0]} lacks {module}.{path}, which alloclab relies on")
+        hooks.refuse("library_lacks", library=module.partition(".")[0], name=f"{module}.{path}")
 
 
 def _show_accelerate_its_cards(gpu: VirtualGPU) -> None:
@@ -55,7 +55,7 @@ def _show_accelerate_its_cards(gpu: VirtualGPU) -> None:
 
 
 def _refuse_deepspeed(hooks: Hooks, *_: Any) -> NoReturn:
-    hooks.refuse("the deepspeed launcher starts every rank, on other machines too: launch the script with torchrun")
+    hooks.refuse("deepspeed_launcher")
 
 
 def _with_enough_cards(gpu: VirtualGPU, check_ids: Any) -> Any:
@@ -75,7 +75,7 @@ def _become_lightnings_rank(hooks: Hooks, launcher: Any) -> None:
     machine, local_rank = place_of_rank(hooks, launcher.num_nodes, launcher.num_processes)
     world_size = launcher.num_nodes * launcher.num_processes
     os.environ.update(LOOPBACK, NODE_RANK=str(machine), LOCAL_RANK=str(local_rank), WORLD_SIZE=str(world_size))
-    if hooks.options.rank:
+    if hooks.settings.rank:
         _start_again({})
 
 

@@ -17,7 +17,7 @@ def _as_bytes(value: str | bytes) -> bytes:
 class LoneStore(Store):
     """Takes TCPStore's arguments, and opens no socket."""
 
-    refuse: ClassVar[Callable[[str], NoReturn]]
+    refuse: ClassVar[Callable[..., NoReturn]]
     _alive: ClassVar[list[LoneStore]] = []  # C++ may hold a store after Python has let go of its methods
 
     def __init__(self, host_name: str = "", port: int = 0, world_size: int | None = None, *_: Any, **__: Any) -> None:
@@ -34,7 +34,7 @@ class LoneStore(Store):
             return self._values[key]
         if "/cuda/" in key:  # a group's first rank would have left NCCL's id here
             return bytes(_NCCL_ID_BYTES)
-        LoneStore.refuse(f"the job waits for another rank to put {key!r} in its store, and only one rank runs")
+        LoneStore.refuse("waits_for_key", key=key)
 
     def add(self, key: str, value: int) -> int:
         total = int(self._values.get(key, 0)) + value * self._ranks

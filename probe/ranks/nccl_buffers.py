@@ -7,7 +7,6 @@ from dataclasses import replace
 import torch
 
 from ...devices import nccl
-from ...devices.units import format_bytes
 from ...devices.virtual import VirtualGPU
 from ..hooks import Hooks
 from ..values.collectives import Collective
@@ -18,7 +17,7 @@ class NcclBuffers:
     """NCCL connects to a peer when a collective first needs to, so a group that is never used costs nothing."""
 
     def __init__(self, hooks: Hooks, gpu: VirtualGPU) -> None:
-        self._hooks, self._gpu, self._device = hooks, gpu, hooks.session.device
+        self._hooks, self._gpu, self._device = hooks, gpu, hooks.measurement.device
         self._connections: dict[tuple[str, str], int] = {}  # (group, use) -> bytes
         self._bytes = 0
         self._kept_bytes = 0  # that a pool which already held tensors could not give up
@@ -52,12 +51,12 @@ class NcclBuffers:
         torch.cuda._lazy_call(self._take_from_the_allocator)
 
     def _take_from_the_allocator(self) -> None:
-        allocator, budget_bytes = self._hooks.session.allocator, self._hooks.session.spec.budget_bytes
+        allocator, budget_bytes = self._hooks.measurement.allocator, self._hooks.settings.budget_bytes
         if not allocator:
             return
         self._gpu.configure(replace(self._device, context_bytes=self._device.context_bytes + self._bytes))
         allocator.nccl_bytes, before = self._bytes, allocator.room
-        room = allocator.room_for(budget_bytes or self._device.total_bytes, self._device.total_bytes)
+        room = allocator.room_for(budget_bytes, self._device.total_bytes)
         allocator.room = replace(before, card_bytes=room.card_bytes)
         if room.cap_bytes < before.cap_bytes:
             half_a_byte_over = (room.cap_bytes + 0.5) / self._device.total_bytes  # since a fraction is rounded down
@@ -65,20 +64,4 @@ class NcclBuffers:
                 self._kept_bytes, allocator.room = before.cap_bytes - room.cap_bytes, before
 
     def _report(self) -> None:
-        result = self._hooks.session.result
-        result["outside_allocator_bytes"] = self._device.context_bytes + self._bytes
-        self._hooks.inexact(f"NCCL's memory was estimated at {format_bytes(self._bytes)}, outside the allocator")
-        if "cap_bytes" not in result:
-            return
-        spare_bytes = result["cap_bytes"] - self._kept_bytes - result["peak_live_bytes"]
-        if spare_bytes < 0:
-            self._hooks.doubt(
-                "nccl_buffers",
-                f"NCCL connected after the allocator had taken its room, and needs {format_bytes(-spare_bytes)} of it",
-            )
-        elif spare_bytes < self._bytes and not self._hooks.session.last_oom():
-            self._hooks.doubt(
-                "nccl_buffers",
-                f"only {format_bytes(spare_bytes)} is spare, and NCCL's buffers depend on how the cards are connected: "
-                f"they may take more than the estimated {format_bytes(self._bytes)}",
-            )
+        self._hooks.found("nccl", size_bytes=self._bytes, kept_bytes=self._kept_bytes)

@@ -13,10 +13,6 @@ from ..hooks import Hooks
 
 _DATA_PARALLEL = "torch.nn:DataParallel.__init__"
 
-_SEVERAL = (
-    "several cards in one process (a device_map over two, DataParallel, tensors on two indices) are not supported"
-)
-
 
 def refuse_several_cards(hooks: Hooks) -> None:
     construct = current(_DATA_PARALLEL)
@@ -25,9 +21,9 @@ def refuse_several_cards(hooks: Hooks) -> None:
     def construct_on_one_card(self: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
         count = torch.cuda.device_count() if device_ids is None else len(device_ids)
         if count > 1:
-            hooks.refuse(f"the job uses DataParallel over {count} cards: {_SEVERAL}. Use DistributedDataParallel")
+            hooks.refuse("data_parallel", cards=count)
         if device_ids is None:
-            hooks.note("DataParallel found one card, so it took the whole batch")
+            hooks.found("data_parallel_alone")
         construct(self, module, device_ids, *args, **kwargs)
 
     patch(_DATA_PARALLEL, construct_on_one_card)
@@ -35,18 +31,15 @@ def refuse_several_cards(hooks: Hooks) -> None:
 
 
 def _check_cards(hooks: Hooks) -> None:
-    gpu, allocator = hooks.session.gpu, hooks.session.allocator
+    gpu, allocator = hooks.measurement.gpu, hooks.measurement.allocator
     if gpu and gpu.missing_card:
-        hooks.refuse(
-            f"the job asked for cuda:{gpu.missing_card}, and {_SEVERAL}. If each of its processes keeps to one card, "
-            "list the machine's cards at the start of the command, as in CUDA_VISIBLE_DEVICES=0,1"
-        )
+        hooks.refuse("missing_card", card=gpu.missing_card)
     if isinstance(allocator, Pluggable) and allocator.has_refused_a_card():
-        hooks.refuse(f"the job put tensors on a second card: {_SEVERAL}")
+        hooks.refuse("several_cards", cards="a second card")
     if allocator and allocator.torch_keeps_books:
         used = [f"cuda:{card}" for card in range(torch._C._cuda_getDeviceCount()) if _has_held_tensors(card)]
         if len(used) > 1:
-            hooks.refuse(f"the job put tensors on {' and '.join(used)}: {_SEVERAL}")
+            hooks.refuse("several_cards", cards=" and ".join(used))
 
 
 def _has_held_tensors(card: int) -> bool:

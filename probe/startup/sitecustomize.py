@@ -1,24 +1,33 @@
-"""Python runs this as it starts, in every process of a user's job: this folder leads the job's PYTHONPATH."""
+"""Python runs this as it starts, in every process of a user's job: this folder leads the job's PYTHONPATH.
 
-import importlib.machinery
-import importlib.util
+It loads the probe by its path, so the job's Python needs nothing installed, and sees none of alloclab's dependencies.
+"""
+
 import os
 import sys
 
-
-def _follow_this_process() -> None:
-    # Another environment's Python may lack alloclab. Such a process finds no card, and the trial says so.
-    if importlib.util.find_spec("alloclab") and sys.version_info >= (3, 11):
-        importlib.import_module("alloclab.probe.at_startup").wait_for_torch()
+_HERE = os.path.dirname(__file__)
 
 
-def _run_the_hidden_one() -> None:
+def _follow_this_process():  # noqa: ANN202 - any Python must be able to read this file
+    if "alloclab" not in sys.modules:
+        package = sys.modules["alloclab"] = type(sys)("alloclab")
+        package.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
+        package.__spec__, package.__file__ = ModuleSpec("alloclab", None, is_package=True), None
+    __import__("alloclab.probe.at_startup", fromlist=["wait_for_torch"]).wait_for_torch()
+
+
+def _run_the_hidden_one():  # noqa: ANN202
     """The user or the system may have a module of this name."""
-    here = os.path.dirname(__file__)
-    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != here])
+    spec = PathFinder.find_spec("sitecustomize", [path for path in sys.path if path != _HERE])
     if spec and spec.loader:
-        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+        spec.loader.exec_module(module_from_spec(spec))
 
 
-_run_the_hidden_one()
-_follow_this_process()
+if sys.version_info >= (3, 5):  # noqa: UP036
+    from importlib.machinery import ModuleSpec, PathFinder
+    from importlib.util import module_from_spec
+
+    _run_the_hidden_one()
+if sys.version_info >= (3, 10):  # noqa: UP036 - an older one finds no card, and the trial says so
+    _follow_this_process()

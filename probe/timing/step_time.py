@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, Protocol
+
+import torch
 
 from ...devices.torch_names import current, patch
 from ...devices.virtual import VirtualGPU
-from ...trials.records.result import Result
 from ..hooks import Hooks
 from .timeline import Timeline
 
@@ -22,8 +23,8 @@ class Counter(Protocol):
 
 
 class _StepTimer:
-    def __init__(self, gpu: VirtualGPU, result: Result) -> None:
-        self._gpu, self._result = gpu, result
+    def __init__(self, gpu: VirtualGPU, figures: dict[str, Any]) -> None:
+        self._gpu, self._figures = gpu, figures
         self._timeline: Timeline | None = None
         self._durations: list[float] = []
         self._last_step, self._last_end_s = 0, 0.0
@@ -37,7 +38,7 @@ class _StepTimer:
             self._durations.append((self._timeline.seconds() - self._last_end_s) / (step - self._last_step))
             # Not the mean: an evaluation or a second compilation may fall between two steps.
             if typical_s := statistics.median_low(self._durations):
-                self._result["est_step_s"] = typical_s
+                self._figures["est_step_s"] = typical_s
         self._last_step, self._last_end_s = step, self._timeline.seconds()
 
     def _watch_for_graphs(self) -> None:
@@ -45,7 +46,7 @@ class _StepTimer:
 
         def replay(graph: object) -> None:
             self._replays_graphs = True
-            self._result.pop("est_step_s", None)
+            self._figures.pop("est_step_s", None)
             original(graph)
 
         patch(_REPLAY, replay)
@@ -53,6 +54,10 @@ class _StepTimer:
 
 def install(hooks: Hooks, counter: Counter) -> None:
     """The first step is not timed: it compiles, and makes the optimizer's state."""
-    gpu = hooks.session.gpu
-    if gpu and gpu.device.half_tflops:
-        counter.after_each.append(_StepTimer(gpu, hooks.session.result).step_over)
+    gpu = hooks.measurement.gpu
+    if not gpu or not gpu.device.half_tflops:
+        return
+    if not hasattr(torch.library, "get_kernel"):
+        counter.after_each.append(lambda _: hooks.found("no_step_time", torch=torch.__version__))
+    else:
+        counter.after_each.append(_StepTimer(gpu, hooks.figures).step_over)

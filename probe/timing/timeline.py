@@ -32,7 +32,7 @@ class Timeline:
         self._library.vgpu_cover_work.argtypes = (c_void_p, c_double, c_double, c_int, c_double)
         self._overrides = torch.library.Library("aten", "IMPL")
         for operator, work_of in (WORK | TRAINING_WORK if training else WORK).items():
-            if not (small_norms and operator in NORMS):
+            if hasattr(torch.ops.aten, operator.partition(".")[0]) and not (small_norms and operator in NORMS):
                 self._count(operator, work_of)
         self.restart()
 
@@ -57,7 +57,8 @@ class Timeline:
             self._library.vgpu_cover_work(stream, before, self._as_product_flops(work), work.half, work.bytes)
             return result
 
-        with warnings.catch_warnings(action="ignore"):  # that a kernel is being replaced
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # that a kernel is being replaced
             self._overrides.impl(operator, counted, "CUDA", with_keyset=True)
 
     def _as_product_flops(self, work: Work) -> float:

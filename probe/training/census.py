@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ...traces.kinds import GRADIENTS, OPTIMIZER, PARAMETERS
+from ...traces.events import GRADIENTS, OPTIMIZER, PARAMETERS
 from ..values.operators import tensors_in
 
 

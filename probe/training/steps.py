@@ -14,10 +14,9 @@ class StepCounter:
     """A job may have several optimizers. A step is over when each that has ever stepped has stepped again."""
 
     def __init__(self, hooks: Hooks) -> None:
-        self._hooks, self._limit = hooks, hooks.options.steps
+        self._hooks, self._limit = hooks, hooks.settings.steps
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
         self._begun = self._done = 0
-        self.stopped_the_job = False
         self.before_each: list[Callable[[int], None]] = []  # called with the number of the step that begins
         self.after_each: list[Callable[[int], None]] = []  # called with the number of steps that are over
         register_optimizer_step_pre_hook(self._before)
@@ -37,19 +36,12 @@ class StepCounter:
             self._completed(count)
 
     def _completed(self, count: int) -> None:
-        self._begun = self._done = self._hooks.session.result["steps"] = count
+        self._begun = self._done = self._hooks.figures["steps"] = count
         for call in self.after_each:
             call(count)
         if self._limit is None or count < self._limit:
             return
-        self._hooks.doubt(
-            "stopped_early",
-            f"the job was stopped after steps={count}, so later work such as evaluation or saving was not seen; "
-            "steps=null runs it to its end",
-        )
+        self._hooks.found("stopped_early", steps=count)
         if count == 1:
-            self._hooks.doubt(
-                "one_step", "only one step ran, and most jobs peak in their second, once the optimizer has its state"
-            )
-        self.stopped_the_job = True
+            self._hooks.found("one_step")
         self._hooks.end_early()

@@ -71,7 +71,8 @@ class Collectives:
             return None
         results = operator(*args, **kwargs)
         self._mirror(call, name)
-        if name == "allreduce_" and group.name() == "custom":  # DDP reads the work's result, which a fake one lacks
+        # DDP reads the work's result, which a fake one lacks.
+        if name == "allreduce_" and group._get_backend(results[0][0].device).name() == "fake":
             return results[0], _finished_work(results[0])
         return results
 

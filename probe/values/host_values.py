@@ -7,10 +7,10 @@ is a placeholder, and each line that reads one back, or sizes a tensor by one, i
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,7 +18,7 @@ from torch import Tensor
 from . import value_store as values
 from .collectives import NAMESPACES, Collectives
 from .guesses import Guesses
-from .operators import OperatorMode, map_tensors, tensors_in, written_by
+from .operators import OperatorMode, active_modes, map_tensors, tensors_in, written_by
 from .real_numbers import compute_on_host, expand_masks, has_dynamic_shape, refuse_dynamic_out
 from .source_lines import Site, caller, is_in_compiled_code, users_line, users_own_call
 from .value_rules import Call, ValueRules, traits_of
@@ -42,11 +42,12 @@ class HostValues(OperatorMode):
         self.read_backs: Counter[str] = Counter()  # source line -> times it read a placeholder
         self.guessed_shapes: Counter[str] = Counter()  # source line -> times a placeholder decided a tensor's size
         self.guesses = Guesses()
+        self.before: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)  # by operator, as `run` is called
         self.bytes_at_stake: Counter[Site] = Counter()  # the most that a tensor whose size was guessed there can take
         self.lost_routing: Counter[Site] = Counter()  # where spread indices grew too large to follow
         self.sized_by_kernels: Counter[Site] = Counter()  # Triton's compute nothing, not even masks and counts
 
-    def __enter__(self) -> Self:
+    def __enter__(self) -> HostValues:
         torch._C._set_only_lift_cpu_tensors(True)  # or torch.tensor(..., device="cuda") would copy unseen
         return super().__enter__()
 
@@ -66,7 +67,9 @@ class HostValues(OperatorMode):
         inputs = tensors_in((args, kwargs))
         if not (any(tensor.is_cuda for tensor in inputs) or getattr(kwargs.get("device"), "type", "") == "cuda"):
             return operator(*args, **kwargs)
-        self.operators.add(operator._schema.name)
+        self.operators.add(name := operator._schema.name)
+        for observe in self.before.get(name, ()):
+            observe(operator, args, kwargs)
         if traits_of(operator).returns_python_value:
             return self._run_for_python_value(operator, args, kwargs, inputs)
         if has_dynamic_shape(operator):
@@ -181,3 +184,8 @@ class HostValues(OperatorMode):
             self._note_stake(site, max(inputs[0].nbytes, output.nbytes))
         if users_own_call() or deciding[0].numel() > _FEW_CHOICES:
             values.note_count(output, site)
+
+
+def host_values() -> HostValues | None:
+    """The mode that this thread runs under, if it runs with shapes only."""
+    return next((mode for mode in active_modes() if isinstance(mode, HostValues)), None)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
+from ...devices.torch_names import current
+
 _BOOKKEEPING = {"record_stream", "is_pinned", "set_", "resize_", "_unsafe_view", "is_same_size", "lift_fresh"}
 _ALLOCATE_OR_ALIAS = ("empty", "new_empty", "unsafe_split")
 _SEQUENCES = (list, tuple)
@@ -51,6 +53,11 @@ class OperatorMode(TorchDispatchMode):
     def ignore_compile_internals(cls) -> bool:
         """Dynamo then compiles as if the mode were not there, and the compiled code runs under it."""
         return True
+
+    @classmethod
+    def is_infra_mode(cls) -> bool:
+        """The same, for the releases that have no such method."""
+        return not hasattr(TorchDispatchMode, "ignore_compile_internals")
 
     def run_unseen(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """For a higher-order operator whose parts cannot run under a mode."""
@@ -108,10 +115,9 @@ class OperatorMode(TorchDispatchMode):
 
 def _hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Dynamo compiles neither the function nor what it calls. Unlike `torch.compiler.disable`, it imports nothing."""
-    native: Any = torch._C
-    frames = native._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    if set_strategy := current("torch._C:_dynamo.eval_frame.set_code_exec_strategy"):
+        frames = current("torch._C:_dynamo.eval_frame")
+        set_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
 
 
 _hide_from_dynamo(OperatorMode.__torch_dispatch__)  # operators run eagerly at a graph break, while Dynamo watches

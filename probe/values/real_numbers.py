@@ -93,12 +93,12 @@ def _refuse(condition: object, what: str) -> None:
 
 
 # Operators that exist only for CUDA. Each returns the leading outputs; the rest are kernel bookkeeping.
-_CUDA_ONLY: dict[Any, Callable[..., Any]] = {
-    aten._scaled_dot_product_flash_attention.default: _flash,
-    aten._scaled_dot_product_efficient_attention.default: _efficient,
-    aten._scaled_dot_product_cudnn_attention.default: _cudnn,
-    aten._efficient_attention_forward.default: _efficient_forward,
-    aten._fused_rms_norm.default: _rms_norm,
+_CUDA_ONLY: dict[str, Callable[..., Any]] = {
+    "aten::_scaled_dot_product_flash_attention": _flash,
+    "aten::_scaled_dot_product_efficient_attention": _efficient,
+    "aten::_scaled_dot_product_cudnn_attention": _cudnn,
+    "aten::_efficient_attention_forward": _efficient_forward,
+    "aten::_fused_rms_norm": _rms_norm,
 }
 
 
@@ -115,7 +115,7 @@ def compute_on_host(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     if "device" in kwargs:
         kwargs["device"] = _CPU
     kwargs.pop("generator", None)  # a CUDA one; the host draws from its own
-    function: Any = _CUDA_ONLY.get(operator, operator)
+    function: Any = _CUDA_ONLY.get(operator.name(), operator)
     return function(*map_tensors(on_host, args), **kwargs)
 
 

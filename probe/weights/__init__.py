@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import importlib
+import sys
 
 from ..hooks import Hooks
-from ..values.host_values import HostValues
-from ..values.operators import active_modes
+from ..torch_import import once_imported
+from ..values.host_values import host_values
 from ..values.source_lines import caller, shortened, users_line
 from .lazy_weights import LazyWeights
-from .quantized import report_managed_memory, report_outliers
-from .wrapping import once_imported
 
 # A library's module, and the module here that adapts it once the job has imported it.
 _ADAPTERS = {
@@ -23,21 +23,32 @@ _ADAPTERS = {
 
 
 def install(hooks: Hooks) -> None:
-    if not hooks.session.gpu or hooks.session.spec.real_numbers:
+    if not (values := host_values()):
         return
-    host_values = next(mode for mode in active_modes() if isinstance(mode, HostValues))
-    LazyWeights(host_values, functools.partial(_note_invented_read, hooks, set()))
+    LazyWeights(values, functools.partial(_note_invented_read, hooks, set()))
     for library, adapter in _ADAPTERS.items():
         once_imported(library, functools.partial(_adapt, adapter, hooks))
-    hooks.at_end.append(functools.partial(report_managed_memory, hooks))
-    hooks.at_end.append(functools.partial(report_outliers, host_values, hooks.session.result))
+    hooks.at_end.append(functools.partial(_record_managed_memory, hooks))
 
 
 def _adapt(adapter: str, hooks: Hooks) -> None:
+    if adapter == "transformers_models" and sys.modules["transformers"].__version__.startswith("4."):
+        adapter = "transformers_4"
     importlib.import_module(f".{adapter}", __name__).install(hooks)
 
 
 def _note_invented_read(hooks: Hooks, noted: set[str]) -> None:
     if not noted:
         noted.add(line := shortened(users_line() or caller()))
-        hooks.inexact(f"the CPU computed with weights that were not loaded, first at {line}: they were random numbers")
+        hooks.found("invented_weights", line=line)
+
+
+def _record_managed_memory(hooks: Hooks) -> None:
+    """Paged optimizers keep their state there."""
+    gpu = hooks.measurement.gpu
+    assert gpu is not None
+    gpu.library.vgpu_peak_managed_bytes.restype = ctypes.c_uint64
+    if size_bytes := gpu.library.vgpu_peak_managed_bytes():
+        hooks.found(
+            "managed_memory", size_bytes=size_bytes, room_bytes=gpu.device.total_bytes - gpu.device.context_bytes
+        )

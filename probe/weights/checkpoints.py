@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..hooks import Hooks
-from .quantized import QUANTIZED_WHILE_LOADING
 from .wrapping import Arguments
 
 ABSENT = "\0absent.safetensors"  # in place of a checkpoint's path; no file can have this name
@@ -25,8 +24,13 @@ def are_here(files: Iterable[str | os.PathLike[str]]) -> bool:
     return True
 
 
+def whole_shape(parameter: Any) -> tuple[int, ...]:
+    """Under DeepSpeed's ZeRO-3 a parameter is empty from the start."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def note_absence(hooks: Hooks, name: object) -> None:
-    hooks.note(f"the weights of {name} are not on this machine and were not downloaded: the config gave their shapes")
+    hooks.found("weights_absent", name=str(name))
 
 
 def quantize_while_loading(hooks: Hooks, quantizer: Any) -> None:
@@ -35,12 +39,9 @@ def quantize_while_loading(hooks: Hooks, quantizer: Any) -> None:
         return
     method = quantizer.quantization_config.quant_method
     if method != "bitsandbytes":
-        hooks.refuse(
-            f"a model that was saved with {getattr(method, 'value', method)} quantization cannot be built from its "
-            "config alone: download its weights first"
-        )
+        hooks.refuse("quantized_checkpoint", method=getattr(method, "value", method))
     quantizer.pre_quantized = False
-    hooks.inexact(QUANTIZED_WHILE_LOADING)
+    hooks.found("quantized_while_loading")
 
 
 def offload_to_host_only(hooks: Hooks, choose_devices: Callable[[], Any], arguments: Arguments) -> Any:
@@ -50,10 +51,10 @@ def offload_to_host_only(hooks: Hooks, choose_devices: Callable[[], Any], argume
         return device_map
     off_the_card = [name for name, device in device_map.items() if str(device) in ("cpu", "disk")]
     if off_the_card and isinstance(arguments["device_map"], str):
-        hooks.doubt(
+        hooks.found(
             "offloaded_model",
-            f"device_map={arguments['device_map']!r} found no room on the card for all of "
-            f"{type(arguments['model']).__name__}: from {off_the_card[0] or 'its first layer'} on, it stays on the "
-            "host, which needs the RAM for it and is far slower",
+            device_map=arguments["device_map"],
+            model=type(arguments["model"]).__name__,
+            first=off_the_card[0] or "its first layer",
         )
     return {name: "cpu" if name in off_the_card else device for name, device in device_map.items()}

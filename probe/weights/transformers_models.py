@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..hooks import Hooks
-from .checkpoints import ABSENT, are_here, note_absence, offload_to_host_only, quantize_while_loading
+from .checkpoints import ABSENT, are_here, note_absence, offload_to_host_only, quantize_while_loading, whole_shape
 from .weight_recipes import invented_weight, saved_weight
 from .wrapping import Arguments, wrap
 
@@ -24,8 +24,8 @@ _MODULE = "transformers.modeling_utils"
 def saved_layout(model: Any) -> dict[str, Tensor]:
     """Meta tensors, named and shaped as `save_pretrained` would write those of this unquantized model."""
     layout = {
-        name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        for name, tensor in model.state_dict().items()
+        name: torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
+        for name, tensor in model.state_dict(keep_vars=True).items()
         if name not in model.all_tied_weights_keys
     }
     return revert_weight_conversion(model, layout)
@@ -47,7 +47,7 @@ def _use_own_layers(hooks: Hooks, swap_layers: Callable[[], None], arguments: Ar
     """By default transformers downloads compiled kernels for a model on a card, which needs the hub to be in reach."""
     if arguments["use_kernels"] and arguments["kernel_config"] is None and "USE_HUB_KERNELS" not in os.environ:
         arguments["use_kernels"] = False
-        hooks.inexact("transformers ran its own layers, not kernels from the hub; USE_HUB_KERNELS=YES downloads those")
+        hooks.found("no_hub_kernels")
     swap_layers()
 
 
@@ -77,11 +77,7 @@ class _Loader:
         if ABSENT in (arguments["checkpoint_files"] or ()):
             if arguments["dtype"] == "auto" and arguments["config"].dtype is None:
                 arguments["dtype"] = torch.float32
-                self._hooks.doubt(
-                    "assumed_dtype",
-                    "neither the config nor the job gives a dtype, so float32 was taken for that of the weights; "
-                    "if they were saved in 16 bits, they need half the memory",
-                )
+                self._hooks.found("assumed_dtype")
             if arguments["hf_quantizer"]:
                 quantize_while_loading(self._hooks, arguments["hf_quantizer"])
         return choose()

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 import torch
 
 from ...devices.torch_names import patch
-from ...trials.records.files import cache_folder
 from ..hooks import Hooks
-from .wrapping import Arguments, once_imported, wrap
+from ..torch_import import once_imported
+from .wrapping import Arguments, wrap
 
 _COMBINING_PAYS = "torch._inductor.scheduler:Scheduler.speedup_by_combo_kernel"
 
@@ -32,7 +32,7 @@ _LACKS_MEMORY = ("No available memory for the cache", "To serve at least one req
 
 def install(hooks: Hooks) -> None:
     # What it compiles and tunes here must not reach the user's own caches.
-    cache = str(cache_folder() / "vllm" / hooks.session.device.name)
+    cache = os.path.join(hooks.settings.cache_folder, "vllm", hooks.settings.device.name)
     os.environ.update(_ENVIRONMENT | dict.fromkeys(_CACHE_VARIABLES, cache))
     once_imported("torch._inductor.scheduler", lambda: patch(_COMBINING_PAYS, lambda *_: True))
     for module, path, wrapper in (
@@ -43,23 +43,20 @@ def install(hooks: Hooks) -> None:
 
 
 def _refuse_server(hooks: Hooks, *_: object) -> NoReturn:
-    hooks.refuse("vLLM's server cannot run on the virtual GPU: give the same settings to vllm.LLM(...) in a script")
+    hooks.refuse("vllm_server")
 
 
 def _start_and_end(hooks: Hooks, start: Callable[[], None], arguments: Arguments) -> NoReturn:
     settings = arguments | arguments["kwargs"]
     if split := next((key for key in _SPLITS if settings.get(key, 1) != 1), None):
-        hooks.refuse(f"vLLM with {split}={settings[split]} needs several cards, and the virtual GPU is one")
-    if not hooks.session.spec.measured:
-        hooks.refuse("vLLM sizes its KV cache from the card, so on a card without a limit it is another job")
-    if not hooks.options.own_fraction:
-        hooks.doubt(
-            "vllm_cache",
-            "vLLM sizes its KV cache from the whole card, not from the budget: give it gpu_memory_utilization",
-        )
+        hooks.refuse("vllm_split", key=split, value=settings[split])
+    if not hooks.settings.measured:
+        hooks.refuse("vllm_uncapped")
+    if not hooks.settings.own_fraction:
+        hooks.found("vllm_ignores_budget")
     arguments["kwargs"]["load_format"] = "dummy"
-    hooks.inexact("vLLM's CUDA graphs and loaded kernels take no memory here, so a card has somewhat less for KV")
-    hooks.inexact("vLLM sampled with its own kernels, where it may use FlashInfer's")
+    hooks.found("vllm_graphs")
+    hooks.found("vllm_sampler")
     try:
         start()
     except ValueError as error:
@@ -72,13 +69,10 @@ def _start_and_end(hooks: Hooks, start: Callable[[], None], arguments: Arguments
 
 def _report(hooks: Hooks, config: Any) -> None:
     if (tokens := getattr(config.cache_config, "kv_cache_size_tokens", None)) is None:
-        hooks.doubt("vllm_cache", "vLLM starts, but this model or release of vLLM gives no size for its KV cache")
+        hooks.found("vllm_no_size")
         return
-    hooks.session.result["kv_cache_tokens"] = tokens
+    hooks.figures["kv_cache_tokens"] = tokens
     longest = config.model_config.max_model_len
-    hooks.note(
-        f"vLLM starts, with {tokens:,} tokens of KV: {tokens / longest:.2f} requests of max_model_len={longest:,}. "
-        "The job was stopped there, and no weights were loaded"
-    )
+    hooks.found("vllm_starts", tokens=tokens, requests=tokens / longest, longest=longest)
     if getattr(config.cache_config, "enable_extensible_kv_cache", False):
-        hooks.note("vLLM maps its KV cache from the driver, in what is left of the card: the peaks leave it out")
+        hooks.found("vllm_maps_cache")

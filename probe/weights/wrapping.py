@@ -6,32 +6,12 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable
-from importlib.machinery import ModuleSpec
 from typing import Any
 
 from ..hooks import Hooks
-from ..torch_import import on_import
 
 Arguments = dict[str, Any]
 Wrapper = Callable[[Callable[[], Any], Arguments], Any]
-
-
-def once_imported(module: str, then: Callable[[], None]) -> None:
-    """`on_import`, which also waits for a module that is halfway through: its own `import torch` may be the first."""
-    spec = getattr(sys.modules.get(module), "__spec__", None)
-    if spec is None or not getattr(spec, "_initializing", False):
-        on_import(module, then)
-        return
-
-    class WatchedSpec(ModuleSpec):
-        def __setattr__(self, name: str, value: object) -> None:
-            super().__setattr__(name, value)
-            if name == "_initializing" and not value:
-                spec.__class__ = ModuleSpec
-                if module in sys.modules:  # or its import failed
-                    then()
-
-    spec.__class__ = WatchedSpec
 
 
 def wrap(hooks: Hooks, module: str, path: str, needs: tuple[str, ...], wrapper: Wrapper) -> None:
@@ -41,12 +21,12 @@ def wrap(hooks: Hooks, module: str, path: str, needs: tuple[str, ...], wrapper: 
     """
     *owners, name = path.split(".")
     owner = functools.reduce(lambda each, part: getattr(each, part, None), owners, sys.modules[module])
-    function: Any = getattr(owner, name, None)
+    stored = inspect.getattr_static(owner, name, None)
+    function: Any = getattr(stored, "__func__", stored)  # of a static or class method
     if function is None or not set(needs) <= set(inspect.signature(function).parameters):
         library = module.partition(".")[0]
         hooks.refuse(
-            f"{library} {sys.modules[library].__version__} lacks {path}({', '.join(needs)}), which alloclab relies "
-            f"on, so its figures could be wrong. docs/models.md names the releases that work"
+            "library_lacks", library=f"{library} {sys.modules[library].__version__}", name=f"{path}({', '.join(needs)})"
         )
     signature = inspect.signature(function)
 
@@ -56,5 +36,4 @@ def wrap(hooks: Hooks, module: str, path: str, needs: tuple[str, ...], wrapper: 
         bound.apply_defaults()
         return wrapper(lambda: function(*bound.args, **bound.kwargs), bound.arguments)
 
-    is_static = isinstance(inspect.getattr_static(owner, name), staticmethod)
-    setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
+    setattr(owner, name, wrapped if stored is function else type(stored)(wrapped))

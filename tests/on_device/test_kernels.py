@@ -9,9 +9,9 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 from alloclab.devices.units import MIB
-from alloclab.probe.doubts import inexact
+from alloclab.probe.capture import Capture, Refusal
 from alloclab.probe.values.value_store import Certainty, certainty_of
-from alloclab.trials.errors import Unsupported
+from alloclab.trials.analysis.weighing import add_findings
 
 
 @triton.jit
@@ -48,10 +48,10 @@ def test_a_size_that_comes_of_a_kernel_is_a_doubt():
 
 def test_kernels_and_graphs_are_refused_where_numbers_must_be_real():
     values = torch.empty(8, device="cuda")
-    with inexact.watching(rig.gpu, {}, shapes_only=False):
-        with pytest.raises(Unsupported, match="Triton compute nothing"):
+    with rig.watching(shapes_only=False):
+        with pytest.raises(Refusal, match="kernels_compute_nothing"):
             add_one[(1,)](values, values, 8, BLOCK=8)
-        with pytest.raises(Unsupported, match="CUDA graphs compute nothing"):
+        with pytest.raises(Refusal, match="graphs_compute_nothing"):
             torch.cuda.CUDAGraph().capture_begin()
 
 
@@ -110,12 +110,9 @@ def test_values_steer_a_cond_and_are_followed_inside_it():
         assert torch.ops.higher_order.cond(x.sum() > 2, lambda x: x + 1, lambda x: x - 1, (x,)).tolist() == [1, 2, 3]
 
 
-@pytest.mark.parametrize(
-    ("share", "convolves", "doubted"), [(0.91, True, True), (0.89, True, False), (1, False, False)]
-)
-def test_a_convolutional_job_near_the_cap_is_a_doubt(share, convolves, doubted):
-    with rig.watching() as result:
-        image = torch.empty(1, 3, 8, 8, device="cuda")
-        torch.conv2d(image, torch.empty(4, 3, 3, 3, device="cuda")) if convolves else image.relu()
-        result.update(cap_bytes=1000 * MIB, peak_live_bytes=int(share * 1000) * MIB)
+@pytest.mark.parametrize(("share", "answers", "doubted"), [(0.91, False, True), (0.89, False, False), (1, True, False)])
+def test_near_the_cap_a_cudnn_that_tells_no_workspaces_is_a_doubt(share, answers, doubted):
+    capture, result = Capture(), {"cap_bytes": 1000 * MIB, "peak_live_bytes": int(share * 1000) * MIB}
+    capture.found("operators", names=["aten::convolution"], cudnn_answers=answers)
+    add_findings(capture, result)
     assert ["only 90 MiB is left" in doubt for doubt in result.get("doubts", [])] == ([True] if doubted else [])

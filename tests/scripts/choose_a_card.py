@@ -16,8 +16,9 @@ from alloclab.allocators.plan import Plan  # noqa: E402
 from alloclab.devices.presets import preset, virtual_card  # noqa: E402
 from alloclab.devices.units import GIB, MIB  # noqa: E402
 from alloclab.devices.virtual import VirtualGPU  # noqa: E402
+from alloclab.probe.recording.gpu import Recorder  # noqa: E402
 from alloclab.traces.format import Kind  # noqa: E402
-from alloclab.traces.record import Recorder  # noqa: E402
+from alloclab.trials.analysis.reading import trace_of  # noqa: E402
 
 card = virtual_card("rtx3090")
 VirtualGPU(card)
@@ -37,11 +38,11 @@ def rank(name, how):
     if name == "planned":
         allocator.in_use = Plan.load(Path(sys.argv[2]))
     allocator.start(card, 2 * GIB)
-    recorder, before = Recorder(allocator, "a rank", {}), allocator.stats()
+    recorder, before = Recorder(allocator), allocator.stats()
     if how == "set_device":
         torch.cuda.set_device(2)
     kept = torch.empty(100 * MIB, dtype=torch.uint8, device="cuda" if how == "set_device" else "cuda:2")
-    stats, trace = allocator.stats(), recorder.finish()
+    stats, trace = allocator.stats(), trace_of(recorder.finish())
     return {
         "case": f"{name}:{how}",
         "cards": [kept.device.index, allocator.card()],

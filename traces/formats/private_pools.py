@@ -12,9 +12,8 @@ import numpy as np
 
 from ...devices.device import PAGE_BYTES
 from ...devices.units import MIB
-from ..format import EVENT, Frame, Kind, Trace
-
-POOL_FRAME: Frame = ("<private pool>", 0, "segment")
+from ..events import POOL_FRAME
+from ..format import EVENT, Kind, Trace
 
 _Event = tuple[int, int, int, int, int]  # a row of EVENT
 

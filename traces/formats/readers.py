@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import contextlib
 import csv
+import gc
 import gzip
 import io
 import json
@@ -165,6 +166,7 @@ def read_trace(path: Path, device_index: int | None = None) -> Trace:
 
 
 def _convert(source: str, target: str, device_index: str, size: str) -> None:
+    gc.disable()  # it would go over the growing pickle again and again, and this process is about to end
     held = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     limit = held + GIB + 60 * int(size)
     with contextlib.suppress(ValueError):  # the limit is already lower

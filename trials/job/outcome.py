@@ -3,23 +3,27 @@
 from __future__ import annotations
 
 import signal
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import cast
 
+from ...devices.torch_build import NEWEST_TORCH, release_of
 from ...devices.units import format_bytes
-from ...probe.process_report import PROCESSES, WANTED_CARD, ProcessReport
+from ...probe.capture import PROCESSES, WANTED_CARD
 from ..child import describe_exit
 from ..records.files import LOG, TRACE
-from ..records.options import ScriptOptions
+from ..records.fingerprint import versions
+from ..records.options import Environment, ScriptOptions
 from ..records.result import DoubtCode, Result, add_doubt, fields_of
 from ..records.secrets import Scrubber
 from ..records.spec import INTERRUPTED, TrialSpec
 from ..rehearsal.layer import Layer
+from .process_report import ProcessReport
 from .supervisor import Ending
 
-_LISTS = ("notes", "inexact", "doubts", "doubt_codes")
+_LISTS = ("notes", "inexact", "doubts", "doubt_codes", "guesses")
 _LOG_TAIL_BYTES = 500
 _MOST_REFUSALS = 100
 _SOON_S = 10  # a job that fails so soon after a refusal is taken to have failed of it
@@ -33,6 +37,9 @@ def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> R
         result.update(fields_of({key: value for key, value in shown.result.items() if key not in _LISTS}))
         if (trace := shown.trace_path(folder)).exists():
             trace.replace(folder / TRACE)
+    if guesses := [guess for report in ending.reports for guess in report.result.get("guesses", ())]:
+        result["guesses"] = guesses
+    _add_environment(spec.options_as(ScriptOptions).environment, result)
     _add_rank(ending.reports, spec, result)
     wanted_rank = spec.options_as(ScriptOptions).rank
     if spec.device.kind == "virtual" and outcome["status"] == "ok" and wanted_rank >= result.get("world_size", 1):
@@ -63,6 +70,24 @@ def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> R
     if "reason" in outcome:
         outcome["reason"] = scrubber.text(outcome["reason"])
     return outcome
+
+
+def _add_environment(started_in: Environment, result: Result) -> None:
+    """The job's processes say where they ran, since a shell script may activate another environment."""
+    if "versions" not in result and started_in.torch_build:
+        torch, cuda = started_in.torch_build
+        result["versions"] = {"python": started_in.python, "torch": torch} | ({"cuda": cuda} if cuda else {})
+    if "versions" in result:
+        result["versions"]["alloclab"] = versions()["alloclab"]
+        if release_of(torch := result["versions"]["torch"]) > NEWEST_TORCH:
+            known = ".".join(map(str, NEWEST_TORCH))
+            result["notes"].append(f"torch {torch} is newer than {known}, the last that alloclab has been run under")
+    if result.setdefault("environment", started_in.folder or sys.prefix) == sys.prefix and started_in.why_own:
+        text = f"the job ran in alloclab's own environment, with torch {versions()['torch']}: {started_in.why_own}"
+        if started_in.is_doubtful:
+            add_doubt(result, "other_environment", text)
+        else:
+            result["notes"].append(text)
 
 
 def _add_refusals(layer: Layer, outcome: Result, culprit: ProcessReport | None, result: Result) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
 import shutil
 import signal
@@ -11,17 +12,21 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...devices.libraries import library_path
-from ...probe.process_report import ENOUGH_SEEN, PROCESSES, ProcessReport, read_reports
+from ...probe.capture import ENOUGH_SEEN, PROCESSES, Capture, read_captures
+from ...probe.processes import STOP_SIGNAL, descendants, kill_descendants
+from ...probe.settings import Settings
 from ...probe.torch_import import BYTECODE_VARIABLE, CUPY_VARIABLE, NO_CARD_FOLDER, followed
-from ..child import STOP_SIGNAL, adopt_orphans, descendants, kill_descendants, signal_on_parents_death
+from ..child import adopt_orphans, signal_on_parents_death
 from ..records.files import cache_folder
 from ..records.options import ScriptOptions
 from ..records.secrets import Scrubber, revealed, without_stand_ins
 from ..records.spec import TrialSpec
+from .environment import activated
+from .process_report import ProcessReport, report_of
 
 _LINGER_S = 3  # for helpers, such as data loaders and compile workers, to notice that the job has ended
 _STOP_S = 12  # for a process that is asked to stop, to save its peak and its trace
@@ -34,11 +39,11 @@ class Ending:
     code: int | None  # None if the job was stopped
     reports: list[ProcessReport]
     top_pid: int
-    outlived: list[ProcessReport]  # had imported torch, and were still running after the job's end
+    outlived: list[Capture]  # had imported torch, and were still running after the job's end
 
 
-def supervise(command: Sequence[str], spec: TrialSpec, folder: Path) -> Ending:
-    environment = _prepare(spec, folder)
+def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folder: Path) -> Ending:
+    environment = _prepare(spec, settings, folder)
     asked_to_stop: list[int] = []
     signal.signal(STOP_SIGNAL, lambda number, _: asked_to_stop.append(number))
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -69,13 +74,7 @@ def supervise(command: Sequence[str], spec: TrialSpec, folder: Path) -> Ending:
         kill_descendants(os.getpid())
         _collect_the_dead(job)
         copying.join(_LINGER_S)
-    return Ending(code, read_reports(folder), job.pid, outlived)
-
-
-def job_path() -> str:
-    """PATH as it is when alloclab's environment is activated."""
-    ours, folders = os.path.dirname(sys.executable), os.get_exec_path()
-    return os.pathsep.join(folders if folders[0] == ours else [ours, *folders])
+    return Ending(code, [report_of(each, spec, folder) for each in read_captures(folder)], job.pid, outlived)
 
 
 def clear_away(folder: Path) -> None:
@@ -84,17 +83,26 @@ def clear_away(folder: Path) -> None:
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def _prepare(spec: TrialSpec, folder: Path) -> dict[str, str]:
+def _plug_in_folder(backend: str) -> str:
+    """The folder that has its package."""
+    package = importlib.import_module(backend.partition(".")[0])
+    return os.path.dirname(next(iter(package.__path__)) if hasattr(package, "__path__") else package.__file__ or "")
+
+
+def _prepare(spec: TrialSpec, settings: Settings, folder: Path) -> dict[str, str]:
     """Returns the job's environment."""
-    clear_away(folder)
-    (folder / PROCESSES).mkdir()
+    native_folder, plug_in_folder = str(library_path("no_card").parents[1]), _plug_in_folder(settings.backend)
+    settings = replace(settings, native_folder=native_folder, plug_in_folder=plug_in_folder, own_python=sys.executable)
+    settings.save(folder / PROCESSES)
     if spec.device.kind != "cuda":
         (folder / NO_CARD_FOLDER).mkdir()
         shutil.copyfile(library_path("no_card"), folder / NO_CARD_FOLDER / "libcuda.so.1")
-    environment = followed(without_stand_ins(os.environ), str(folder)) | {"PYTHONUNBUFFERED": "1", "PATH": job_path()}
+    environment = followed(without_stand_ins(os.environ), str(folder)) | {"PYTHONUNBUFFERED": "1"}
+    environment |= activated(spec.options_as(ScriptOptions).environment)
     if spec.guards_files:
         environment[BYTECODE_VARIABLE] = str(cache_folder().resolve() / "bytecode")
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        environment["UV_NO_SYNC"] = "1"  # what it installed would be held back
     if spec.device.kind == "virtual":  # this lists the real cards of this machine, not those of the job's
         environment.pop("CUDA_VISIBLE_DEVICES", None)
     if spec.shares_with_cupy:
@@ -133,12 +141,12 @@ def _collect_the_dead(job: subprocess.Popen[bytes]) -> None:
             pass
 
 
-def _unfinished(folder: Path) -> list[ProcessReport]:
-    running = {process.pid for process in descendants(os.getpid())}
-    return [report for report in read_reports(folder) if report.ended_s is None and report.pid in running]
+def _unfinished(folder: Path) -> list[Capture]:
+    running = descendants(os.getpid())
+    return [report for report in read_captures(folder) if report.ended_s is None and report.pid in running]
 
 
-def _measuring(folder: Path) -> list[ProcessReport]:
+def _measuring(folder: Path) -> list[Capture]:
     return [report for report in _unfinished(folder) if report.cuda_started_s is not None]
 
 

@@ -15,10 +15,32 @@ using namespace rehearsal;
 
 namespace {
 
-constexpr std::string_view kPreload = "LD_PRELOAD=";
+constexpr std::string_view kPreload = "LD_PRELOAD=", kPythonPath = "PYTHONPATH=";
+constexpr std::string_view kStartupFolder = "ALLOCLAB_STARTUP_FOLDER=";
 const char* library = "";
 
 using Strings = char* const*;
+
+// Calls `start` with the environment, and the probe's folder first on its PYTHONPATH: a job's shell may replace that.
+template <class Start>
+auto with_probe(Strings given, Start start) {
+  const char* folder = find_variable(given, kStartupFolder);
+  const char* paths = find_variable(given, kPythonPath);
+  if (!folder || (paths && starts_with(paths, folder))) return start(given);
+  size_t count = 0;
+  while (given[count]) ++count;
+  auto** environment = static_cast<char**>(alloca((count + 2) * sizeof(char*)));
+  char** end = environment;
+  for (size_t index = 0; index < count; ++index) {
+    if (!starts_with(given[index], kPythonPath)) *end++ = given[index];
+  }
+  char* entry = static_cast<char*>(alloca(kPythonPath.size() + std::strlen(folder) + (paths ? std::strlen(paths) : 0) + 2));
+  char* rest = stpcpy(stpcpy(entry, kPythonPath.data()), folder);
+  if (paths && *paths) stpcpy(stpcpy(rest, ":"), paths);
+  *end++ = entry;
+  *end = nullptr;
+  return start(environment);
+}
 
 // Calls `start` with the environment, plus what makes a child join the rehearsal. No heap: this runs after vfork.
 template <class Start>
@@ -26,7 +48,7 @@ auto with_rehearsal(Strings given, Start start) {
   const char* preload = find_variable(given, kPreload);
   const bool has_library = preload && std::strstr(preload, library);
   const bool has_layer = find_variable(given, kLayerVariable);
-  if (!is_active() || (has_library && has_layer)) return start(given);
+  if (!is_active() || (has_library && has_layer)) return with_probe(given, start);
   size_t count = 0;
   while (given && given[count]) ++count;
   auto** environment = static_cast<char**>(alloca((count + 3) * sizeof(char*)));
@@ -40,7 +62,7 @@ auto with_rehearsal(Strings given, Start start) {
   if (!has_library) *end++ = preload_entry.data();
   if (!has_layer) *end++ = layer_entry.data();
   *end = nullptr;
-  return start(environment);
+  return with_probe(environment, start);
 }
 
 // Searches PATH in the view. A name that is not found is left for libc to report.
@@ -82,7 +104,7 @@ int with_arguments(const char* first, va_list more, Start start) {
 // system and popen read `environ` themselves.
 void restore_environment() {
   with_rehearsal(environ, [](Strings whole) {
-    if (whole == environ) return;
+    if (whole == environ || !is_active()) return;
     setenv("LD_PRELOAD", find_variable(whole, kPreload), 1);
     setenv("ALLOCLAB_REHEARSAL", find_variable(whole, kLayerVariable), 1);
   });

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from ...devices.whole_file import whole_file
+from ...probe.capture import PROGRESS
 from .result import FORMAT_VERSION, Result, Sample, without_unknowns
 from .result_shape import is_result, is_sample
 
-SPEC, RESULT, CONFIG, PROGRESS, LOG = "spec.json", "result.json", "config.yaml", "progress.jsonl", "trial.log"
+SPEC, RESULT, CONFIG, LOG = "spec.json", "result.json", "config.yaml", "trial.log"
 TRACE, PLAN, PICTURE = "trace.zip", "plan.zip", "memory.png"
 INPUTS = ".inputs"  # what a user's job read, and how it found each
 ENDED = ".ended"  # holds the trial's fingerprint, once its result is final

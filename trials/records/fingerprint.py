@@ -13,6 +13,7 @@ from typing import Any
 
 from ...allocators import load_backend
 from ...devices.libraries import library_path
+from ...devices.torch_build import torch_build
 from ...traces.format import Trace
 from .options import SnapshotOptions
 from .spec import TrialSpec
@@ -27,6 +28,9 @@ def versions() -> dict[str, str]:
     for package in _PACKAGES:
         for distribution in importlib.metadata.distributions(name=package):
             found.setdefault(package, distribution.version)
+
+    if "torch" in found and (cuda := torch_build()[1]):
+        found["cuda"] = cuda
     return found
 
 

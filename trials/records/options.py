@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -18,6 +17,8 @@ class Options:
 class InferenceOptions(Options):
     settings: Settings
     num_gpu_layers: int | None  # None unless weights are offloaded
+    weight_format: str = "exact"
+    num_gpu_experts: int | None = None  # of each layer, on the card; None for a model that has no experts
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,18 @@ class SnapshotOptions(Options):
 
 
 @dataclass(frozen=True)
+class Environment:
+    """The Python environment that a job starts in. With no fields given, alloclab's own."""
+
+    folder: str = ""
+    activate: bool = True  # False if the user's own PATH and command already lead there
+    python: str = ""
+    torch_build: tuple[str, str | None] | None = None  # torch's version, and its CUDA's
+    why_own: str = ""  # the user's was passed over
+    is_doubtful: bool = False  # though it has a torch, with which the job may need other memory
+
+
+@dataclass(frozen=True)
 class ScriptOptions(Options):
     path: str  # of the script; for a command, of the first Python file in it, if any
     args: list[str] = field(default_factory=list)
@@ -47,11 +60,13 @@ class ScriptOptions(Options):
     command: list[str] = field(default_factory=list)  # given after --, with its program's whole path
     steps: int | None = None  # optimizer steps after which it is stopped; None runs it to its end
     rank: int = 0  # of a distributed job on the virtual GPU: the one that runs
+    environment: Environment = Environment()
+    levers: list[str] = field(default_factory=list)  # changes made from outside, to show what an edit would give
     other_side_but: list[str] | None = None  # set in a second run: the lines whose placeholders stay as they were
 
     @property
     def argv(self) -> list[str]:
-        return self.command or [sys.executable, self.path, *self.args]
+        return self.command or ["python", self.path, *self.args]
 
 
 OPTIONS: dict[str, type[Options]] = {

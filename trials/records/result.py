@@ -12,6 +12,7 @@ from typing_extensions import TypedDict  # pydantic takes no other before Python
 
 from ...devices.device import DeviceKind
 from ...traces.oom_record import Holder, OomRecord
+from .cure import Cure, LeverUse
 
 FORMAT_VERSION = 1
 
@@ -38,6 +39,7 @@ DoubtCode = Literal[
     "vllm_cache",
     "replay_differs",
     "recording_ends",
+    "other_environment",
 ]
 _T = TypeVar("_T")
 
@@ -101,6 +103,9 @@ class Result(TypedDict, total=False):
     peak_holders: list[Holder]
 
     # Of a user's job.
+    environment: str  # the folder of the Python environment that it ran in
+    levers: dict[str, LeverUse]  # what each lever found to change
+    cures: list[Cure]  # after an OOM, what was tried, best first
     world_size: int
     rank: int
     steps: int
@@ -116,6 +121,10 @@ class Result(TypedDict, total=False):
     new_tokens: int
     num_gpu_blocks: int
     num_gpu_layers: int
+    num_gpu_experts: int
+    kv_format: str
+    weight_format: str  # exact, int8, or a checkpoint's own int4
+    lossy: list[str]  # the keys that change the model's answers, as KEY=VALUE
     weight_bytes: int
     resident_kv_bytes: int
     host_pinned_bytes: int

@@ -12,8 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 from ...allocators import Allocator, load_backend
 from ...devices import Device
 from ...devices.presets import preset
+from ...devices.torch_build import Build
+from ...probe.settings import Settings
 from ..errors import BadInput
-from .files import SPEC
+from .files import SPEC, cache_folder
 from .options import OPTIONS, Options, ScriptOptions
 from .result import Result
 
@@ -96,6 +98,11 @@ class TrialSpec:
         return isinstance(self.options, ScriptOptions) and self.options.cupy
 
     @property
+    def torch_build(self) -> Build | None:
+        """That of a job's own environment. None for alloclab's."""
+        return self.options.environment.torch_build if isinstance(self.options, ScriptOptions) else None
+
+    @property
     def real_numbers(self) -> bool:
         """Whether tensors hold values, and so take up memory that is really there."""
         return self.device.kind != "virtual" or bool(self.generation and self.generation.pretrained)
@@ -113,6 +120,22 @@ class TrialSpec:
         if not isinstance(self.options, ScriptOptions) or self.options.network == "direct":
             return False
         return not (self.measured and self.real_numbers)
+
+    def probe_settings(self) -> Settings:
+        settings = Settings(
+            self.device,
+            self.allocator.name,
+            self.allocator.backend,
+            self.allocator.options,
+            budget_bytes=self.budget_bytes or self.device.total_bytes,
+            real_numbers=self.real_numbers,
+            cache_folder=str(cache_folder().absolute()),
+            threads=self.threads,
+            trace=self.trace,
+            measured=self.measured,
+        )
+        shared = vars(settings).keys() & vars(self.options).keys() if isinstance(self.options, ScriptOptions) else ()
+        return replace(settings, **{name: getattr(self.options, name) for name in shared})
 
     def first_fields(self) -> Result:
         """What is known of a result before the trial starts."""

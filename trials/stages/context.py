@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
+from ...allocators import load_backend
 from ..records.files import ENDED, PICTURE, PLAN, PROGRESS, RESULT, TRACE
 from ..records.result import Result, remarks_of
 from ..records.spec import TrialSpec
@@ -33,7 +34,7 @@ class Context:
     def __post_init__(self) -> None:
         self.deadline = time.monotonic() + self.spec.timeout_s
         self.phase, self.share = "start", 0.0
-        self.interrupted = False
+        self.interrupted = self.replayed_under_torch = False
         self.notes: list[str] = []  # about the stages other than the measured run
         self.remarks: list[tuple[str, str]] = []  # each such stage's name, with what it found
 
@@ -47,6 +48,7 @@ class Context:
         self.remarks += [(stage, remark) for remark in remarks_of(result)]
 
     def start(self, spec: TrialSpec, folder: Path) -> WorkerProcess:
+        self.replayed_under_torch |= spec.workload == "snapshot" and load_backend(spec.allocator.backend).needs_torch
         return WorkerProcess(spec, folder, self.environment, one_of_many=self.one_of_many)
 
     def wait(self, process: WorkerProcess, stage: str = "", deadline: float = 0) -> Steps[Result]:

@@ -5,8 +5,10 @@ from __future__ import annotations
 import time
 from pathlib import Path
 
+from ...devices.torch_build import release_of
 from ..errors import BadInput
 from ..records.files import SPEC, write_json, write_result
+from ..records.fingerprint import versions
 from ..records.result import Result, remarks_of
 from ..records.spec import INTERRUPTED, TrialSpec
 from .context import Context, Interrupted, Steps
@@ -27,10 +29,18 @@ def _stages(context: Context) -> Steps[Result]:
         yield from try_other_side(context, result)
     if not context.interrupted:
         yield from follow_up(context, result)
+    result.pop("guesses", None)
+    _note_other_allocator(context, result)
     known = remarks_of(result)
     news = [f"in the {stage}: {remark}" for stage, remark in context.remarks if remark not in known]
     result["notes"] = [*result.get("notes", ()), *news, *context.notes]
     return write_result(context.folder, result)
+
+
+def _note_other_allocator(context: Context, result: Result) -> None:
+    theirs, ours = result.get("versions", {}).get("torch"), versions().get("torch")
+    if context.replayed_under_torch and theirs and ours and release_of(theirs) != release_of(ours):
+        context.notes.append(f"replays used the allocator of alloclab's own torch {ours}, and the job's is {theirs}")
 
 
 class TrialProcess:

@@ -24,14 +24,15 @@ _CACHING = AllocatorSpec("caching", "alloclab.allocators.caching.Caching", {})
 def uncapped_twin(spec: TrialSpec) -> TrialSpec:
     """The same job, shapes only, on a virtual card that it cannot fill."""
     generation = spec.generation and replace(spec.generation, pretrained=False, prompt=None, warmup=1, repeats=0)
-    options, allocator = spec.options, _ARENA
+    options, allocator, device = spec.options, _ARENA, spec.device.unlimited()
     if isinstance(options, ScriptOptions):
+        device = replace(device, half_tflops=spec.device.half_tflops)  # a cure's time is compared with this run's
         options = replace(options, own_allocator=False, own_fraction=False)
         if spec.allocator.name in ("caching", "expandable"):  # only PyTorch has private pools and CUDA graphs
             allocator = _CACHING
     return replace(
         spec,
-        device=spec.device.unlimited(),
+        device=device,
         allocator=allocator,
         budget_bytes=MOST_VIRTUAL_BYTES,
         options=options,
@@ -46,8 +47,8 @@ def uncapped_twin(spec: TrialSpec) -> TrialSpec:
 
 def run_uncapped(context: Context, stage: str) -> Steps[Result]:
     """Runs the twin, unless this trial or another of its sweep has. Its files are in `folder / UNCAPPED`."""
-    if not discover.can_host_virtual():
-        return {"status": "unsupported", "reason": discover.why_no_virtual()}
+    if why := discover.why_no_virtual(context.spec.torch_build):
+        return {"status": "unsupported", "reason": why}
     return (yield from run_shared(context, uncapped_twin(context.spec), context.folder / UNCAPPED, stage))
 
 

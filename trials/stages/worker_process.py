@@ -11,7 +11,8 @@ from pathlib import Path
 
 from ...allocators import load_backend
 from ...devices import discover
-from ..child import PARENT_VARIABLE, STOP_SIGNAL, describe_exit, kill_descendants, kill_group, module_command
+from ...probe.processes import STOP_SIGNAL, kill_descendants
+from ..child import PARENT_VARIABLE, describe_exit, kill_group, module_command
 from ..errors import BadInput
 from ..records.files import (
     INPUTS,
@@ -44,7 +45,7 @@ def on_its_card(spec: TrialSpec, environment: dict[str, str]) -> TrialSpec:
         return spec
     if (card := discover.visible_cards().get(environment["CUDA_VISIBLE_DEVICES"])) is None:
         return spec
-    if why := discover.why_unusable(card):
+    if why := discover.why_unusable(card, spec.torch_build):
         raise BadInput(why)
     utilization = spec.device.utilization
     asked_bytes = spec.budget_bytes if utilization is None else int(utilization * card.total_bytes)

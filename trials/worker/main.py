@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import resource
 import signal
@@ -12,8 +11,9 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from ...probe.processes import STOP_SIGNAL
 from .. import workloads
-from ..child import STOP_SIGNAL, die_with_parent
+from ..child import die_with_parent
 from ..records.files import write_result
 from ..records.fingerprint import versions
 from ..records.result import Result
@@ -32,8 +32,10 @@ def main(where: str) -> None:
         peak_kib = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         # A job's process gives its own peak, since the kernel counts only children that were waited for.
         peak_bytes = max(peak_kib * 1024, session.result.get("peak_host_bytes", 0))
-        costs = Result(wall_s=round(time.monotonic() - start, 3), peak_host_bytes=peak_bytes, versions=versions())
-        write_result(folder, (session.overlap or outcome) | session.result | costs)
+        costs = Result(wall_s=round(time.monotonic() - start, 3), peak_host_bytes=peak_bytes)
+        write_result(
+            folder, (session.reading.overlap or outcome) | Result(versions=versions()) | session.result | costs
+        )
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)  # tearing down torch takes a second and gains nothing
@@ -41,8 +43,7 @@ def main(where: str) -> None:
     def stop(*_: object) -> None:
         if session.can_stop:
             signal.signal(STOP_SIGNAL, signal.SIG_IGN)
-            with contextlib.suppress(RuntimeError):  # a dispatch mode cannot be left from inside an operator
-                session.end_measuring()
+            session.end_measuring()
             end({"status": "failed", "reason": INTERRUPTED})
 
     signal.signal(STOP_SIGNAL, stop)
@@ -54,7 +55,7 @@ def main(where: str) -> None:
         if outcome["status"] != "unsupported":
             traceback.print_exc()
         end(outcome)
-    session.doubt_caught_ooms()
+    session.reading.weigh_survived_ooms()
     end(session.outcome)
 
 

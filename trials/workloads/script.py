@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 import re
 import shlex
-import shutil
-import sys
 from dataclasses import replace
 from pathlib import Path
 
+from ...allocators.offsets import FromColumns
+from ...allocators.planned import Planned
+from ...probe.capture import PROCESSES
+from ...probe.settings import Settings
+from ..cures.key import levers_of
 from ..errors import BadInput, Unsupported
+from ..job.environment import find_environment, in_environment
 from ..job.outcome import conclude
-from ..job.supervisor import clear_away, job_path, supervise
+from ..job.supervisor import clear_away, supervise
 from ..keys import PLACEHOLDER, Keys, filled
-from ..records.options import ScriptOptions
+from ..records.options import Environment, ScriptOptions
 from ..records.secrets import revealed
 from ..records.spec import TrialSpec
 from ..rehearsal.rehearsal import is_protected
@@ -26,10 +30,16 @@ _MOST_RANKS = 1 << 20
 _COMMAND_STEPS = 3  # the optimizer's state appears in the first step, and meets activations in the second
 
 
+def environment_of(keys: Keys) -> Environment:
+    """It decides which devices can be used, so it is found before the device is."""
+    choice = "auto" if keys.get("workload.environment") is None else str(keys.get("workload.environment"))
+    return find_environment(choice, _words(keys.get("workload.command") or ["python"]), keys.get("device.kind"))
+
+
 def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
-    given = keys.get("workload.command")
+    given, environment = keys.get("workload.command"), environment_of(keys)
     if given:
-        command = _command(_with_value(keys, given))
+        command = in_environment(_words(_with_value(keys, given)), environment)
         path = next((Path(each).absolute() for each in command[1:] if each.endswith(".py")), None)
         path, arguments = path if path and path.is_file() else None, command[1:]
     else:
@@ -51,6 +61,8 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
         own_allocator=spec.allocator.name == "caching" and not _names_allocator(keys, spec),
         own_fraction=has_whole_card and "budget" not in keys.given and "utilization" not in keys.given,
         command=command,
+        environment=environment,
+        levers=levers_of(keys, spec),
         steps=_steps(keys, is_command=bool(command)),
         rank=keys.whole("rank", 0, _MOST_RANKS - 1),
     )
@@ -74,15 +86,11 @@ def _with_value(keys: Keys, arguments: list[str]) -> list[str]:
     return arguments if value is None else filled(arguments, value)
 
 
-def _command(words: list[str]) -> list[str]:
-    """With its program's whole path. `python` and `torchrun` are those beside alloclab, activated or not."""
+def _words(words: list[str]) -> list[str]:
+    """A command may begin as it would in a shell, or with the script itself."""
     if words[0].endswith(".py") and os.path.isfile(words[0]):
-        return [sys.executable, *words]
-    if "=" in words[0]:
-        return _command(["env", *words])
-    if not (program := shutil.which(words[0], path=job_path())):
-        raise BadInput(f"the command's program, {words[0]}, was not found")
-    return [os.path.abspath(program), *words[1:]]
+        return ["python", *words]
+    return ["env", *words] if "=" in words[0] else words
 
 
 def _steps(keys: Keys, *, is_command: bool) -> int | None:
@@ -104,13 +112,26 @@ def run(spec: TrialSpec, session: Session) -> None:
         revealed(spec.options_as(ScriptOptions).argv)
     except BadInput as error:
         raise Unsupported(str(error)) from error
+    settings = spec.probe_settings()
+    clear_away(session.folder)
+    (session.folder / PROCESSES).mkdir()
     if spec.device.kind != "cpu":
-        allocator = spec.allocator.create()
-        session.check(allocator)
-        session.report("plan")
-        session.result.update(supply_plan(allocator, spec, session.folder))
+        settings = _with_plan(settings, spec, session)
     session.report("script")
     options = spec.options_as(ScriptOptions)
-    ending = supervise(options.argv, spec, session.folder)
+    command = options.command or in_environment(["python", options.path, *options.args], options.environment)
+    ending = supervise(command, spec, settings, session.folder)
     session.outcome = conclude(ending, spec, session.folder, session.result)
     clear_away(session.folder)
+
+
+def _with_plan(settings: Settings, spec: TrialSpec, session: Session) -> Settings:
+    allocator = spec.allocator.create()
+    if not isinstance(allocator, Planned):
+        return settings
+    session.report("plan")
+    session.result.update(supply_plan(allocator, spec, session.folder))
+    session.result["plan_bytes"] = allocator.details()["plan_bytes"]
+    (file := session.folder / PROCESSES / "plan").write_bytes(allocator.columns())
+    backend = f"{FromColumns.__module__}.{FromColumns.__name__}"
+    return replace(settings, backend=backend, allocator_options={"file": str(file)})

@@ -10,6 +10,7 @@ from typing import Any
 
 from ...runtime import Architecture, UnsupportedModel
 from ...runtime.tensor_index import weight_files
+from ..analysis.wording import INEXACT
 from ..errors import BadInput, Unsupported
 from ..keys import Keys
 from ..records.options import TransformersOptions
@@ -21,7 +22,7 @@ from .timing import measure_speed, place_in_plan
 
 MODES = ("plain", "chunked", "offloaded")
 _MOST_SEQUENCES = 1 << 16
-_OUR_RUNTIME_KEYS = ("runtime", "num_gpu_blocks", "num_kv_buffers", "block_size")
+_OUR_RUNTIME_KEYS = ("runtime", "num_gpu_blocks", "num_kv_buffers", "block_size", "kv_format", "weight_format")
 
 
 def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
@@ -134,10 +135,8 @@ def _load(generation: Generation, device: str) -> Any:
 
 
 def _limits_of_random_quantized(model: Any) -> list[str]:
-    from ...probe.weights.quantized import NO_OUTLIERS, QUANTIZED_WHILE_LOADING
-
     is_8bit = model.config.quantization_config.load_in_8bit
-    return [QUANTIZED_WHILE_LOADING, NO_OUTLIERS] if is_8bit else [QUANTIZED_WHILE_LOADING]
+    return [INEXACT["quantized_while_loading"], *([INEXACT["no_outliers"]] if is_8bit else [])]
 
 
 def _other_architecture(generation: Generation, model: Any) -> list[str]:

@@ -13,15 +13,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-
-from ..allocators import Allocator
-from ..allocators.caching import without_importing_inductor
-from ..allocators.core import address_of, core
-from ..devices.torch_names import current, patch
-from .builder import Builder
-from .format import EVENT, MOST_EVENTS, Frame, Kind, Trace, native
-from .formats.snapshot import EventReader
+from ...allocators import Allocator
+from ...allocators.caching import without_importing_inductor
+from ...allocators.core import address_of, core
+from ...devices.torch_names import current, patch
+from ...traces.events import EVENT_BYTES, MOST_EVENTS, EventLog, Frame, Kind
+from ...traces.torch_history import EventReader, with_pool_ids
+from ..capture import Recording
+from .log import MarkedLog
 
 _SITE_BYTES = 64 << 10  # smaller requests to a pluggable allocator get no stack
 _DRAIN_SECONDS = 0.25  # of CPU time
@@ -32,25 +31,25 @@ _BATCH = 1 << 16
 class Stacks:
     """The caller's Python stack as a site."""
 
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+    def __init__(self, log: EventLog) -> None:
+        self._log = log
 
     def here(self) -> int:
         caller = sys._getframe().f_back
         frames = traceback.walk_stack(caller) if caller else ()
         stack: list[Frame] = [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in frames]
-        return self._builder.site(stack)
+        return self._log.site(stack)
 
 
 class _WrapperEvents:
-    def __init__(self, builder: Builder) -> None:
-        self._builder, self._batch = builder, np.empty(_BATCH, EVENT)
-        native().sites_start(ctypes.py_object(Stacks(builder).here))
-        core().wrapper_trace(address_of(native().sites_find), _SITE_BYTES)
+    def __init__(self, log: EventLog) -> None:
+        self._log, self._batch = log, ctypes.create_string_buffer(_BATCH * EVENT_BYTES)
+        core().sites_start(Stacks(log).here)
+        core().wrapper_trace(address_of(core().sites_find), _SITE_BYTES)
 
     def drain(self) -> None:
-        while count := core().wrapper_take_events(self._batch.ctypes.data, _BATCH):
-            self._builder.extend(self._batch[:count])
+        while count := core().wrapper_take_events(self._batch, _BATCH):
+            self._log.extend(memoryview(self._batch)[: count * EVENT_BYTES])
 
     def stop(self) -> None:
         core().wrapper_trace(None, 0)
@@ -74,22 +73,26 @@ def _alone() -> Iterator[None]:
 class _TorchEvents:
     """PyTorch's own history, which takes kilobytes an allocation and so is emptied as it goes."""
 
-    def __init__(self, builder: Builder, allocator: Allocator) -> None:
+    def __init__(self, log: EventLog, allocator: Allocator) -> None:
         memory = sys.modules["torch"].cuda.memory
         # A script's own calls to these are answered from the trace, by wrappers.
         self._record, self._snapshot = inspect.unwrap(memory._record_memory_history), inspect.unwrap(memory._snapshot)
-        self._builder, self._allocator = builder, allocator
-        self._options: dict[str, Any] = {"context": "alloc", "stacks": "python", "clear_history": True}
-        if "skip_actions" in inspect.signature(self._record).parameters:
-            self._options["skip_actions"] = ["free_requested"]
+        self._log, self._allocator = log, allocator
+        self._options: dict[str, Any] = {"context": "alloc", "stacks": "python"}
+        in_newer_releases = {"clear_history": True, "skip_actions": ["free_requested"]}
+        known = inspect.signature(self._record).parameters
+        self._options |= {name: value for name, value in in_newer_releases.items() if name in known}
         self._record("all", **self._options)
 
     def drain(self) -> None:
         with _alone(), without_importing_inductor():
-            events = self._snapshot()["device_traces"][self._allocator.card()]
+            snapshot = self._snapshot()
+            events = with_pool_ids(snapshot["device_traces"][self._allocator.card()], snapshot["segments"])
+            if "clear_history" not in self._options:
+                self._record(None)
             self._record("all", **self._options)
-            EventReader(self._builder).read(events, releases_mean_empty_cache=False)
-            del events
+            EventReader(self._log).read(events, releases_mean_empty_cache=False)
+            del events, snapshot
 
     def stop(self) -> None:
         self._record(None)
@@ -112,17 +115,13 @@ def listen_for_drains() -> None:
         signal.siginterrupt(signal.SIGVTALRM, False)
 
 
-class Recorder:
+class Recorder(MarkedLog):
     """Make it while nothing is live."""
 
-    def __init__(self, allocator: Allocator, source: str, options: dict[str, Any]) -> None:
-        self._allocator, self._builder = allocator, Builder()
-        self._meta = {"source": source, "allocator": allocator.name, "allocator_options": options}
-        self._phases: list[tuple[int, str]] = []
+    def __init__(self, allocator: Allocator) -> None:
+        super().__init__()
         self._lock, self._stopped = threading.Lock(), False
-        self._events = (
-            _TorchEvents(self._builder, allocator) if allocator.torch_keeps_books else _WrapperEvents(self._builder)
-        )
+        self._events = _TorchEvents(self._log, allocator) if allocator.torch_keeps_books else _WrapperEvents(self._log)
 
         self._empty_cache = current("torch._C:_cuda_emptyCache")
         patch("torch._C:_cuda_emptyCache", self._note_empty_cache)
@@ -147,8 +146,8 @@ class Recorder:
         try:
             self._events.drain()
             if then is not None:
-                self._builder.add(then)
-            if len(self._builder) > MOST_EVENTS - 5_000_000:
+                self._log.add(then)
+            if len(self._log) > MOST_EVENTS - 5_000_000:
                 self._stop()
         finally:
             self._lock.release()
@@ -158,20 +157,12 @@ class Recorder:
         self._events.stop()
         self._stopped = True
 
-    def mark(self, phase: str) -> None:
+    def so_far(self) -> Recording:
         self._drain()
-        self._phases.append((len(self._builder), phase))
+        return self._recording()
 
-    def so_far(self) -> Trace:
-        self._drain()
-        room = self._allocator.room
-        with self._lock:
-            return self._builder.build(
-                phases=list(self._phases), card_bytes=room.card_bytes, cap_bytes=room.cap_bytes, **self._meta
-            )
-
-    def finish(self) -> Trace | None:
+    def finish(self) -> Recording | None:
         """None if the program made more events than a trace can hold."""
-        trace = None if self._stopped else self.so_far()
+        recording = None if self._stopped else self.so_far()
         self._stop()
-        return trace
+        return recording

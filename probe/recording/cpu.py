@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .builder import Builder
-from .format import Trace
+from ..capture import Recording
+from .log import MarkedLog
 
 _native: Any = torch._C
 _profiler, _autograd = _native._profiler, _native._autograd
@@ -22,10 +22,9 @@ def _allocations(events: list[Any]) -> Iterator[Any]:
         yield from _allocations(event.children)
 
 
-class CpuRecorder:
+class CpuRecorder(MarkedLog):
     def __init__(self) -> None:
-        self._builder = Builder()
-        self._phases: list[tuple[int, str]] = []
+        super().__init__()
         self._begin()
 
     def _begin(self) -> None:
@@ -39,15 +38,14 @@ class CpuRecorder:
         for event in sorted(events, key=lambda each: each.start_time_ns):
             address, size = event.extra_fields.ptr, event.extra_fields.alloc_size
             if size > 0 and event.extra_fields.total_allocated:  # a mapped file is reported too, with no total
-                self._builder.alloc(address, size, 0)
-            elif size < 0 and address in self._builder.live:
-                self._builder.free(address, -size, 0)
+                self._log.alloc(address, size, 0)
+            elif size < 0 and address in self._log.live:
+                self._log.free(address, -size, 0)
 
-    def mark(self, phase: str) -> None:
+    def _drain(self) -> None:
         self._end()
-        self._phases.append((len(self._builder), phase))
         self._begin()
 
-    def finish(self) -> Trace:
+    def finish(self) -> Recording:
         self._end()
-        return self._builder.build(phases=self._phases, source="a run on the CPU")
+        return self._recording()

@@ -10,14 +10,12 @@ import torch
 
 from ...devices.torch_names import current, patched
 
-Note = Callable[[str], None]
-
 
 @contextmanager
-def recurrent_layers_without_cudnn(note: Note) -> Iterator[None]:
+def recurrent_layers_without_cudnn(found: Callable[[str], None]) -> Iterator[None]:
     def without_cudnn(recurrent: Any) -> Any:
         def run(*args: Any) -> Any:
-            note("recurrent layers ran on PyTorch's own kernels; a real card would use cuDNN's")
+            found("recurrent_layers")
             with torch.backends.cudnn.flags(enabled=False):
                 return recurrent(*args)
 

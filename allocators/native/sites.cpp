@@ -8,25 +8,27 @@
 #include <utility>
 #include <vector>
 
-// From CPython 3.11's C API. The interpreter that loads this library supplies them, so one build serves every version.
+// From CPython's C API. The interpreter that loads this library supplies them, so one build serves every version.
+// They are weak, since a program without Python may load it too.
 extern "C" {
 struct PyObject;
-int PyGILState_Ensure();
-void PyGILState_Release(int);
-void Py_IncRef(PyObject*);
-void Py_DecRef(PyObject*);
-PyObject* PyEval_GetFrame();
-PyObject* PyFrame_GetBack(PyObject*);
-PyObject* PyFrame_GetCode(PyObject*);
-int PyFrame_GetLasti(PyObject*);
-PyObject* PyObject_CallNoArgs(PyObject*);
-long PyLong_AsLong(PyObject*);
-void PyErr_WriteUnraisable(PyObject*);
+[[gnu::weak]] int PyGILState_Ensure();
+[[gnu::weak]] void PyGILState_Release(int);
+[[gnu::weak]] void Py_IncRef(PyObject*);
+[[gnu::weak]] void Py_DecRef(PyObject*);
+[[gnu::weak]] PyObject* PyEval_GetFrame();
+[[gnu::weak]] PyObject* PyFrame_GetBack(PyObject*);
+[[gnu::weak]] PyObject* PyFrame_GetCode(PyObject*);
+[[gnu::weak]] int PyFrame_GetLineNumber(PyObject*);
+[[gnu::weak]] int PyFrame_GetLasti(PyObject*);  // from 3.11
+[[gnu::weak]] PyObject* PyObject_CallNoArgs(PyObject*);
+[[gnu::weak]] long PyLong_AsLong(PyObject*);
+[[gnu::weak]] void PyErr_WriteUnraisable(PyObject*);
 }
 
 namespace {
 
-// Each frame's code and its instruction, innermost first.
+// Each frame's code and its place in it, innermost first.
 using Stack = std::vector<std::pair<PyObject*, int>>;
 
 constexpr uint32_t kNoSite = 0;
@@ -43,7 +45,7 @@ Stack current_stack() {
   Py_IncRef(frame);
   while (frame) {
     PyObject* code = PyFrame_GetCode(frame);
-    stack.emplace_back(code, PyFrame_GetLasti(frame));
+    stack.emplace_back(code, PyFrame_GetLasti ? PyFrame_GetLasti(frame) : PyFrame_GetLineNumber(frame));
     Py_DecRef(code);  // the running frame still holds it
     PyObject* caller = PyFrame_GetBack(frame);
     Py_DecRef(frame);

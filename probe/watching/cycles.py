@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from ..patches.replacing import replaced
 from ..values.source_lines import Site, caller, users_line
+from .replacing import replaced
 
 
 class CycleWatch:

@@ -1,0 +1,178 @@
+"""Measures one process: its device and allocator, its progress, and what it allocates."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from ..allocators import Allocator, Stats
+from ..allocators.cupy_bridge import share_with_cupy
+from ..devices import DeviceError
+from ..devices.virtual import VirtualGPU
+from .capture import PROGRESS, Capture, Failure, Recording, Refusal
+from .in_rehearsal import comes_of_refusal
+from .recording.gpu import Recorder
+from .settings import Settings
+
+_STEPS = 128  # samples of memory a phase, at most
+
+
+class Measurement:
+    def __init__(self, settings: Settings, folder: Path) -> None:
+        self.settings, self.folder, self.device = settings, folder, settings.device
+        self.capture = Capture()
+        self.allocator: Allocator | None = None
+        self.gpu: VirtualGPU | None = None
+        self.recorder: Any = None
+        self.recording: Recording | None = None  # once measuring has ended
+        self.kinds_at_the_end: Callable[[], dict[int, int]] = dict
+        self._progress = (folder / PROGRESS).open("a", buffering=1)  # a script's processes share it
+        self._step, self._measuring, self._ending = 0, False, False
+        self._modes = contextlib.ExitStack()
+
+    def limit_threads(self) -> None:
+        import torch
+
+        torch.set_num_threads(self.settings.threads or torch.get_num_threads())
+        self.capture.figures["threads"] = torch.get_num_threads()
+
+    def load_virtual_gpu(self) -> None:
+        """Before torch is imported."""
+        if self.device.kind == "virtual":
+            self.gpu = VirtualGPU(self.device, real_numbers=self.settings.real_numbers)
+
+    def follow_values(self, *, foreign_code: bool) -> None:
+        """`foreign_code` is for programs that may steer by the values of tensors."""
+        if self.gpu and self.settings.real_numbers:
+            from .values.real_numbers import RealNumbers
+
+            self._modes.enter_context(RealNumbers())
+        if self.gpu and foreign_code:
+            from .watching import watching
+
+            self._modes.enter_context(watching(self.gpu, self.settings, self.capture, self._stats))
+
+    def _stats(self) -> Stats:
+        return self.allocator.stats() if self.allocator else Stats(0, 0, 0, 0, 0)
+
+    def begin_measuring(self, allocator: Allocator | None) -> None:
+        """`allocator` has started and holds nothing yet. On the CPU there is none."""
+        if allocator:
+            self.allocator, self._allocations_before = allocator, allocator.stats().allocations or 0
+            self.capture.figures.update(allocator=allocator.name, allocator_source=allocator.source(self.device))
+            self._count_raised_ooms()
+            if self.settings.cupy:
+                share_with_cupy(allocator)
+        is_plug_in = allocator and not type(allocator).__module__.startswith("alloclab.")
+        if self.settings.trace or is_plug_in:  # whose addresses are always checked
+            self._start_recording()
+        self._measuring = True
+
+    def _count_raised_ooms(self) -> None:
+        """Python makes the error only if it gets out of PyTorch, which itself catches that of a workspace."""
+        error: Any = sys.modules["torch"].OutOfMemoryError
+
+        def count(each: RuntimeError, *args: object) -> None:
+            self.capture.ooms_raised += 1
+            RuntimeError.__init__(each, *args)
+
+        error.__init__ = count
+
+    def _start_recording(self) -> None:
+        if self.allocator and not self.allocator.records_events:
+            self.capture.found("no_events", allocator=self.allocator.name)
+        elif self.allocator:
+            self.recorder = Recorder(self.allocator)
+        else:
+            from .recording.cpu import CpuRecorder
+
+            self.recorder = CpuRecorder()
+
+    @property
+    def can_stop(self) -> bool:
+        """Whether a signal's handler may call `end_measuring` now."""
+        return not self._ending and not (isinstance(self.recorder, Recorder) and self.recorder.busy)
+
+    def end_measuring(self) -> None:
+        self._ending = True
+        try:
+            was_measuring, self._measuring = self._measuring, False
+            if was_measuring:
+                self._record_totals()
+            with contextlib.suppress(RuntimeError):  # a mode cannot be left inside an operator, or from another thread
+                self._modes.close()
+            if was_measuring:
+                self._conclude()
+        finally:
+            self._ending = False
+
+    def _conclude(self) -> None:
+        """For a process that reads its own capture. No signal interrupts it."""
+
+    def _record_totals(self) -> None:
+        figures = self.capture.figures
+        if self.allocator:
+            stats = self.allocator.stats()
+            figures["cap_bytes"], self.capture.card_bytes = (
+                self.allocator.room.cap_bytes,
+                self.allocator.room.card_bytes,
+            )
+            figures.update(peak_live_bytes=stats.peak_live_bytes, peak_reserved_bytes=stats.peak_reserved_bytes)
+            if stats.allocations is not None:
+                figures["allocations"] = stats.allocations - self._allocations_before
+            figures.update({key: value for key, value in self.allocator.details().items() if value is not None})
+            self.note_last_oom()
+        if self.gpu:
+            figures["launches"] = self.gpu.counters.launches
+        if self.recorder:
+            self.label(self.kinds_at_the_end())
+            self.recording, self.recorder = self.recorder.finish(), None
+            if self.recording is None:
+                self.capture.found("too_many_events")
+
+    def note_last_oom(self) -> None:
+        if self.allocator and (oom := self.allocator.last_oom()):
+            self.capture.last_oom = vars(oom)
+
+    def label(self, kinds: dict[int, int]) -> None:
+        """Says what blocks that are live now are for, as address -> index in KINDS."""
+        if self.recorder and kinds:
+            self.recorder.label(kinds)
+
+    def report(self, phase: str, share: float = 0, stats: Stats | None = None) -> None:
+        """Says how far the trial is, and samples its memory."""
+        if self.recorder and phase != self.capture.phase:
+            self.recorder.mark(phase)
+        self.capture.phase, self._step = phase, int(share * _STEPS)
+        sample: dict[str, Any] = {"phase": phase, "share": round(share, 4), "time_s": time.time()}
+        if self.allocator and self._measuring:
+            stats = self.allocator.stats()
+        if stats:
+            sample |= {key: getattr(stats, key) for key in ("live_bytes", "peak_live_bytes", "reserved_bytes")}
+        self._progress.write(json.dumps(sample) + "\n")
+
+    def advance(self, phase: str, share: float) -> None:
+        """`report`, cheap enough to call for every chunk."""
+        if self._measuring and int(share * _STEPS) > self._step:
+            self.report(phase, share)
+
+
+def failure_of(error: BaseException) -> Failure:
+    failure = Failure(type(error).__name__, str(error))
+    if isinstance(error, DeviceError):
+        error = Refusal("cannot_run", reason=str(error))
+    if isinstance(error, Refusal):
+        failure.refusal = error.finding
+    cause: BaseException | None = error
+    while cause and type(cause).__name__ != "OutOfMemoryError":  # torch's or CuPy's
+        cause = cause.__cause__ or cause.__context__
+    if cause:
+        failure.oom_text = str(cause)
+    if comes_of_refusal(error) or type(error).__module__ == "builtins":
+        failure.of_refused_connection = comes_of_refusal(error)
+    return failure

@@ -1,0 +1,1 @@
+"""Records every allocation and free of the running program."""

@@ -1,0 +1,185 @@
+"""`from_pretrained` of transformers 4, with no download of weights.
+
+Its loader changes from release to release, but each reads a folder through safetensors. So it gets a folder with the
+model's config and an empty checkpoint, and the calls that open that file are answered here.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..hooks import Hooks
+from .checkpoints import are_here, note_absence, offload_to_host_only, quantize_while_loading, whole_shape
+from .weight_recipes import invented_weight, saved_weight
+from .wrapping import Arguments, wrap
+
+_MODULE = "transformers.modeling_utils"
+_CHECKPOINT = "model.safetensors"
+_WEIGHTS = (_CHECKPOINT, "pytorch_model.bin")
+_HUB_OPTIONS = ("cache_dir", "revision", "token", "proxies", "subfolder", "local_files_only")
+_TYPE_NAMES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "bool": "BOOL"}
+
+
+def install(hooks: Hooks) -> None:
+    loader = _Loader(hooks)
+    wrap(hooks, _MODULE, "PreTrainedModel.from_pretrained", (), loader.load_from)
+    wrap(hooks, _MODULE, "PreTrainedModel._load_pretrained_model", ("model", "state_dict"), loader.fill)
+    wrap(hooks, "transformers.quantizers.base", "HfQuantizer.preprocess_model", ("self", "model"), loader.quantize)
+    module: Any = sys.modules[_MODULE]
+    module.safe_open = functools.partial(loader.open, module.safe_open)
+    if read := getattr(module, "safe_load_file", None):
+        module.safe_load_file = functools.partial(loader.read, read)
+    if choose := getattr(module, "infer_auto_device_map", None):  # it comes with Accelerate
+        module.infer_auto_device_map = lambda model, **options: offload_to_host_only(
+            hooks, lambda: choose(model, **options), {"model": model, "device_map": "auto"}
+        )
+
+
+class _Slice:
+    def __init__(self, like: Tensor, device: Any) -> None:
+        self._like, self._device = like, device
+
+    def get_shape(self) -> list[int]:
+        return list(self._like.shape)
+
+    def get_dtype(self) -> str:
+        return _TYPE_NAMES.get(str(self._like.dtype).removeprefix("torch."), "U8")
+
+    def __getitem__(self, part: Any) -> Tensor:
+        return invented_weight(self._like[part], self._like.dtype).to(self._device)
+
+
+class _OpenCheckpoint:
+    """As `safetensors.safe_open` returns it."""
+
+    def __init__(self, layout: dict[str, Tensor], device: Any) -> None:
+        self._layout, self._device = layout, device
+
+    def __enter__(self) -> _OpenCheckpoint:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+    def metadata(self) -> dict[str, str]:
+        return {"format": "pt"}
+
+    def keys(self) -> list[str]:
+        return sorted(self._layout)
+
+    def get_slice(self, name: str) -> _Slice:
+        return _Slice(self._layout[name], self._device)
+
+    def get_tensor(self, name: str) -> Tensor:
+        return self.get_slice(name)[...]
+
+
+def _layout_of(model: Any) -> dict[str, Tensor]:
+    """Meta tensors, named and shaped as `save_pretrained` would write them: tied weights come once."""
+    model.tie_weights()
+    layout, seen = {}, set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) not in seen:
+            seen.add(id(tensor))
+            layout[name] = torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
+    return layout
+
+
+def _find(name: str, file: str, options: dict[str, Any]) -> str | None:
+    try:
+        return sys.modules["transformers.utils"].cached_file(name, file, **options)
+    except OSError:
+        return None
+
+
+def _has_weights(name: str, variant: str | None, options: dict[str, Any]) -> bool:
+    find = functools.partial(_find, name, options=options | {"local_files_only": True})
+    for stem, suffix in map(os.path.splitext, _WEIGHTS):
+        part = f".{variant}" if variant else ""
+        if (file := find(f"{stem}{part}{suffix}")) and are_here([file]):
+            return True
+        if (index := find(f"{stem}{suffix}.index{part}.json")) and are_here([index]):
+            shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+            return are_here(Path(index).parent / shard for shard in shards)
+    return False
+
+
+class _Loader:
+    def __init__(self, hooks: Hooks) -> None:
+        self._hooks = hooks
+        self._absent: str | None = None  # the empty file, while a model without weights loads
+        self._layout: dict[str, Tensor] = {}  # once that model is known
+
+    def load_from(self, load: Callable[[], Any], arguments: Arguments) -> Any:
+        name, given = arguments["pretrained_model_name_or_path"], arguments["kwargs"]
+        settings = arguments | given
+        options = {key: settings[key] for key in _HUB_OPTIONS if settings.get(key)}
+        if name is None or os.path.isfile(name) or settings.get("gguf_file") or settings.get("state_dict"):
+            return load()
+        config = _find(name := str(name), "config.json", options)
+        if not config or _has_weights(name, settings.get("variant"), options):
+            return load()
+        note_absence(self._hooks, name)
+        saved = json.loads(Path(config).read_bytes())
+        if "auto" in (given.get("torch_dtype"), given.get("dtype")) and not (
+            saved.get("torch_dtype") or saved.get("dtype")
+        ):
+            self._hooks.found("assumed_dtype")
+        with self._folder_for(config, _find(name, "generation_config.json", options)) as folder:
+            arguments.update(pretrained_model_name_or_path=folder, use_safetensors=True)
+            given.update(subfolder="", variant=None)
+            loaded = load()
+        model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model.name_or_path = model.config.name_or_path = name
+        return loaded
+
+    @contextmanager
+    def _folder_for(self, *configs: str | None) -> Iterator[str]:
+        outer = self._absent, self._layout  # a model may load another as it is built
+        with tempfile.TemporaryDirectory() as folder:
+            for config in filter(None, configs):
+                os.symlink(os.path.abspath(config), Path(folder, os.path.basename(config)))
+            Path(folder, _CHECKPOINT).touch()
+            self._absent, self._layout = os.path.join(folder, _CHECKPOINT), {}
+            try:
+                yield folder
+            finally:
+                self._absent, self._layout = outer
+
+    def open(self, open_file: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> Any:
+        if str(file) != self._absent:
+            return open_file(file, *args, **kwargs)
+        # Before the model is built, only the type of its weights is asked for.
+        return _OpenCheckpoint(self._layout or {"weight": torch.empty(1, device="meta")}, kwargs.get("device", "cpu"))
+
+    def read(self, read_file: Callable[..., dict[str, Tensor]], file: Any, *args: Any, **kwargs: Any) -> Any:
+        if str(file) != self._absent:
+            return {name: saved_weight(tensor) for name, tensor in read_file(file, *args, **kwargs).items()}
+        checkpoint = self.open(read_file, file)
+        return {name: checkpoint.get_tensor(name) for name in checkpoint.keys()}  # noqa: SIM118 - it is no dict
+
+    def quantize(self, replace_layers: Callable[[], Any], arguments: Arguments) -> Any:
+        if self._absent:
+            self._layout = _layout_of(arguments["model"])
+            quantize_while_loading(self._hooks, arguments["self"])
+        return replace_layers()
+
+    def fill(self, load: Callable[[], Any], arguments: Arguments) -> Any:
+        if self._absent:
+            self._layout = self._layout or _layout_of(arguments["model"])
+            if "loaded_keys" in arguments:
+                arguments["loaded_keys"] = sorted(self._layout)
+            if arguments["state_dict"] is not None:
+                arguments["state_dict"] = self.read(dict, self._absent)
+        return load()

@@ -1,0 +1,143 @@
+"""Jobs in a Python environment that has torch and nothing of ours: `make environment-check ENVIRONMENT=FOLDER`."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from alloclab.devices.torch_build import release_of
+from alloclab.devices.units import GIB, MIB
+from alloclab.traces.format import Trace
+
+pytestmark = pytest.mark.environment
+
+WEIGHT_BYTES = 4 * 4096 * 4096 * 4
+TRAIN = """
+import sys, torch, torch.distributed as dist
+how = sys.argv[1]
+if how in ("ddp", "gloo", "fsdp1", "fsdp2"):
+    dist.init_process_group("gloo" if how == "gloo" else "nccl")
+model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(4))).cuda()
+if how in ("ddp", "gloo"):
+    model = torch.nn.parallel.DistributedDataParallel(model)
+elif how == "fsdp1":
+    from torch.distributed.fsdp import FullyShardedDataParallel, wrap
+    model = FullyShardedDataParallel(model, auto_wrap_policy=wrap.ModuleWrapPolicy([torch.nn.Linear]))
+elif how == "fsdp2":
+    from torch.distributed._composable.fsdp import fully_shard
+    for part in (*model, model):
+        fully_shard(part)
+optimizer = torch.optim.AdamW(model.parameters())
+for _ in range(3):
+    model(torch.randn(64, 4096, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+TOO_MUCH = """
+import torch
+kept = torch.empty(20 << 30, dtype=torch.uint8, device="cuda")
+try:
+    torch.empty(9 << 30, dtype=torch.uint8, device="cuda")
+except torch.OutOfMemoryError:
+    more = torch.empty(8 << 30, dtype=torch.uint8, device="cuda")
+"""
+COMPILED = """
+import torch
+x = torch.empty(1 << 28, device="cuda")
+torch.compile(lambda x: (x.sin() + x.cos() * x.exp()).sum())(x)
+"""
+ATTENTION = """
+import torch
+q = torch.empty(1, 32, 4096, 128, dtype=torch.bfloat16, device="cuda")
+mask = torch.ones(4096, 4096, dtype=torch.bool, device="cuda")
+torch.nn.functional.scaled_dot_product_attention(q, q[:, :8], q[:, :8], attn_mask=mask, enable_gqa=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(request):
+    if (given := request.config.getoption("--environment")) is None:
+        pytest.skip("needs an environment to run in: make environment-check")
+    return request.config.invocation_params.dir / given
+
+
+@pytest.fixture(scope="module")
+def versions(folder):
+    program = (
+        "import json, platform, torch\n"
+        "print(json.dumps(dict(python=platform.python_version(), torch=torch.__version__, cuda=torch.version.cuda)))"
+    )
+    return json.loads(subprocess.check_output([folder / "bin/python", "-c", program]))
+
+
+@pytest.fixture
+def run(folder, tmp_path, trials):
+    """As a user who has activated the environment."""
+
+    def run_job(program, line="", command="python job.py"):
+        (tmp_path / "job.py").write_text(program)
+        (result,) = trials(f"device=rtx3090 {line} --", *command.split(), PATH=f"{folder}/bin:/usr/bin:/bin")
+        assert Path(result["environment"]).samefile(folder), result.get("reason")
+        return result
+
+    return run_job
+
+
+@pytest.mark.parametrize("allocator", ["caching", "expandable", "remap", "rmm", "planned"])
+def test_eager_training(run, versions, allocator):
+    result = run(TRAIN, f"steps=null allocator={allocator}", "python job.py eager")
+    assert (result["status"], result["allocator"], result.get("doubt_codes")) == ("ok", allocator, None), result
+    assert versions.items() <= result["versions"].items()
+    kinds = result["peak_by_kind"]
+    assert (kinds["parameters"], kinds["gradients"], kinds["optimizer"]) == (
+        WEIGHT_BYTES,
+        WEIGHT_BYTES,
+        2 * WEIGHT_BYTES,
+    )
+    assert Trace.load(result["folder"] / "trace.zip").peak_live_bytes == result["peak_live_bytes"]
+    assert "job.py:" in result["peak_holders"][0]["line"]
+
+
+@pytest.mark.parametrize("allocator", ["caching", "arena"])
+def test_an_oom(run, allocator):
+    result = run(TOO_MUCH, f"allocator={allocator}")
+    oom = result["oom"]
+    assert (oom["verdict"], oom["live_bytes"], oom["requested_bytes"]) == ("capacity", 20 * GIB, 8 * GIB)
+    assert oom["uncapped"]["peak_live_bytes"] == 29 * GIB and "job.py:7" in oom["requested_at"]
+
+
+@pytest.mark.parametrize(("how", "share"), [("ddp", 1), ("gloo", 1), ("fsdp1", 4), ("fsdp2", 4)])
+def test_one_rank_of_four(run, how, share):
+    result = run(TRAIN, "steps=null rank=0", f"torchrun --nproc_per_node=4 job.py {how}")
+    assert (result["status"], result.get("world_size"), result.get("doubt_codes")) == ("ok", 4, None), result
+    assert result["peak_by_kind"]["optimizer"] == 2 * WEIGHT_BYTES // share
+
+
+def test_compiled_code_is_fused_or_refused_by_name(run, versions):
+    result = run(COMPILED)
+    if release_of(versions["torch"]) < (2, 8):
+        assert result["status"] == "unsupported" and "torch.compile" in result["reason"]
+    else:
+        assert result["status"] == "ok", result["reason"]
+        assert GIB < result["peak_live_bytes"] < GIB + 64 * MIB  # eager, it is four times that
+
+
+def test_attention_is_the_releases_own_choice(run, versions):
+    """From 2.9 an H100 prefers cuDNN's, which takes a mask with grouped heads. The math kernel builds all the
+    scores."""
+    result = run(ATTENTION, "device=h100_80gb")
+    assert (result["peak_live_bytes"] < 256 * MIB) == (release_of(versions["torch"]) >= (2, 9))
+
+
+def test_the_job_gets_none_of_our_packages_and_may_set_its_own_path(run, folder, tmp_path):
+    program = (
+        "import importlib.util, sys, torch\ntorch.ones(9, device='cuda')\n"
+        "found = [importlib.util.find_spec(name) for name in ('hydra', 'mlflow', 'numpy', 'psutil', 'pydantic', "
+        "'yaml')]\n"
+        "assert all(each.origin.startswith(sys.prefix) for each in found if each), found\n"
+        "assert torch.cuda.memory._snapshot()['device_traces'][0][1]['size'] == 36\n"
+    )
+    (tmp_path / "job.sh").write_text("PYTHONPATH=. python job.py\n")
+    result = run(program, command="bash job.sh")
+    assert (result["status"], result["peak_live_bytes"]) == ("ok", 36), result.get("reason")
