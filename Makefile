@@ -3,6 +3,7 @@ EXTRAS ?= cu13,slurm,dev
 CHOSEN := -m "not slow and not environment"
 BIN := .venv/bin
 ORACLE := .venv/oracle
+HOST :=# not the variable that some shells export
 CUDA_12 := .venv/cuda12
 ENVIRONMENT ?= $(CUDA_12)
 NATIVE := CMakeLists.txt $(wildcard */native/*)
@@ -54,8 +55,8 @@ $(CUDA_12): | $(BIN)/python
 	$(BIN)/python -m venv $@
 	$@/bin/python -m pip install --quiet 'torch==2.8.*' || (rm -rf $@; false)
 
-# In an environment of its own. GPU_CUDA=12 overrides the driver's version, and WHEELS=FOLDER needs no network.
+# docs/real-gpu.md explains GPU_CUDA, WHEELS, HOST and PARTS.
 gpu-check:
-	python=$$($(PYTHON) experiments/card_check/install.py $(if $(GPU_CUDA),--cuda $(GPU_CUDA)) $(if $(WHEELS),--wheels "$(WHEELS)")) || exit 2; \
-		status=0; "$$python" -m pytest -m gpu tests/test_on_device.py tests/test_real_gpu.py || status=1; \
-		"$$python" -m alloclab.experiments.gpu_check && exit $$status
+	python=$$($(PYTHON) experiments/card_check/install.py $(if $(GPU_CUDA),--cuda $(GPU_CUDA)) \
+		$(if $(WHEELS),--wheels "$(WHEELS)") $(if $(HOST),--host)) || exit 2; \
+		"$$python" -P -m alloclab.experiments.gpu_check $(or $(PARTS),tests trials)

@@ -37,6 +37,7 @@ TRIALS: tuple[Choices, ...] = (
     ("caching", "layerwise", "transformers"),
     ("caching", "compiled", "script"),
     ("caching", "cnn", "script"),
+    ("arena", "whole_card", "script"),  # a pool at utilization=1 must leave room for the kernels that load later
 )
 _JOB = {
     "model.config.num_hidden_layers": 4,
@@ -46,17 +47,21 @@ _JOB = {
     "dtype": "float16",  # which every card has
     "repeats": 1,
 }
+_SIDE = "card.json"
 _PROGRAMS = Path(__file__).parent / "card_check/programs.py"
 _COMPARED = ("peak_live_bytes", "peak_reserved_bytes", "allocations", "h2d_bytes")
+_TOLERANCE = 0.01  # for the sizes among those. A card's autotuner makes allocations of its own
+_TESTS = ("tests/test_on_device.py", "tests/test_real_gpu.py")
 
 
 def make_spec(device: str, allocator: str, runtime: str, workload: str, folder: Path) -> TrialSpec:
     changes: dict[str, Any] = {"device": device, "allocator": allocator, "workload": workload}
     if workload == "script":
-        changes |= {"workload.path": str(_PROGRAMS), "workload.args": runtime}
+        changes |= {"workload.path": str(_PROGRAMS), "workload.args": runtime, "workload.environment": "own"}
     else:
         changes |= {"runtime": runtime, **_JOB}
-    return resolve(defaults(folder).changed(changes | {"budget": "7GiB", "rerun_uncapped": False}))
+    changes |= {"utilization": 1} if runtime == "whole_card" else {"budget": "7GiB"}
+    return resolve(defaults(folder).changed(changes | {"rerun_uncapped": False}))
 
 
 def _name_of(allocator: str, runtime: str, workload: str) -> str:
@@ -74,28 +79,39 @@ def _run_twin(card: Device, choices: Choices, on_card: Result, folder: Path) -> 
 
 
 def measure_card(trials: Sequence[Choices], folder: Path) -> CardSide:
-    card, measured = discover.require_real_gpu(), {}
+    """Saves what it has after each trial, since a borrowed machine may not last."""
+    card = discover.require_real_gpu()
+    asked = subprocess.run([sys.executable, "-P", _PROGRAMS, "context"], stdout=subprocess.PIPE, text=True)
+    context_bytes = int(asked.stdout) - card.others_bytes if asked.returncode == 0 else None
+    side = CardSide(card, context_bytes, {**versions(), "driver_cuda": discover.driver().cuda_version}, {})
     for choices in trials:
         name = _name_of(*choices)
         print(f"{name} on the card", file=sys.stderr)
         result: dict[str, Any] = dict(TrialProcess(make_spec("cuda", *choices, folder), folder / name / "card").wait())
-        measured[name] = Measured(**{each.name: result[each.name] for each in fields(Measured) if each.name in result})
-    asked = subprocess.run([sys.executable, "-P", _PROGRAMS, "context"], stdout=subprocess.PIPE, text=True)
-    context_bytes = int(asked.stdout) - card.others_bytes if asked.returncode == 0 else None
-    return CardSide(card, context_bytes, {**versions(), "driver_cuda": discover.driver().cuda_version}, measured)
+        side.trials[name] = Measured(
+            **{each.name: result[each.name] for each in fields(Measured) if each.name in result}
+        )
+        side.save(folder / _SIDE)
+    return side
 
 
 def compare_with_twin(side: CardSide, folder: Path) -> list[Row]:
-    """A torch that cannot host the virtual GPU gives twins that are `unsupported`."""
     rows = []
     for choices in TRIALS:
         if (name := _name_of(*choices)) in side.trials:
-            on_card = fields_of({key: value for key, value in asdict(side.trials[name]).items() if value is not None})
-            if discover.can_host_virtual():
-                rows.append((name, on_card, _run_twin(side.device, choices, on_card, folder)))
-            else:
-                rows.append((name, on_card, Result(status="unsupported")))
+            on_card = fields_of(asdict(side.trials[name]))
+            rows.append((name, on_card, _run_twin(side.device, choices, on_card, folder)))
     return rows
+
+
+def _differences(rows: Sequence[Row]) -> list[str]:
+    return [
+        f"{name}: the twin's {key} is {twin.get(key, 0):,}, which is over {_TOLERANCE:.0%} from the card's "
+        f"{card[key]:,}"
+        for name, card, twin in rows
+        for key in _COMPARED
+        if key.endswith("_bytes") and key in card and abs(twin.get(key, 0) - card[key]) > _TOLERANCE * card[key]
+    ]
 
 
 def table_of(rows: Sequence[Row]) -> Table:
@@ -120,39 +136,53 @@ def _remarks(side: CardSide, rows: Sequence[Row]) -> list[str]:
         remarks += [f"{name}, {which}: {result['reason']}" for which, result in sides if "reason" in result]
     if (theirs := side.versions.get("torch")) != (ours := versions().get("torch")):
         remarks.append(f"The card ran torch {theirs} and the twin {ours}, which may itself make a difference.")
-    if not discover.can_host_virtual():
-        remarks.append("This torch cannot host the twin. Give the saved file to --compare, under a CUDA 13 build.")
-    return remarks
+    return remarks + _differences(rows)
 
 
 def _has_failed(side: CardSide, rows: Sequence[Row]) -> bool:
-    """Under a CUDA 12 build of torch there is no twin, and so no dry run for `planned`: neither is a failure."""
-    on_card = [
-        card["status"] for name, card, _ in rows if (name, card["status"]) != ("planned-layerwise", "unsupported")
-    ]
-    twins = [twin["status"] for *_, twin in rows] if discover.can_host_virtual() else []
-    return not rows or side.context_bytes is None or any(status != "ok" for status in on_card + twins)
+    statuses = {result["status"] for _, *results in rows for result in results}
+    return side.context_bytes is None or statuses != {"ok"} or bool(_differences(rows))
+
+
+def _check_trials(trials: Sequence[Choices], saved: Path | None) -> int:
+    folder = Path("outputs", time.strftime("gpu-check-%Y-%m-%d-%H-%M-%S")).absolute()
+    side = CardSide.load(saved) if saved else measure_card(trials, folder)
+    discover.require_virtual_host()
+    rows = compare_with_twin(side, folder)
+    places = f"The card's side: {saved or folder / _SIDE}", f"Results and traces: {folder}"
+    Console(width=160, markup=False).print(side.device.label, table_of(rows), *_remarks(side, rows), *places, sep="\n")
+    return int(_has_failed(side, rows))
+
+
+def _parts() -> dict[str, list[Choices]]:
+    """What can be asked for by name, beside the tests."""
+    return {
+        "trials": list(TRIALS),
+        "allocators": [each for each in TRIALS if each[1:] == ("layerwise", "inference")],
+        "scripts": [each for each in TRIALS if each[2] == "script"],
+        **{_name_of(*each): [each] for each in TRIALS},
+    }
 
 
 def main(arguments: Sequence[str] = ()) -> int:
+    parts = _parts()
     parser = argparse.ArgumentParser(prog="python -m alloclab.experiments.gpu_check", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"tests, {', '.join(parts)}; by default, trials")
     parser.add_argument("--compare", type=Path, metavar="FILE", help="a card's saved side; this needs no GPU")
-    saved = parser.parse_args(arguments).compare
-    folder = Path("outputs", time.strftime("gpu-check-%Y-%m-%d-%H-%M-%S")).absolute()
+    options = parser.parse_args(arguments)
+    chosen, status = options.parts or ["trials"], 0
+    if unknown := [name for name in chosen if name not in ("tests", *parts)]:
+        parser.error(f"{unknown[0]} is not one of tests, {', '.join(parts)}")
     try:
-        if saved:
-            side = CardSide.load(saved)
-            discover.require_virtual_host()
-        else:
-            side, saved = measure_card(TRIALS, folder), folder / "card.json"
-            side.save(saved)
-        rows = compare_with_twin(side, folder)
+        if "tests" in chosen:
+            discover.require_real_gpu()  # or they would all skip, and pass
+            status = int(subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu", *_TESTS]).returncode != 0)
+        if trials := [each for each in TRIALS if any(each in parts.get(name, ()) for name in chosen)]:
+            status |= _check_trials(trials, options.compare)
     except (DeviceError, BadInput) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
-    places = f"The card's side: {saved}", f"Results and traces: {folder}"
-    Console(width=160, markup=False).print(side.device.label, table_of(rows), *_remarks(side, rows), *places, sep="\n")
-    return int(_has_failed(side, rows))
+    return status
 
 
 if __name__ == "__main__":

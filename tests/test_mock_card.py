@@ -105,13 +105,8 @@ def test_a_host_that_caps_its_pins(on_card, layers, pinned_mib, refused):
 
 @pytest.mark.slow
 def test_gpu_check_saves_a_side_that_a_machine_without_a_card_compares(on_card, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(gpu_check, "TRIALS", [each for each in gpu_check.TRIALS if each[0] in ("arena", "remap")])
-    with monkeypatch.context() as cuda_12:
-        cuda_12.setattr(discover, "torch_build", lambda: ("2.14.1+cu126", "12.6"))
-        assert gpu_check.main() == 0
-    said = capsys.readouterr().out
-    assert "The context is 371 MiB" in said
-    assert "cannot host the twin" in said
+    assert gpu_check.main(["arena-layerwise", "remap-layerwise"]) == 0
+    assert "The context is 371 MiB" in capsys.readouterr().out
 
     (saved,) = tmp_path.glob("outputs/*/card.json")
     side = json.loads(saved.read_text())
@@ -121,6 +116,14 @@ def test_gpu_check_saves_a_side_that_a_machine_without_a_card_compares(on_card, 
     monkeypatch.setattr(discover, "driver", Driver)
     assert gpu_check.main(["--compare", str(saved)]) == 0
     assert capsys.readouterr().out.count("(+0.0)") == 8
+
+    del side["trials"]["remap-layerwise"]
+    side["trials"]["arena-layerwise"]["peak_live_bytes"] = int(
+        side["trials"]["arena-layerwise"]["peak_live_bytes"] * 1.02
+    )
+    saved.write_text(json.dumps(side))
+    assert gpu_check.main(["--compare", str(saved)]) == 1
+    assert "over 1% from the card's" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("text", ["", "{}", '{"device": 1}', "nvidia-smi"])

@@ -1,6 +1,6 @@
 find_package(Python REQUIRED COMPONENTS Interpreter)
 execute_process(
-  COMMAND "${Python_EXECUTABLE}" -c "import nvidia; print(';'.join(nvidia.__path__), end='')"
+  COMMAND "${Python_EXECUTABLE}" -c "import sys; print(*(each + '/nvidia' for each in sys.path), sep=chr(59), end='')"
   OUTPUT_VARIABLE nvidia_wheels)
 find_path(CUDA_12_HEADERS cuda_runtime_api.h
   PATHS ${nvidia_wheels} PATH_SUFFIXES cuda_runtime/include NO_DEFAULT_PATH REQUIRED)

@@ -1,4 +1,4 @@
-"""programs.py compiled|cnn|context: what `make gpu-check` runs beside our own workloads."""
+"""programs.py compiled|cnn|whole_card|context: what `make gpu-check` runs beside our own workloads."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def compiled() -> None:
 
 
 def cnn() -> None:
-    """cuDNN's workspaces, which the virtual GPU does not know."""
+    """cuDNN's workspaces."""
     widths = (3, 64, 128, 256, 512)
     stages = [
         nn.Sequential(nn.Conv2d(before, after, 3, padding=1), nn.BatchNorm2d(after), nn.ReLU(), nn.MaxPool2d(2))
@@ -50,4 +50,4 @@ def context() -> None:
 
 
 if __name__ == "__main__":
-    {"compiled": compiled, "cnn": cnn, "context": context}[sys.argv[1]]()
+    {"compiled": compiled, "cnn": cnn, "whole_card": cnn, "context": context}[sys.argv[1]]()
