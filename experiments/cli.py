@@ -11,7 +11,7 @@ import os
 import signal
 import sys
 
-_COMMANDS = ("ui", "explain", "fit", "report")
+from .commands import COMMANDS
 
 
 def main() -> None:
@@ -30,7 +30,7 @@ def main() -> None:
 
 
 def _run(arguments: list[str]) -> int:
-    module = arguments.pop(0) if arguments and arguments[0] in _COMMANDS else "run"
+    module = arguments.pop(0) if arguments and arguments[0] in COMMANDS else "run"
     # Raised inside an import, KeyboardInterrupt can come out as any error. Nothing needs cleaning up yet.
     handler = signal.signal(signal.SIGINT, lambda number, _: os._exit(128 + number))
     from ..devices import DeviceError

@@ -2,12 +2,17 @@
 
 import codecs
 import json
+import os
+import subprocess
 import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import tiny
-from command_line import alloclab
+import yaml
+from command_line import alloclab, environment
+from in_process import alloclab_here
 
 from alloclab.devices import discover
 from alloclab.devices.units import GIB
@@ -233,3 +238,50 @@ def test_a_checkpoint_must_match_its_config(plan_of, tmp_path):
     shard.write_bytes(shard.read_bytes()[:-10])
     with pytest.raises(BadInput, match="cut short"):
         plan_of("model=hf model.name=m")
+
+
+def test_cfg_job_shows_what_would_run_and_leaves_nothing(tmp_path):
+    (one,) = yaml.safe_load_all(alloclab_here(tmp_path, "chunk=128 device=t4 --cfg job").out)
+    assert (one["chunk"], one["chunk_size"], one["dtype"]) == (128, 128, "float16")
+    swept = alloclab_here(tmp_path, "-m chunk=1k,2k --cfg job --package chunk_size").out
+    assert list(yaml.safe_load_all(swept)) == [1024, 2048]
+    assert [path.name for path in tmp_path.iterdir()] == ["cache"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("-m hydra/sweeper=optuna chunk=1,2", "hydra/sweeper=optuna is not supported"),
+        ("-m hydra.sweeper._target_=their.Sweeper chunk=1,2", "is not supported"),
+        ("fit hydra/launcher=submitit_local", "only on the command line of a sweep"),
+        ("-m chunk=1,2 --info", "describe one trial"),
+        ("--resolve", "goes with --cfg"),
+        ("-sc install=csh", "bash, zsh or fish"),
+    ],
+)
+def test_hydras_habits_that_cannot_work_are_refused_in_words(tmp_path, line, message):
+    assert message in alloclab_here(tmp_path, line, expect=2).err
+
+
+@pytest.mark.parametrize(
+    ("typed", "offered"),
+    [
+        ("alloclab d", "diff device. device= dtype="),
+        ("python run.py -m allocator=caching,r", "allocator=caching,remap allocator=caching,rmm"),
+        ("alloclab fit tokens=64k allocator=rmm allocator.i", "allocator.initial_fraction="),
+        ("alloclab -- python tr", ""),
+    ],
+)
+def test_what_tab_offers(tmp_path, typed, offered):
+    assert alloclab_here(tmp_path, "-sc query=bash", COMP_LINE=typed).out.strip() == offered
+
+
+@pytest.mark.slow
+def test_tab_completion_installs_in_bash(tmp_path):
+    script = """eval "$(alloclab -sc install=bash)"
+        complete -p alloclab
+        COMP_LINE="alloclab runtime=s" COMP_CWORD=1 hydra_bash_completion; echo "${COMPREPLY[@]}"
+    """
+    env = environment(tmp_path, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
+    said = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env=env, text=True)
+    assert said.endswith("hydra_bash_completion alloclab\nruntime=streaming\n")

@@ -10,8 +10,10 @@ import pytest
 
 from alloclab.experiments.commands import explain
 from alloclab.experiments.reports.build import build_report
-from alloclab.experiments.reports.findings import frontier, recommend, verdict_of
+from alloclab.experiments.reports.findings import frontier, recommend
+from alloclab.experiments.reports.measures import PREFILL
 from alloclab.experiments.reports.sweep_data import Row
+from alloclab.experiments.reports.tables import verdict_of
 from alloclab.experiments.reports.terminal import headline_of
 from alloclab.trials.records.result import DoubtCode, add_doubt
 
@@ -75,7 +77,7 @@ def test_a_trial_with_doubts_is_never_recommended_over_one_without(timed):
     rows = [trial(1, doubts=[DOUBT]), trial(3), trial(2)]
     assert recommend("", rows).row is rows[2]
     assert "fits without doubts" in recommend("", rows).text
-    assert frontier(rows) == [rows[2]]
+    assert frontier(rows, PREFILL) == [rows[2]]
 
 
 def test_a_job_that_was_stopped_says_so(trials, tmp_path):

@@ -6,15 +6,19 @@ import re
 import shutil
 import signal
 from pathlib import Path
+from unittest import mock
 
 import pytest
-from command_line import query, start
+from command_line import environment, query, start
 from in_process import alloclab_here
+from made_up_sweeps import MAIN_SWEEP, result_like_the_main_sweeps
 from markdown_it import MarkdownIt
 
 from alloclab.devices.units import GIB
-from alloclab.experiments.reports.description import describe_trial
+from alloclab.experiments.commands.run import execute
 from alloclab.experiments.sweeps import mlflow_runs
+from alloclab.experiments.sweeps.mlflow_description import describe_trial
+from alloclab.trials.records.files import write_result
 
 ALLOCATORS = ["rmm", "arena", "planned"]
 MARKUP = "```\n# <img src=x> [a](b)\r```\n\n**c**\u2028```\n<pre><code>"
@@ -24,14 +28,14 @@ def sweep_of(log):
     return f"-m workload=snapshot workload.path={log} allocator={','.join(ALLOCATORS)} min_budget=true"
 
 
-def link_in(text):
-    return re.search(r"http://127\.0\.0\.1:\d+(/\S+)", text)[1]
+def links_in(text):
+    return re.findall(r"http://127\.0\.0\.1:\d+(/\S+)", text)
 
 
 @pytest.mark.slow
 def test_the_link_names_a_view_whose_columns_the_trials_have(tmp_path, small_log):
     done = alloclab_here(tmp_path, sweep_of(small_log))
-    parent = link_in(done.out).partition("viewStateShareKey=")[2]
+    parent = links_in(done.out)[1].partition("viewStateShareKey=")[2]
     view = json.loads(
         dict(query(tmp_path, "select key, value from experiment_tags"))[f"mlflow.sharedViewState.{parent}"]
     )
@@ -50,7 +54,9 @@ def test_the_link_names_a_view_whose_columns_the_trials_have(tmp_path, small_log
             assert shown[key] == pytest.approx(result[field] / GIB, rel=1e-4)
         assert "live 120 MiB" in data["tags"]["mlflow.note.content"]
     assert "the least memory that fits" in client.get_run(parent).data.tags["mlflow.note.content"]
-    assert link_in(alloclab_here(tmp_path, "report").out) == link_in(done.out)
+    assert links_in(alloclab_here(tmp_path, "report").out) == links_in(done.out)
+    marks = [(run.data.tags.get("recommended"), run.info.run_name[0]) for run in runs]
+    assert marks == [(None, "a"), (None, "a"), ("yes", "\u2605")]
 
 
 def test_a_store_that_refuses_the_view_still_gets_the_sweep(tmp_path, small_log, monkeypatch):
@@ -59,7 +65,7 @@ def test_a_store_that_refuses_the_view_still_gets_the_sweep(tmp_path, small_log,
 
     monkeypatch.setattr(mlflow_runs, "save_view", refuse)
     done = alloclab_here(tmp_path, f"-m workload=snapshot workload.path={small_log} allocator=arena")
-    assert re.match(r"/#/experiments/1/runs/\w{32}\?", link_in(done.out))
+    assert re.match(r"/#/experiments/1/runs/\w{32}/artifacts/report.html", *links_in(done.out))
     assert ("not yours" in done.out, "not logged" in done.err) == (True, False)
     assert not list(tmp_path.glob("multirun/.unfinished/*.json"))
 
@@ -72,43 +78,65 @@ def test_a_description_is_one_block_of_code_whatever_it_quotes(reason):
     assert "# <img src=x> [a](b)" in block.content
 
 
+def log_the_main_sweep(plan_of):
+    """With made-up results, since only MLflow's pages are under test."""
+
+    def runner(trials, _jobs, started, ended, _stop):
+        for trial in trials:
+            started(trial)
+            trial.folder.mkdir(parents=True)
+            ended(
+                trial, write_result(trial.folder, trial.spec.first_fields() | result_like_the_main_sweeps(trial.params))
+            )
+
+    line = " ".join(f"{key}={','.join(map(str, values))}" for key, values in MAIN_SWEEP.items())
+    return list(execute(plan_of(f"-m {line}"), "alloclab", runner)[1].values())
+
+
 @pytest.mark.slow
-def test_a_browser_follows_the_link_and_reads_each_need_without_a_click(tmp_path, small_log):
+def test_a_first_visit_at_1440_by_900_shows_the_answers_without_a_click(tmp_path, plan_of, capsys):
     from playwright.sync_api import expect, sync_playwright
 
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) and not os.environ.get("CI"):
         pytest.skip("needs chromium on PATH")
-    alloclab_here(tmp_path, f"-m workload=snapshot workload.path={small_log} allocator=arena")  # not to be shown
-    done = alloclab_here(tmp_path, sweep_of(small_log))
+    with mock.patch.dict(os.environ, environment(tmp_path), clear=True):
+        results = log_the_main_sweep(plan_of)
+    decode_ms = [1000 * result["est_decode_s_per_token"] for result in results]
     ui, shots = start(tmp_path, "ui", PYTHONUNBUFFERED="1"), Path(os.environ.get("ALLOCLAB_SCREENSHOTS", tmp_path))
     try:
-        link = ui.stdout.readline().strip()
-        assert link_in(link) == link_in(done.out)  # only the port may differ, if the usual one is taken
+        report_link, table_link = ui.stdout.readline().strip(), ui.stdout.readline().strip()
+        assert links_in(f"{report_link} {table_link}") == links_in(capsys.readouterr().out)  # the port may differ
         with sync_playwright() as playwright:
-            page = playwright.chromium.launch(executable_path=chromium).new_page(
-                viewport={"width": 1440, "height": 900}
-            )
+            browser = playwright.chromium.launch(executable_path=chromium)
+            page = browser.new_page(viewport={"width": 1440, "height": 900})
             page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda route: route.abort())
             expect.set_options(timeout=90_000)
-            page.goto(link)
-            expect(page.locator('.ag-cell[col-id="metrics.`need`"]')).to_have_count(len(ALLOCATORS))
-            for index, result in enumerate(done.results):
+            page.goto(report_link)
+            report = page.frame_locator("iframe")
+            expect(cells := report.locator("#first-map td")).to_have_count(24)
+            assert sorted(text.split()[0] for text in cells.all_inner_texts()) == sorted(
+                f"{ms:.0f}" for ms in decode_ms
+            )
+            for shown in (*cells.all(), report.get_by_text("under caching"), report.get_by_text("no effect")):
+                expect(shown).to_be_in_viewport(ratio=0.99, timeout=5000)
+            page.screenshot(path=shots / "report.png")
+
+            page.goto(table_link)
+            for index in range(10):
                 row = page.locator(f'.ag-center-cols-container [row-index="{index}"]')
-                expect(row.locator('[col-id="params.`allocator`"]')).to_have_text(result["allocator"])
-                expect(need := row.locator('[col-id="metrics.`need`"]')).to_be_in_viewport()
-                assert float(need.inner_text()) == pytest.approx(result["need"], abs=1e-3)
+                expect(decode := row.locator('[col-id="metrics.`est_decode_ms`"]')).to_be_in_viewport(ratio=0.99)
+                assert float(decode.inner_text()) == pytest.approx(decode_ms[index], rel=1e-4)
+            expect(page.get_by_role("link", name="\u2605 allocator=caching")).to_be_in_viewport()
             page.screenshot(path=shots / "runs.png")
 
             page.goto(f"{page.url}&compareRunsMode=CHART")
-            expect(page.get_by_role("heading", name="need", exact=True)).to_be_in_viewport()
-            expect(page.locator(".js-plotly-plot").first.locator(".bars .point")).to_have_count(len(ALLOCATORS))
+            for axis in (*MAIN_SWEEP, "est_decode_ms"):
+                expect(page.locator(".parcoords text.label", has_text=axis)).to_be_in_viewport()
 
-            parent = link.partition("viewStateShareKey=")[2]
-            page.goto(f"{link.partition('?')[0]}/{parent}/artifacts/report.html")
-            report = page.frame_locator("iframe")
-            expect(report.locator("#fit-map td.ok")).to_have_count(len(ALLOCATORS))
-            assert report.locator("details[open] img").first.bounding_box()["height"] > 200
-            page.screenshot(path=shots / "report.png")
+            runs = json.dumps([run for (run,) in query(tmp_path, "select run_uuid from tags where key = 'trial'")])
+            page.goto(f"{table_link.partition('#')[0]}#/compare-runs?runs={runs}&experiments=[%221%22]")
+            plotted = ["allocator", "chunk_size", "num_kv_buffers", "est_decode_ms"]
+            expect(page.locator(".axis-title")).to_have_text(plotted)
     finally:
         ui.send_signal(signal.SIGINT)
         assert ui.wait(30) == 0

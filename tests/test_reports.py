@@ -59,23 +59,34 @@ def test_the_map_fits_80_columns_and_names_each_key_once(axes, capsys, monkeypat
     print_sweep(sweep := sweep_over(axes), [])
     printed = capsys.readouterr().out
     assert max(map(len, printed.splitlines())) <= 80
-    the_map = printed.strip().split("\n\n")[0]
+    the_map = printed.partition("What fits")[2].split("\n\n")[0]
     for key, values in axes.items():
         assert the_map.count(key) == 1
         assert set(map(str, values)) <= set(the_map.split())
-    assert ("rmm (model)" in the_map, the_map.count("virtual GPU"), the_map.count("estimated")) == (True, 1, 1)
+    assert ("rmm (model)" in the_map, printed.count("virtual GPU"), printed.count("estimated")) == (True, 1, 1)
     assert the_map.count("OOM") == sum(not row.fits for row in sweep.rows)
     cells = the_map.partition("---")[2]
-    assert cells.count("?" if "? marks doubts" in the_map else "with doubts") == sum(
-        bool(row.doubts) for row in sweep.rows
-    )
+    assert cells.count("?") + cells.count("with doubts") == sum(bool(row.doubts) for row in sweep.rows)
 
 
 def test_each_cell_of_the_map_is_its_own_trial(capsys):
     print_sweep(sweep_over({"chunk": [1, 2], "tokens": [3, 4]}, [FITS, FRAGMENTED, FITS, FITS]), [])
-    lines = [re.split(" {2,}", line.strip()) for line in capsys.readouterr().out.splitlines()]
-    assert (lines[3], lines[5]) == (["tokens", "1", "2"], ["3", "fits", "fits"])
-    assert lines[6] == ["4", "OOM: fragmentation", "fits"]
+    lines = [re.split(" {2,}", line.strip()) for line in capsys.readouterr().out.partition("What fits")[2].splitlines()]
+    assert (lines[1], lines[3]) == (["tokens", "1", "2"], ["3", "fits", "fits"])
+    assert lines[4] == ["4", "OOM: fragmentation", "fits"]
+
+
+def test_a_sweep_over_environments_shows_their_versions_in_80_columns(capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    folders = [f"/home/someone/miniconda3/envs/a-long-project-name-{name}" for name in ("old", "new")]
+    step = {key: value for key, value in FITS.items() if key != "est_prefill_s"} | {"est_step_s": 0.25}
+    results = [step | {"versions": {"python": "3.11.7", "torch": version}} for version in ("2.5.1+cu124", "2.14.1")]
+    results[1]["min_budget_bytes"] = 22 * GIB
+    print_sweep(sweep_over({"workload.environment": folders}, results), [])
+    table, _, effects = capsys.readouterr().out.partition("Effects")
+    assert re.search(r"name-old +2\.5\.1\+cu124 +fits +20.00 GiB +0.250", table)
+    assert "Python" not in table and "memory: 4.8%" in effects
+    assert max(map(len, (table + effects).splitlines())) <= 80
 
 
 @pytest.mark.parametrize("key", ["value", "rank", "steps", "batch", "tokens"])
@@ -83,7 +94,7 @@ def test_different_jobs_each_get_their_own_answer(key):
     stepped = {name: value for name, value in FITS.items() if name != "est_prefill_s"} | {"est_step_s": 0.25}
     sweep = sweep_over({key: [1, 2]}, [stepped, FRAGMENTED | {"remedy": "Use remap."}])
     small, large = (recommend(*job) for job in by_job(sweep).items())
-    assert "0.25 s a step (estimated, virtual GPU)" in small.text
+    assert "step 0.250 s" in small.text and "(times estimated, virtual GPU)" in small.text
     assert small.command.endswith(f" {key}=1 -- python a.py '--n={{}}'")
     assert (large.command, large.remedy) == (None, f"for {key}=2: Use remap.")
 

@@ -127,7 +127,8 @@ def test_a_killed_sweep_resumes_and_records_each_trial_once(tmp_path):
     assert "2 of 4 trials had finished" in alloclab_here(tmp_path, *command).out
     assert (tmp_path / "ran").read_text() == "abccd"
     runs = query(tmp_path, f"select name, status {ACTIVE} order by name")
-    assert runs == [("sweep over workload.args", "FINISHED")] + [(f"workload.args={x}", "FINISHED") for x in "abcd"]
+    names = ["sweep over workload.args", *(f"\u2605 workload.args={x}" for x in "abcd")]  # each is a job of its own
+    assert runs == [(name, "FINISHED") for name in names]
     assert query(tmp_path, "select count(*) from runs where status = 'RUNNING'") == [(0,)]
 
 

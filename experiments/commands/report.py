@@ -12,7 +12,7 @@ from ..reports.build import build_report
 from ..reports.sweep_data import read_sweep
 from ..reports.terminal import row, say
 from ..sweeps import mlflow_store as store
-from ..sweeps.mlflow_view import sweep_link
+from ..sweeps.mlflow_view import links_of
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,6 +34,6 @@ def main(arguments: Sequence[str]) -> int:
         said = f"{store.without_password(uri)} said: {store.complaint(error)}"
         say(f"warning: the report stays on disk only, since {said}", stderr=True)
         return 0
-    links = (sweep_link(store.ui_address(uri), run) for run in parents)
-    row("MLflow", next(links, "this store does not have the sweep"))
+    links = links_of(store.ui_address(uri), parents[0]) if parents else ["this store does not have the sweep"]
+    row("MLflow", "\n".join(links))
     return 0

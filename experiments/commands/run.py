@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,12 +14,13 @@ from ...trials.records.files import LOG, RESULT
 from ...trials.records.result import Result
 from ...trials.records.secrets import hidden
 from ..config.compose import compose_all
+from ..config.hydra_flags import answer_flags
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet, check_trials
 from ..config.user_command import SEPARATOR, split_command, without_secrets
-from ..reports.build import build_report
+from ..reports.build import build_report, sweep_answer
 from ..reports.sweep_data import write_manifest
-from ..reports.terminal import device_of, print_line, print_summary, program, row, say
+from ..reports.terminal import device_of, print_line, print_summary, program, row, say, versions_of
 from ..sweeps import mlflow_store as store
 from ..sweeps.cluster import launched_by_hydra, split_launcher
 from ..sweeps.local import Runner, deferred_signals, run_trials
@@ -25,18 +29,24 @@ from ..sweeps.resume import Ledger
 
 
 def main(arguments: Sequence[str]) -> int:
-    arguments = without_secrets(arguments)
-    ours, command = split_command(arguments)
-    here, launcher = split_launcher(ours)
+    ours, command = split_command(without_secrets(arguments))
+    as_json = "--json" in ours
+    here, launcher = split_launcher([each for each in ours if each != "--json"])
     suffix = [SEPARATOR, *command] if command else []
-    if not (configs := compose_all([*here, *suffix])):
+    if answer_flags(here, suffix, remote=bool(launcher)) or not (configs := compose_all([*here, *suffix])):
         return 0
     for composed in configs:
         composed.remote = bool(launcher)
     if launcher and not configs[0].sweep_folder:
         raise BadInput("hydra/launcher is for sweeps: add -m")
     runner = launched_by_hydra([*here, *launcher, *suffix]) if launcher else run_trials
-    return execute(check_trials(configs), command_line([*here, *hidden(launcher), *suffix]), runner)[0]
+    with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
+        trial_set = check_trials(configs)
+        code, results = execute(trial_set, command_line([*here, *hidden(launcher), *suffix]), runner)
+    if as_json:
+        answer = sweep_answer(trial_set.sweep_folder) if trial_set.sweep_folder else next(iter(results.values()), None)
+        print(json.dumps(answer, indent=2))
+    return code
 
 
 def execute(
@@ -92,6 +102,8 @@ def _print_ending(trial_set: TrialSet, results: dict[Path, Result], tracker: Tra
         say((f"{len(results)} of {len(trial_set.trials)} trials: {tally}", "bold"))
         for device in dict.fromkeys(device_of(each) for each in results.values() if "device" in each):
             row("device", device)
+        for versions in filter(None, dict.fromkeys(map(versions_of, results.values()))):
+            row("versions", versions)
         modelled = {each["allocator"] for each in results.values() if each.get("allocator_source") == "model"}
         notes = [f"{name} is a model of its policy, not the real allocator" for name in sorted(modelled)]
         notes += [note for each in results.values() for note in each.get("notes", ())]
@@ -106,10 +118,13 @@ def _print_ending(trial_set: TrialSet, results: dict[Path, Result], tracker: Tra
             if result["status"] in ("failed", "timeout") or result.get("workload") == "script":
                 row("log", str(folder / LOG))
     if tracker.recorded:
-        hint = "" if store.is_served(tracker.uri) else f"  (serve it with `{program()} ui`)"
-        row("MLflow", tracker.link(tracker.parent_id or next(iter(tracker.run_ids.values()))) + hint)
+        row("MLflow", "\n".join(tracker.links()))
+        if not store.is_served(tracker.uri):
+            row("", f"(serve it with `{program()} ui`)")
     if tracker.view_error and not tracker.error:
-        row("note", f"that link opens the parent run, since the store refused the table's view: {tracker.view_error}")
+        row(
+            "note", f"there is no link to a table of the trials, since the store refused its view: {tracker.view_error}"
+        )
     if tracker.error:
         missed = len(results) - len(tracker.recorded)
         say(

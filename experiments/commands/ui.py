@@ -17,7 +17,7 @@ from ...trials.errors import BadInput
 from ..reports.terminal import say
 from ..sweeps import mlflow_store as store
 from ..sweeps.local import deferred_signals
-from ..sweeps.mlflow_view import latest_sweep, view_link
+from ..sweeps.mlflow_view import latest_sweep, links_of
 
 _HOST = "127.0.0.1"
 
@@ -30,14 +30,14 @@ def main(arguments: Sequence[str]) -> int:
     port = None if store.is_served(uri) else _free_port(options.port)
     try:
         client, experiment_id = store.open_store(uri, options.experiment)
-        parent_id = latest_sweep(client, experiment_id)
+        parent = latest_sweep(client, experiment_id)
     except Exception as error:  # each kind of store has its own
         say(f"cannot open the MLflow store {store.without_password(uri)}: {store.complaint(error)}", stderr=True)
         return 1
     address = store.ui_address(uri) if port is None else f"http://{_HOST}:{port}"
     links = store.runs_link(address, experiment_id)
-    if parent_id:
-        links = f"{view_link(address, experiment_id, parent_id)}\nThat is the latest sweep. All runs: {links}"
+    if parent:
+        links = "\n".join([*links_of(address, parent), f"That is the latest sweep. All runs: {links}"])
     if port is None:
         say("The store has its own UI: ", links)
         return 0

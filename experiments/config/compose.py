@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import os
 import sys
+import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 from unittest import mock
@@ -22,9 +24,9 @@ from ...trials.errors import BadInput
 from ...trials.keys import GROUPS, lookup, unknown_key
 from .composed import Composed
 from .many_trials import derive_trials
-from .overrides import config_flags, key_of, prepare, refusal, top_level_keys
+from .overrides import config_flags, key_of, other_sweeper, prepare, refusal, top_level_keys
 from .quoting import NAME_KEYS, TEXT_KEYS, override_for, quote
-from .user_command import attach_command, split_command, with_implied_workload
+from .user_command import SEPARATOR, attach_command, split_command, with_implied_workload, with_overrides
 
 _declared: dict[tuple[str, str], frozenset[str]] = {}  # by group and choice
 
@@ -89,8 +91,8 @@ def _composed(
     return composed
 
 
-def run_hydra(task: Any, arguments: Sequence[str]) -> None:
-    before, sys.argv = sys.argv, [sys.argv[0], *prepare(arguments)]
+def run_hydra(task: Any, arguments: Sequence[str], *, as_typed: bool = False) -> None:
+    before, sys.argv = sys.argv, [sys.argv[0], *(arguments if as_typed else prepare(arguments))]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, instead of printing and exiting with 1
     try:
         cast(Any, hydra.main("pkg://alloclab.conf", "config", version_base="1.3")(task))()
@@ -116,6 +118,17 @@ def _sweeps_trials(launcher: Any, trials: Sequence[Sequence[str]], first_number:
         yield _composed(config, config.hydra.runtime.choices, ours, folder, sweep_folder)
 
 
+def _require_plain_sweep(config: DictConfig) -> None:
+    choices = config.hydra.runtime.choices
+    if not config.hydra.sweeper._target_.endswith(".BasicSweeper"):
+        raise other_sweeper(choices["hydra/sweeper"])
+    if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
+        raise BadInput(
+            f"hydra/launcher={choices['hydra/launcher']} works only on the command line of a sweep: "
+            "not in a config file, for fit or check, or from Python"
+        )
+
+
 def compose_all(arguments: Sequence[str]) -> list[Composed]:
     """Empty if Hydra answered the command itself, as for --help."""
     found: list[Composed] = []
@@ -134,11 +147,17 @@ def compose_all(arguments: Sequence[str]) -> list[Composed]:
             refusals.append(error)
         return []
 
+    def plain_sweeper(plugins: Plugins, *, config: DictConfig, **context: Any) -> Any:
+        _require_plain_sweep(config)
+        return instantiate_sweeper(plugins, config=config, **context)
+
     ours, command = split_command(arguments)
+    instantiate_sweeper = Plugins.instantiate_sweeper
     Plugins.instance()  # it loads Hydra's own launcher anew, so it comes before the patch
     with (
         mock.patch("hydra.plugins.sweeper.Sweeper.validate_batch_is_legal"),  # it would compose every trial
         mock.patch("hydra._internal.core_plugins.basic_launcher.BasicLauncher.launch", collect_sweep),
+        mock.patch.object(Plugins, "instantiate_sweeper", plain_sweeper),
     ):
         run_hydra(collect, with_implied_workload(ours, command))
     if refusals:
@@ -150,3 +169,13 @@ def compose_all(arguments: Sequence[str]) -> list[Composed]:
     for key in sorted({key for composed in found for key in composed.stray} - declared):
         raise unknown_key(key, (each for each in declared if each.partition(".")[0] == key.partition(".")[0]))
     return found
+
+
+@contextmanager
+def composed_aside(arguments: Sequence[str]) -> Iterator[list[Composed]]:
+    """As `compose_all`, with the trials' folders in a temporary one, so that nothing is left behind."""
+    ours, command = split_command(arguments)
+    with tempfile.TemporaryDirectory(prefix="alloclab-") as folder:
+        places = [f"hydra.{mode}.dir={quote(os.path.join(folder, mode))}" for mode in ("run", "sweep")]
+        ours = with_overrides([each for each in ours if key_of(each) not in map(key_of, places)], places)
+        yield compose_all([*ours, SEPARATOR, *command] if command else ours)

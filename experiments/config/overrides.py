@@ -16,6 +16,7 @@ from ...trials.errors import BadInput
 from ...trials.keys import GROUPS, unknown_key
 from .quoting import NAME_KEYS, is_plain_text, quote, quote_choices
 from .spellings import respell
+from .user_command import with_overrides
 
 _CONFIG_FLAGS = ("--config-dir", "-cd", "--config-path", "-cp", "--config-name", "-cn")
 
@@ -49,6 +50,8 @@ def prepare(arguments: Sequence[str]) -> list[str]:
     own_groups = bool(config_flags(arguments))
     prepared = []
     for argument in arguments:
+        if key_of(argument) == "hydra/sweeper" and (name := argument.partition("=")[2]) != "basic":
+            raise other_sweeper(name)  # installed or not
         if argument.startswith("-") or "=" not in argument or key_of(argument).startswith(("hydra.", "hydra/")):
             prepared.append(argument)
             continue
@@ -72,9 +75,16 @@ def _with_small_model(arguments: list[str]) -> list[str]:
     """Where device=auto can only mean the CPU, the default model is one that a CPU can run."""
     chosen = [each for each in arguments if key_of(each).partition(".")[0] in ("device", "model", "experiment")]
     if set(chosen) <= {"device=auto"} and not discover.can_host_virtual() and not discover.has_usable_gpu():
-        first = next((i for i, each in enumerate(arguments) if "=" in each and each[0] != "-"), len(arguments))
-        return [*arguments[:first], "model=smollm2_135m", *arguments[first:]]
+        return with_overrides(arguments, ["model=smollm2_135m"])
     return arguments
+
+
+def other_sweeper(name: str) -> BadInput:
+    return BadInput(
+        f"hydra/sweeper={name} is not supported: a sweep checks all its trials before any runs, so none can depend on "
+        "another's result. List values with -m, search with `fit`, or have the optimizer call "
+        "alloclab.experiments.api.run"
+    )
 
 
 def refusal(error: Exception) -> BadInput:

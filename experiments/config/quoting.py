@@ -11,7 +11,8 @@ from ...trials.keys import QUOTED, is_one_string
 from ..reports.terminal import program
 
 TEXT_KEYS = ("prompt", "workload.args")  # commas are part of the text, even in a sweep
-NAME_KEYS = ("prompt_file", "model.name", "workload.path", "allocator.plan", "mlflow.experiment")  # commas separate
+NAME_KEYS = ("prompt_file", "model.name", "allocator.plan", "mlflow.experiment")  # commas separate
+NAME_KEYS += ("workload.path", "workload.environment")
 
 _NOT_READ_AS_TEXT = re.compile(r"[-+.\d][\w.+-]*|true|false|null|inf|nan", re.IGNORECASE)
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")

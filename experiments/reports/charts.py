@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import io
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...devices.units import GIB
-from .findings import by_job, frontier, grouped
-from .sweep_data import Row, Sweep
+from .findings import by_job, frontier
+from .measures import SAME, TIMES, Time
+from .sweep_data import Row, Sweep, grouped
 from .tables import values_of
 from .trial_picture import colour_of
 
@@ -19,44 +21,43 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_PANELS, _MOST_NAMED, _MOST_BARS = 8, 8, 48
-_SAME = 1.005  # points that differ by less than this cannot be told apart
 _BESIDE = {"loc": "upper left", "bbox_to_anchor": (1.01, 1), "fontsize": 8, "frameon": False}
 
 
 def memory_against_time(sweep: Sweep, chosen: Sequence[Row]) -> bytes | None:
-    """A panel for each job whose trials differ, so that estimated and measured times never share an axis."""
+    """A panel for each job and each time in which its trials differ. Estimates and measurements never share one."""
     panels = {}
-    for job, all_rows in by_job(sweep).items():
-        timed = [row for row in all_rows if row.seconds and row.working_bytes]
+    for (job, all_rows), time in itertools.product(by_job(sweep).items(), TIMES):
+        timed = [row for row in all_rows if time.seconds_of(row.result) and row.working_bytes]
         for basis, rows in grouped(timed, lambda row: row.time_basis).items():
-            if any(max(values) > min(values) * _SAME for values in _points(rows)):
-                panels[f"{_plain(job, 90)} ({basis})".strip()] = rows
+            if any(max(values) > min(values) * SAME for values in _points(rows, time)):
+                panels[f"{_plain(job, 90)} {time.name} ({basis})".strip()] = rows, time
     if not panels:
         return None
     shown = list(panels.items())[:_MOST_PANELS]
     figure = _figure(4.2 if len(shown) == 1 else 3.2 * len(shown))
     if len(shown) < len(panels):
-        figure.suptitle(f"The first {len(shown)} of {len(panels)} jobs")
-    for number, (title, rows) in enumerate(shown, 1):
+        figure.suptitle(f"The first {len(shown)} of {len(panels)} panels")
+    for number, (title, (rows, time)) in enumerate(shown, 1):
         axes = figure.add_subplot(len(shown), 1, number)
         axes.set_title(title, fontsize=10)
-        _draw_panel(axes, rows, [key for key in sweep.varying if not key.startswith("allocator")], chosen)
+        _draw_panel(axes, rows, time, [key for key in sweep.varying if not key.startswith("allocator")], chosen)
     return _png(figure)
 
 
-def _draw_panel(axes: Axes, rows: Sequence[Row], keys: Sequence[str], chosen: Sequence[Row]) -> None:
+def _draw_panel(axes: Axes, rows: Sequence[Row], time: Time, keys: Sequence[str], chosen: Sequence[Row]) -> None:
     memory = "peak live without resident KV" if any("resident_kv_bytes" in row.result for row in rows) else "peak live"
-    axes.set(xlabel=f"{memory}, GiB", ylabel=f"{rows[0].time_span}, s")
-    axes.plot(*_points(rows), "o", color="0.6", fillstyle="none", label="trials")
+    axes.set(xlabel=f"{memory}, GiB", ylabel=f"{time.name}, {time.unit}{time.per}")
+    axes.plot(*_points(rows, time), "o", color="0.6", fillstyle="none", label="trials")
     if doubted := [row for row in rows if row.doubts]:
-        axes.plot(*_points(doubted), "x", color="darkorange", markersize=9, label="with doubts")
-    axes.step(*_points(best := frontier(rows)), "k.-", where="post", linewidth=1, label="frontier")
+        axes.plot(*_points(doubted, time), "x", color="darkorange", markersize=9, label="with doubts")
+    axes.step(*_points(best := frontier(rows, time), time), "k.-", where="post", linewidth=1, label="frontier")
     keys = [key for key in keys if len({values_of(row, [key]) for row in rows}) > 1]
     for row in best[:_MOST_NAMED]:
         axes.plot(
-            *_points([row]), "o", markersize=8, label=_plain(", ".join(values_of(row, keys)), 40) or row.allocator
+            *_points([row], time), "o", markersize=8, label=_plain(", ".join(values_of(row, keys)), 40) or row.allocator
         )
-    recommended = _points([row for row in rows if row in chosen])
+    recommended = _points([row for row in rows if row in chosen], time)
     axes.plot(*recommended, "*", color="red", fillstyle="none", markersize=18, label="recommended")
     axes.legend(title="\n".join(keys), title_fontsize=8, **_BESIDE)
 
@@ -73,7 +74,7 @@ def peaks_by_kind(sweep: Sweep) -> bytes | None:
         if sizes.any():
             axes.barh(places, sizes, left=left, color=colour_of(kind), label=_plain(kind, 40))
         left += sizes
-    for key, marker, name in (("min_budget_bytes", ".", "least budget"), ("cap_bytes", "|", "cap")):
+    for key, marker, name in (("min_budget_bytes", ".", "least cap"), ("cap_bytes", "|", "cap")):
         sizes = np.array([row.result.get(key, np.nan) / GIB for row in shown])
         if (sizes < 3 * left.max()).any():  # or it would squeeze the bars into a corner
             axes.plot(sizes, places, marker, color="black", markersize=9, label=name)
@@ -92,8 +93,9 @@ def _plain(text: str, longest: int) -> str:
     return (text if len(text) <= longest else f"...{text[3 - longest :]}").replace("$", r"\$")
 
 
-def _points(rows: Sequence[Row]) -> tuple[list[float], list[float]]:
-    return [(row.working_bytes or 0) / GIB for row in rows], [row.seconds or 0 for row in rows]
+def _points(rows: Sequence[Row], time: Time) -> tuple[list[float], list[float]]:
+    times = [(time.seconds_of(row.result) or 0) * time.units_a_second for row in rows]
+    return [(row.working_bytes or 0) / GIB for row in rows], times
 
 
 def _figure(height_inches: float) -> Figure:

@@ -1,69 +1,65 @@
-"""What a sweep's results say: the command to run, where things fit, and how allocators compare."""
+"""Which of a sweep's trials to run: for each job the fastest that fits, then the leanest, then the plainest."""
 
 from __future__ import annotations
 
+import functools
 import math
 import shlex
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import median
+from pathlib import Path
+from typing import Any
 
+from ...devices.presets import choices_of, preset
 from ...devices.units import format_bytes
-from ...trials.records.result import Result, has_doubts
+from ...trials.keys import GROUPS
+from ...trials.records.result import has_doubts
+from ..config.composed import defaults
 from ..config.quoting import command_line
-from .sweep_data import Row, Sweep
+from ..config.trials import flatten
+from .measures import DECODE, PREFILL, SAME, TIMES, Time, least_budget_of, times_of
+from .sweep_data import Row, Sweep, grouped, memory_of
 from .terminal import fits_words
 
 # Trials that differ in these are different jobs, and none of them is a better way to run another.
 _JOB_KEYS = ("device", "model", "tokens", "new_tokens", "dtype", "prompt", "workload.path", "workload.args")
 _JOB_KEYS += ("value", "rank", "steps", "batch")
-_SAME_TIME = 1.005
-MOST_COLUMNS = 6
 
 
 @dataclass(frozen=True)
 class Recommendation:
     job: str  # empty if the sweep has only one
     text: str
-    command: str | None
     row: Row | None
     remedy: str | None = None  # where nothing fits
-    to_paste: str | None = None  # what the user's own job needs to behave as the trial did
+    when: str = ""  # the numbers of new tokens for which it beats the job's first recommendation
 
+    @property
+    def title(self) -> str:
+        return ", ".join(filter(None, [self.job or "Recommended", self.when]))
 
-@dataclass(frozen=True)
-class Table:
-    columns: list[str]
-    rows: list[list[str]]
+    @property
+    def command(self) -> str | None:
+        return command_line(self.row.overrides) if self.row else None
 
-    def only(self, kept: Sequence[int]) -> Table:
-        return Table([self.columns[index] for index in kept], [[row[index] for index in kept] for row in self.rows])
-
-    def without_empty_columns(self) -> Table:
-        return self.only([index for index in range(len(self.columns)) if any(row[index] for row in self.rows)])
-
-
-def label(row: Row, keys: Sequence[str]) -> str:
-    return " ".join(f"{key}={row.params[key]}" for key in keys if key in row.params)
-
-
-def grouped(rows: Sequence[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
-    groups = defaultdict(list)
-    for row in rows:
-        groups[key(row)].append(row)
-    return groups
+    @property
+    def to_paste(self) -> str | None:
+        """What the user's own job needs to behave as the trial did."""
+        return _threshold_settings(self.row) if self.row else None
 
 
 def by_job(sweep: Sweep) -> dict[str, list[Row]]:
     keys = [key for key in sweep.varying if key.startswith(_JOB_KEYS)]
-    return grouped(sweep.rows, lambda row: label(row, keys))
+    return grouped(sweep.rows, lambda row: row.label(keys))
 
 
-def _memory_rank(row: Row) -> tuple[float, ...]:
-    result = row.result
-    size = result.get("min_budget_bytes") or row.working_bytes or math.inf
-    return size, result.get("allocator_source") == "model", result.get("allocator") != "caching"
+def recommendations_of(sweep: Sweep) -> list[Recommendation]:
+    found = []
+    for job, rows in by_job(sweep).items():
+        found.append(first := recommend(job, rows))
+        if first.row:
+            found += _for_other_lengths(job, first.row, _eligible(rows))
+    return found
 
 
 def surest(rows: Sequence[Row]) -> list[Row]:
@@ -71,29 +67,102 @@ def surest(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if not row.doubts] or [row for row in rows if not has_doubts(row.result)] or list(rows)
 
 
+def _eligible(rows: Sequence[Row]) -> list[Row]:
+    """The surest of those that fit. A lossy format is never chosen for the user while an exact one would do."""
+    sure = surest([row for row in rows if row.fits])
+    return [row for row in sure if not row.is_lossy] or sure
+
+
 def recommend(job: str, rows: Sequence[Row]) -> Recommendation:
+    """For the number of new tokens that the trials ran with."""
     if not (fitting := [row for row in rows if row.fits]):
         ooms = [row.result["oom"] for row in rows if "live_bytes" in row.result.get("oom", {})]
         verdicts = ", ".join(sorted({oom["verdict"] for oom in ooms}))
         doubted = ", with doubts" if any(row.doubts for row in rows if "oom" in row.result) else ""
         text = f"nothing fits ({verdicts}){doubted}" if ooms else "no trial ran to its end"
         remedies = (f"for {row.name}: {row.result['remedy']}" for row in rows if "remedy" in row.result)
-        return Recommendation(job, text, None, None, next(remedies, None))
-    passed_over = len(fitting) - len(surest(fitting))
-    fitting = surest(fitting)
-    fits = "fits without doubts" if passed_over and not fitting[0].doubts else fits_words(fitting[0].result)
-    if timed := [(row.seconds, row) for row in fitting if row.seconds]:
-        fastest = min(seconds for seconds, _ in timed)
-        best = min((row for seconds, row in timed if seconds <= fastest * _SAME_TIME), key=_memory_rank)
-        unit = "s a step" if "est_step_s" in best.result else "s"
-        text = f"the fastest that {fits}: {best.seconds:.3g} {unit} ({best.time_basis})"
-    else:
-        best = min(fitting, key=_memory_rank)
-        text = f"the least memory that {fits} ({best.basis})"
-    for words, key in (("live", "peak_live_bytes"), ("least budget", "min_budget_bytes")):
-        text += f", {words} {format_bytes(best.result[key])}" if key in best.result else ""
-    text += f", under {best.allocator}" if best.allocator else ""
-    return Recommendation(job, text, command_line(best.overrides), best, to_paste=_threshold_settings(best))
+        return Recommendation(job, text, None, next(remedies, None))
+    best = _best(_eligible(rows))
+    is_surer = not best.doubts and any(row.doubts for row in fitting)
+    fits = "fits without doubts" if is_surer else fits_words(best.result)
+    if best.is_lossy:
+        fits += ", and is lossy"
+    elif any(row.is_lossy for row in fitting):
+        fits += " with no lossy format"
+    merit = "the fastest" if best.seconds else "the least memory"
+    return Recommendation(job, f"{merit} that {fits}: {_figures(best)}", best)
+
+
+def _figures(row: Row) -> str:
+    live = format_bytes(row.result["peak_live_bytes"]) if "peak_live_bytes" in row.result else ""
+    memory = {"live": live, "least budget": least_budget_of(row.result), "under": row.allocator}
+    parts = [times_of(row.result), *(f"{name} {text}" for name, text in memory.items() if text)]
+    return f"{', '.join(filter(None, parts))} ({f'times {row.time_basis}' if row.seconds else row.basis})"
+
+
+def _best(rows: Sequence[Row]) -> Row:
+    if timed := [row for row in rows if row.seconds]:
+        rows = _fastest(timed)
+    sizes = [math.inf if size is None else size for size in memory_of(rows)]
+    lean = [(size, row) for size, row in zip(sizes, rows, strict=True) if size <= min(sizes) * SAME]
+    return min(lean, key=lambda each: (*_departures(each[1]), each[0]))[1]
+
+
+def _fastest(rows: Sequence[Row]) -> list[Row]:
+    """Those that keep up in every phase with the best; if none does, with the trial that is fastest as a whole."""
+
+    def keeping_up(pacemakers: Sequence[Row]) -> list[Row]:
+        leaders = [{row.name for row in _leaders(rows, time, pacemakers)} for time in TIMES]
+        return [row for row in rows if all(row.name in names for names in leaders)]
+
+    return keeping_up(rows) or keeping_up([min(rows, key=lambda row: row.seconds or 0)])
+
+
+def _leaders(rows: Sequence[Row], time: Time, pacemakers: Sequence[Row]) -> list[Row]:
+    pace = min(time.seconds_of(row.result) or math.inf for row in pacemakers)
+    return [row for row in rows if (time.seconds_of(row.result) or math.inf) <= pace * _tolerance(row, time)]
+
+
+def _tolerance(row: Row, time: Time) -> float:
+    return max(SAME, 1 + time.spread_of(row.result))
+
+
+def _departures(row: Row) -> tuple[bool, bool, int]:
+    """How far from plain: another allocator than PyTorch's default, a model of one, and settings that are changed."""
+    usual = _usual_params(*(str(row.params.get(group)) for group in GROUPS))
+    changed = sum(value != usual.get(key) for key, value in row.params.items() if key != "chunk")
+    return row.result.get("allocator") != "caching", row.result.get("allocator_source") == "model", changed
+
+
+@functools.cache
+def _usual_params(*choices: str) -> dict[str, Any]:
+    """The default of each key, given a choice for each group."""
+    usual = defaults(Path())
+    chosen = zip(GROUPS, choices, strict=True)
+    options = {group: preset(group, name) for group, name in chosen if name in choices_of(group)}
+    return usual.choices | flatten(usual.config | options)
+
+
+def _for_other_lengths(job: str, first: Row, rows: Sequence[Row]) -> list[Recommendation]:
+    """The best at prefill and the best at decode, where `first` is not, with the length at which each takes over."""
+    phases = {row.name: (PREFILL.seconds_of(row.result) or 0, DECODE.seconds_of(row.result) or 0) for row in rows}
+    rows, found = [row for row in rows if all(phases[row.name])], []
+    for time in (PREFILL, DECODE) if first in rows else ():
+        if first in (leaders := _leaders(rows, time, rows)):
+            continue
+        other = _best(leaders)
+        (prefill, decode), (other_prefill, other_decode) = phases[first.name], phases[other.name]
+        if (other_prefill - prefill) * (decode - other_decode) <= 0:
+            continue  # their times never cross
+        level_at = 1 + (other_prefill - prefill) / (decode - other_decode)  # prefill gives the first token
+        last = math.floor(level_at)
+        when = f"up to {last:,} new tokens" if time is PREFILL else f"from {last + 1:,} new tokens on"
+        found.append(
+            Recommendation(
+                job, f"the fastest {time.name}{', lossy' * other.is_lossy}: {_figures(other)}", other, when=when
+            )
+        )
+    return found
 
 
 def _threshold_settings(row: Row) -> str | None:
@@ -112,70 +181,10 @@ def _threshold_settings(row: Row) -> str | None:
     )
 
 
-def map_axes(sweep: Sweep, most_columns: int = MOST_COLUMNS) -> tuple[list[str], list[str]]:
-    """The swept keys that go down a map and those that go across, dealt so that it is nearly square."""
-
-    def size(keys: Sequence[str]) -> int:
-        return len({label(row, keys) for row in sweep.rows})
-
-    down, across = [], []
-    for key in sweep.varying:
-        has_room = size([*across, key]) <= most_columns and size(across) <= size(down)
-        (across if has_room else down).append(key)
-    return down, across
-
-
-def verdict_of(result: Result, *, short: bool = False) -> str:
-    """A short one marks any doubt with "?"."""
-    if result["status"] == "ok" and not short:
-        return fits_words(result)
-    if result["status"] == "ok":
-        words = "fits"
-    elif "oom" in result:
-        words = f"OOM: {'frag' if short and result['oom']['verdict'] == 'fragmentation' else result['oom']['verdict']}"
-    elif "peak_live_bytes" in result:
-        words = f"{result['status']}, live {format_bytes(result['peak_live_bytes'])} so far"
-    else:
-        words = result["status"]
-    return words + ("?" if short else ", with doubts") if result.get("doubts") else words
-
-
-def outcome_of(result: Result) -> str:
-    return verdict_of(result) + (" (model)" if result.get("allocator_source") == "model" else "")
-
-
-def outcome(row: Row | None) -> str:
-    return outcome_of(row.result) if row else ""
-
-
-def frontier(rows: Sequence[Row]) -> list[Row]:
+def frontier(rows: Sequence[Row], time: Time) -> list[Row]:
     """Those that no other trial beats in both memory and time, by rising memory. One with doubts beats none without."""
     best: list[Row] = []
-    for row in sorted(surest(rows), key=lambda row: (row.working_bytes, row.seconds)):
-        if not best or (row.seconds or 0) < (best[-1].seconds or 0):
+    for row in sorted(surest(rows), key=lambda row: (row.working_bytes, time.seconds_of(row.result))):
+        if not best or (time.seconds_of(row.result) or 0) < (time.seconds_of(best[-1].result) or 0):
             best.append(row)
     return best
-
-
-def allocators_side_by_side(sweep: Sweep) -> Table:
-    """Memory is compared over the settings that every allocator fits, so that each has had the same work."""
-    with_allocator = [row for row in sweep.rows if row.allocator]
-    mixed = len({row.basis for row in with_allocator}) > 1
-    groups = grouped(with_allocator, lambda row: f"{row.allocator}, {row.basis}" if mixed else row.allocator)
-    others = [key for key in sweep.varying if not key.startswith("allocator")]
-    fitted = [{label(row, others) for row in rows if row.fits} for rows in groups.values()]
-    common = set.intersection(*fitted) if fitted else set()
-    table = Table(["allocator", "fits", "median live", "median reserved", "median need"], [])
-    for name, rows in groups.items():
-        shared = [row.result for row in rows if row.fits and label(row, others) in common]
-        doubted = sum(1 for row in rows if row.fits and has_doubts(row.result))
-        fits = f"{sum(row.fits for row in rows)} of {len(rows)}" + (f", {doubted} with doubts" if doubted else "")
-        table.rows.append([name, fits])
-        for key, show in (
-            ("peak_live_bytes", format_bytes),
-            ("peak_reserved_bytes", format_bytes),
-            ("need", "{:.3f}".format),
-        ):
-            values = [result[key] for result in shared if key in result]
-            table.rows[-1].append(show(median(values)) if values else "")
-    return table.without_empty_columns()

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from ...trials.errors import BadInput
+from ...trials.records.figures import is_estimated, is_lossy, whole_s
 from ...trials.records.files import RESULT, SWEEP, read_json, read_result, write_json
 from ...trials.records.result import Result
 from ...trials.records.result_shape import is_sentences
@@ -18,25 +21,6 @@ VERSION = 1
 BASES = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}
 
 
-def is_estimated(result: Result) -> bool:
-    return "est_prefill_s" in result or "est_step_s" in result
-
-
-def seconds_of(result: Result) -> float | None:
-    """Of the whole generation, or of one training step: estimated on a virtual GPU, measured elsewhere."""
-    steps = result.get("new_tokens", 1) - 1
-    if result["status"] != "ok":
-        return None
-    if "est_step_s" in result:
-        return result["est_step_s"]
-    if "est_prefill_s" in result:
-        return result["est_prefill_s"] + steps * result.get("est_decode_s_per_token", 0)
-    prefill, decode = result.get("prefill_tokens_per_s"), result.get("decode_tokens_per_s")
-    if not prefill or (steps and not decode):
-        return None
-    return result["tokens"] / prefill + (steps / decode if decode else 0)
-
-
 @dataclass(frozen=True)
 class Row:
     name: str
@@ -44,6 +28,14 @@ class Row:
     overrides: list[str]
     folder: Path
     result: Result
+
+    def value(self, key: str) -> str:
+        """As it is typed. Empty for an option that this trial's choices lack."""
+        value = self.params.get(key, "")
+        return str(value).lower() if isinstance(value, bool) else str(value)
+
+    def label(self, keys: Sequence[str]) -> str:
+        return " ".join(f"{key}={self.value(key)}" for key in keys if key in self.params)
 
     @property
     def fits(self) -> bool:
@@ -54,18 +46,17 @@ class Row:
         return self.result.get("doubts", [])
 
     @property
+    def is_lossy(self) -> bool:
+        return is_lossy(self.result)
+
+    @property
     def style(self) -> str:
         """Its class in the page."""
         return "doubted" if self.fits and self.doubts else self.result["status"]
 
     @property
     def seconds(self) -> float | None:
-        return seconds_of(self.result)
-
-    @property
-    def time_span(self) -> str:
-        """What `seconds` is the time of."""
-        return "a step" if "est_step_s" in self.result else "prefill and decode"
+        return whole_s(self.result)
 
     @property
     def working_bytes(self) -> int | None:
@@ -99,6 +90,28 @@ class Sweep:
     rows: list[Row]  # those with a result
     planned: int
     damaged: list[Path] = field(default_factory=list)  # results that cannot be read
+
+
+def grouped(rows: Sequence[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return groups
+
+
+def memory_of(rows: Sequence[Row]) -> list[int | None]:
+    """On one footing, and without resident KV: each trial's least cap if all have one, else its whole job's peak."""
+    by_cap = all("min_budget_bytes" in row.result for row in rows)
+
+    def size(result: Result) -> int | None:
+        if by_cap:
+            return result["min_budget_bytes"]
+        if result["status"] == "ok":
+            return result.get("peak_live_bytes")
+        return result.get("oom", {}).get("uncapped", {}).get("peak_live_bytes")
+
+    sizes = [(size(row.result), row.result.get("resident_kv_bytes", 0)) for row in rows]
+    return [None if whole is None else whole - resident for whole, resident in sizes]
 
 
 def write_manifest(plan: TrialSet, command: str, sweep_id: str) -> None:

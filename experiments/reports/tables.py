@@ -2,14 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from statistics import median
 
 from ...devices.units import format_bytes
-from .findings import MOST_COLUMNS, Table, map_axes, verdict_of
-from .sweep_data import Row, Sweep
+from ...trials.records.figures import has_verdict, is_lossy
+from ...trials.records.result import Result, has_doubts
+from .measures import SAME, TIMES, Time, least_budget_of
+from .sweep_data import Row, Sweep, grouped
+from .terminal import VERSION_NAMES, fits_words
 
+MOST_COLUMNS = 6
 Values = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Table:
+    columns: list[str]
+    rows: list[list[str]]
+
+    def only(self, kept: Sequence[int]) -> Table:
+        return Table([self.columns[index] for index in kept], [[row[index] for index in kept] for row in self.rows])
+
+    def without_empty_columns(self) -> Table:
+        return self.only([index for index in range(len(self.columns)) if any(row[index] for row in self.rows)])
 
 
 @dataclass(frozen=True)
@@ -20,25 +38,64 @@ class Grid:
     lines: dict[Values, list[Row | None]]  # by the values of the keys down
 
 
-def values_of(row: Row, keys: Sequence[str]) -> Values:
-    def shown(key: str) -> str:
-        value = row.params.get(key, "")
-        if key == "allocator" and row.result.get("allocator_source") == "model":
-            return f"{value} (model)"
-        return str(value).lower() if isinstance(value, bool) else str(value)
+@dataclass(frozen=True)
+class Layer:
+    """One figure of every trial, for the cells of a grid."""
 
-    return tuple(map(shown, keys))
+    title: str
+    cell: Callable[[Row], str]
+
+
+def verdict_of(result: Result, *, short: bool = False) -> str:
+    """A short one marks any doubt with "?"."""
+    return _verdict(result, short) + (", lossy" if is_lossy(result) else "")
+
+
+def _verdict(result: Result, short: bool) -> str:
+    if result["status"] == "ok" and not short:
+        return fits_words(result)
+    if result["status"] == "ok":
+        words = "fits"
+    elif "oom" in result:
+        words = f"OOM: {'frag' if short and result['oom']['verdict'] == 'fragmentation' else result['oom']['verdict']}"
+    elif "peak_live_bytes" in result and not short:
+        words = f"{result['status']}, live {format_bytes(result['peak_live_bytes'])} so far"
+    else:
+        words = result["status"]
+    return words + ("?" if short else ", with doubts") if result.get("doubts") else words
+
+
+def outcome_of(result: Result) -> str:
+    return verdict_of(result) + (" (model)" if result.get("allocator_source") == "model" else "")
+
+
+def values_of(row: Row, keys: Sequence[str]) -> Values:
+    is_model = row.result.get("allocator_source") == "model"
+    return tuple(row.value(key) + (" (model)" if key == "allocator" and is_model else "") for key in keys)
+
+
+def _axes(sweep: Sweep, most_columns: int) -> tuple[list[str], list[str]]:
+    """The swept keys that go down a map and those that go across, dealt so that it is nearly square."""
+
+    def size(keys: Sequence[str]) -> int:
+        return len({row.label(keys) for row in sweep.rows})
+
+    down, across = [], []
+    for key in sweep.varying:
+        has_room = size([*across, key]) <= most_columns and size(across) <= size(down)
+        (across if has_room else down).append(key)
+    return down, across
 
 
 def grid_of(sweep: Sweep, most_columns: int = MOST_COLUMNS) -> Grid | None:
     """None unless there are keys for both axes."""
-    down, across = map_axes(sweep, most_columns)
+    down, across = _axes(sweep, most_columns)
     if not (down and across and sweep.rows):
         return None
 
     # Placed by the settings alone, since a trial that failed early does not say whether its allocator is a model.
     def place(row: Row, keys: Sequence[str]) -> Values:
-        return tuple(str(row.params.get(key)) for key in keys)
+        return tuple(map(row.value, keys))
 
     def heads(keys: Sequence[str]) -> dict[Values, Values]:
         found: dict[Values, Values] = {}
@@ -53,53 +110,37 @@ def grid_of(sweep: Sweep, most_columns: int = MOST_COLUMNS) -> Grid | None:
 
 
 def sources(sweep: Sweep) -> str:
-    """Where the figures came from, such as "From: virtual GPU. Times: prefill and decode, estimated"."""
+    """Where the figures came from, such as "From: virtual GPU. Times are estimated"."""
     bases = dict.fromkeys(row.basis for row in sweep.rows if row.basis)
     parts = [f"From: {', '.join(bases) or 'no device'}"]
     if "allocator" not in sweep.varying:
         parts += dict.fromkeys(row.allocator for row in sweep.rows if row.result.get("allocator_source") == "model")
-    text = ", ".join(parts)
-    times = _kinds_of_time(sweep)
-    return f"{text}. Times: {times[0]}" if len(times) == 1 else text
+    text, timed = ", ".join(parts), {row.time_source for row in sweep.rows if row.seconds}
+    if len(timed) > 1:
+        return f"{text}. Times are estimated on the virtual GPU, and measured elsewhere"
+    return f"{text}. Times are {timed.pop()}" if timed else text
 
 
-def _kinds_of_time(sweep: Sweep) -> list[str]:
-    return list(dict.fromkeys(_kind_of_time(row) for row in sweep.rows if row.seconds))
-
-
-def _kind_of_time(row: Row) -> str:
-    return f"{row.time_span}, {row.time_source}"
-
-
-def _time(sweep: Sweep, row: Row) -> str:
-    if not row.seconds:
-        return ""
-    return f"{row.seconds:.3g} s" + (f" ({_kind_of_time(row)})" if len(_kinds_of_time(sweep)) > 1 else "")
+def time_column(time: Time) -> str:
+    return f"{time.name}, {time.unit}"
 
 
 def _size(row: Row, key: str) -> str:
     """Empty for a trial that was cut short, whose peak so far would look lean."""
-    ended = row.result["status"] in ("ok", "oom")
-    return format_bytes(row.result[key]) if ended and key in row.result else ""
+    return format_bytes(row.result[key]) if has_verdict(row.result) and key in row.result else ""
 
 
-def figures_in_cell(sweep: Sweep, row: Row) -> str:
-    if not row.fits:
-        return ""
-    live = f"live {_size(row, 'peak_live_bytes')}" if "peak_live_bytes" in row.result else ""
-    need = f"need {row.result['need']:.3f}" if "need" in row.result else ""
-    return ", ".join(filter(None, [live, need, _time(sweep, row)]))
-
-
-def _figures(sweep: Sweep, row: Row) -> dict[str, str]:
+def figures_of(row: Row) -> dict[str, str]:
+    """By the name of a column. What the trial lacks is empty."""
     result = row.result
+    seconds = {time: time.seconds_of(result) for time in TIMES}
     return {
         "outcome": verdict_of(result),
         "live": _size(row, "peak_live_bytes"),
-        "reserved": _size(row, "peak_reserved_bytes"),
-        "least budget": _size(row, "min_budget_bytes"),
+        **{time_column(time): time.number(value) if value else "" for time, value in seconds.items()},
         "need": f"{result['need']:.3f}" if "need" in result else "",
-        "time": _time(sweep, row),
+        "least budget": least_budget_of(result),
+        "reserved": _size(row, "peak_reserved_bytes"),
         "managed": _size(row, "managed_bytes"),
         "page moves": f"{result['page_moves']:,}" if "page_moves" in result else "",
         "ranks": str(result.get("world_size", "")),
@@ -107,8 +148,80 @@ def _figures(sweep: Sweep, row: Row) -> dict[str, str]:
     }
 
 
+def layers_of(sweep: Sweep, *, short: bool = False) -> tuple[str, list[Layer]]:
+    """What all trials have in common, in words. Then what fits, and each figure that differs, the widest first."""
+    alike, layers = [], []
+    if all(row.fits and not row.doubts and not row.is_lossy for row in sweep.rows):
+        alike.append(f"All {len(sweep.rows)} trials fit.")
+    else:
+        layers.append(Layer("What fits", lambda row: verdict_of(row.result, short=short)))
+    spans = {
+        ("Peak live", "live"): _span([row.result.get("peak_live_bytes") for row in sweep.rows if row.fits]),
+        ("Need", "need"): _span([row.result.get("need") for row in sweep.rows]),
+    }
+    for time in TIMES:
+        seconds = [value for row in sweep.rows if (value := time.seconds_of(row.result))]
+        name, unit = time.name.capitalize(), time.unit + time.per
+        spans[f"{name} in {unit}", time_column(time)] = _span(seconds)
+        if seconds and _span(seconds) <= SAME:
+            ends = " to ".join(dict.fromkeys([time.number(min(seconds)), time.number(max(seconds))]))
+            alike.append(f"{name} takes {ends} {unit}.")
+    differing = sorted((each for each in spans if spans[each] > SAME), key=lambda each: -spans[each])
+    return " ".join(alike), layers + [Layer(title, functools.partial(_cell, column)) for title, column in differing]
+
+
+def _span(figures: Sequence[float | None]) -> float:
+    known = [figure for figure in figures if figure]
+    return max(known) / min(known) if known else 1
+
+
+def _cell(column: str, row: Row) -> str:
+    if not (figure := figures_of(row)[column]):
+        return "-" if row.fits else "OOM" if "oom" in row.result else row.result["status"]
+    return figure + "?" * bool(row.doubts) + " OOM" * (not row.fits) + " lossy" * row.is_lossy
+
+
+def _versions_that_differ(sweep: Sweep) -> list[str]:
+    known = [row.result["versions"] for row in sweep.rows if "versions" in row.result]
+    return [key for key in VERSION_NAMES if len({each[key] for each in known if key in each}) > 1]
+
+
 def trial_table(sweep: Sweep) -> Table:
-    """A line for each trial: the swept keys, then the figures that any trial has."""
-    figures = [_figures(sweep, row) for row in sweep.rows]
-    lines = [[*values_of(row, sweep.varying), *each.values()] for row, each in zip(sweep.rows, figures, strict=True)]
-    return Table([*sweep.varying, *figures[0]], lines).without_empty_columns() if lines else Table([], [])
+    """A line for each trial: the swept keys, the versions that differ, then the figures that any trial has."""
+    if not sweep.rows:
+        return Table([], [])
+    versions = _versions_that_differ(sweep)
+    lines = [
+        [
+            *values_of(row, sweep.varying),
+            *(row.result.get("versions", {}).get(key, "") for key in versions),
+            *figures_of(row).values(),
+        ]
+        for row in sweep.rows
+    ]
+    columns = [*sweep.varying, *(VERSION_NAMES[key] for key in versions), *figures_of(sweep.rows[0])]
+    return Table(columns, lines).without_empty_columns()
+
+
+def allocators_side_by_side(sweep: Sweep) -> Table:
+    """Memory is compared over the settings that every allocator fits, so that each has had the same work."""
+    with_allocator = [row for row in sweep.rows if row.allocator]
+    mixed = len({row.basis for row in with_allocator}) > 1
+    groups = grouped(with_allocator, lambda row: f"{row.allocator}, {row.basis}" if mixed else row.allocator)
+    others = [key for key in sweep.varying if not key.startswith("allocator")]
+    fitted = [{row.label(others) for row in rows if row.fits} for rows in groups.values()]
+    common = set.intersection(*fitted) if fitted else set()
+    table = Table(["allocator", "fits", "median live", "median reserved", "median need"], [])
+    for name, rows in groups.items():
+        shared = [row.result for row in rows if row.fits and row.label(others) in common]
+        doubted = sum(1 for row in rows if row.fits and has_doubts(row.result))
+        fits = f"{sum(row.fits for row in rows)} of {len(rows)}" + (f", {doubted} with doubts" if doubted else "")
+        table.rows.append([name, fits])
+        for key, show in (
+            ("peak_live_bytes", format_bytes),
+            ("peak_reserved_bytes", format_bytes),
+            ("need", "{:.3f}".format),
+        ):
+            values = [result[key] for result in shared if key in result]
+            table.rows[-1].append(show(median(values)) if values else "")
+    return table.without_empty_columns()

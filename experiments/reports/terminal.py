@@ -12,7 +12,9 @@ from rich.console import Console
 from rich.text import Text
 
 from ...devices.units import format_bytes
+from ...trials.records.figures import has_verdict, is_estimated, is_lossy
 from ...trials.records.result import Result, has_doubts
+from .measures import least_budget_of, times_of
 from .terminal_oom import diagnosis_rows, holder_lines, kinds_line
 
 _HEADLINES = {
@@ -23,8 +25,10 @@ _HEADLINES = {
     "failed": ("failed", "red"),
 }
 _KINDS = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}
-_INDENT, _NARROWEST = " " * 13, 40
-_LEFT_WHOLE = ("", "result", "results", "log", "MLflow", "live", "lines")
+_INDENT, _NARROWEST = " " * 13, 30
+_LEFT_WHOLE = ("", "result", "results", "report", "table", "log", "MLflow")
+_HOLDERS, _HOLDER_INDENT = ("live", "lines"), 20  # rows with a source line on each line, after its size and count
+VERSION_NAMES = {"python": "Python", "torch": "torch", "cuda": "CUDA"}
 _LINES_SHOWN = 3
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _ESCAPE_CODE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
@@ -46,14 +50,25 @@ def say(*parts: str | tuple[str, str], stderr: bool = False) -> None:
     Console(stderr=stderr, soft_wrap=True, highlight=False).print(text)
 
 
+def wrapped(text: str, indent: int = 0) -> str:
+    """Broken at spaces to the terminal's width, with the lines after the first indented. A pipe gets it whole."""
+    console = Console()
+    if not (console.is_terminal or "COLUMNS" in os.environ):
+        return text
+    width, hanging = max(console.width, indent + _NARROWEST), " " * indent
+    return textwrap.fill(text, width, subsequent_indent=hanging, break_long_words=False, break_on_hyphens=False)
+
+
 def row(label: str, text: str) -> None:
-    """A sentence is wrapped to the terminal. Tables, paths and lines to paste are left whole."""
-    console, text = Console(), printable(text)
-    is_sentence = label not in _LEFT_WHOLE and "\n" not in text
-    if is_sentence and (console.is_terminal or "COLUMNS" in os.environ):
-        width = max(console.width - len(_INDENT), _NARROWEST)
-        text = textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False)
-    say((f"  {label:<10} ", "dim"), text.replace("\n", "\n" + _INDENT))
+    """Sentences and source lines are wrapped to the terminal. Tables, paths and lines to paste are left whole."""
+    head = f"  {label:<10} "
+    first, *rest = printable(text).split("\n")
+    lines = [head + first, *(_INDENT + line for line in rest)]
+    if label in _HOLDERS:
+        lines = [wrapped(line, len(_INDENT) + _HOLDER_INDENT) for line in lines]
+    elif label not in _LEFT_WHOLE and not rest:
+        lines = [wrapped(lines[0], len(_INDENT))]
+    say((head, "dim"), "\n".join(lines)[len(head) :])
 
 
 def fits_words(result: Result) -> str:
@@ -74,15 +89,20 @@ def headline_of(result: Result) -> tuple[str, str]:
 def print_line(name: str, result: Result) -> None:
     """For a trial of a sweep."""
     detail = result.get("reason", "").partition("\n")[0]
-    if result["status"] in ("ok", "oom"):
-        parts = result.get("oom", {}).get("verdict"), _memory(result), _need(result), _speed(result)
-        detail = "; ".join(filter(None, parts))
+    if has_verdict(result):
+        live = "peak_live_bytes" in result and f"live {format_bytes(result['peak_live_bytes'])}"
+        need = "need" in result and f"need {result['need']:.3f}"
+        parts = result.get("oom", {}).get("verdict"), is_lossy(result) and "lossy", live, need, times_of(result)
+        detail = ", ".join(part for part in parts if part)
     elif "peak_live_bytes" in result:
         detail += f"; {_memory(result)}"
     status = result["status"]
     if result.get("doubts"):
         status += ", doubts" if has_doubts(result) or status != "ok" else f", {result['steps']} steps"
-    say((f"{status:<11} ", headline_of(result)[1]), name, (f"  {printable(detail)}", "dim"))
+    head, detail = wrapped(f"{status:<4} {name}", 5), printable(detail)
+    needs_own_line = "\n" in wrapped(f"{head}  {detail}")
+    detail = "\n" + wrapped(f"     {detail}", 5) if needs_own_line else f"  {detail}"
+    say((status, headline_of(result)[1]), head[len(status) :], (detail, "dim"))
     for doubt in result["doubts"] if has_doubts(result) else ():
         row("doubt", doubt)
     for label, text in _remedy(result):
@@ -100,7 +120,7 @@ def device_of(result: Result) -> str:
 
 def print_summary(name: str, result: Result) -> None:
     headline, colour = headline_of(result)
-    say((headline, f"bold {colour}"), f"  {name}")
+    say((headline, f"bold {colour}"), wrapped(f"{headline}  {name}", 2)[len(headline) :])
     for label, text in summary_rows(result):
         row(label, text)
 
@@ -110,6 +130,7 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     rows = {
         "device": "device" in result and device_of(result),
         "allocator": "allocator" in result and f"{result['allocator']} ({modelled})",
+        "versions": versions_of(result),
         "memory": _memory(result),
         "ranks": "world_size" in result and f"rank {result.get('rank', 0)} of {result['world_size']}",
         "at peak": kinds_line(result.get("peak_by_kind", {})),
@@ -135,6 +156,14 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     return doubts + [(label, text) for label, text in rows.items() if text] + diagnosis + _remedy(result) + remarks
 
 
+def versions_of(result: Result) -> str:
+    """Those that the job ran under, and for a user's job where they are installed."""
+    versions = result.get("versions", {})
+    text = ", ".join(f"{name} {versions[key]}" for key, name in VERSION_NAMES.items() if key in versions)
+    folder = dict(result).get("environment")
+    return f"{text}, in {folder}" if text and folder else text
+
+
 def _remedy(result: Result) -> list[tuple[str, str]]:
     if "remedy" not in result:
         return []
@@ -145,14 +174,16 @@ def _remedy(result: Result) -> list[tuple[str, str]]:
 def _memory(result: Result) -> str:
     labels = {"peak_live_bytes": "live", "peak_reserved_bytes": "reserved", "budget_bytes": "budget"}
     text = ", ".join(f"{label} {format_bytes(result[key])}" for key, label in labels.items() if key in result)
-    cut_short = result["status"] not in ("ok", "oom") and "peak_live_bytes" in result
+    cut_short = not has_verdict(result) and "peak_live_bytes" in result
     return f"so far: {text}" if cut_short else text
 
 
 def _need(result: Result) -> str:
     if "need" not in result:
         return ""
-    return f"least budget for the allocator {format_bytes(result['min_budget_bytes'])}, {result['need']:.3f} of live"
+    has_context = result.get("workload") != "snapshot" and "cap_bytes" in result
+    least = f"least budget {least_budget_of(result)}, {'with the' if has_context else 'without a'} context"
+    return f"{result['need']:.3f} of live; {least}"
 
 
 def _kv(result: Result) -> str | None:
@@ -167,17 +198,11 @@ def _kv(result: Result) -> str | None:
 
 
 def _speed(result: Result) -> str:
-    parts = []
-    for phase, rate, spread in (
-        ("prefill", result.get("prefill_tokens_per_s"), result.get("prefill_spread")),
-        ("decode", result.get("decode_tokens_per_s"), result.get("decode_spread")),
-    ):
-        if rate is not None:
-            parts.append(f"{phase} {rate:,.1f} tokens/s" + ("" if spread is None else f" (spread {spread:.0%})"))
+    if not (times := times_of(result)):
+        return ""
     if "est_step_s" in result:
         return f"{result['est_step_s']:.3g} s a step, estimated: the card's work only, so a lower bound"
-    if "est_prefill_s" in result:
-        step = result.get("est_decode_s_per_token")
-        decode = f", decode {step * 1000:,.1f} ms a token" if step else ""
-        return f"prefill {result['est_prefill_s']:.3g} s{decode}, estimated"
-    return ", ".join(parts) + ", measured" if parts else ""
+    if is_estimated(result):
+        return f"{times}, estimated"
+    spreads = " and ".join(f"{result[key]:.0%}" for key in ("prefill_spread", "decode_spread") if key in result)
+    return f"{times}, measured" + (f" (spread {spreads})" if spreads else "")

@@ -7,81 +7,126 @@ from collections.abc import Iterator, Sequence
 from rich.cells import cell_len
 from rich.console import Console
 
-from .findings import MOST_COLUMNS, Recommendation, allocators_side_by_side, verdict_of
-from .sweep_data import Sweep
-from .tables import Grid, grid_of, sources, trial_table
-from .terminal import row, say
+from .effects import effects_of, heading_of
+from .findings import Recommendation
+from .sweep_data import Row, Sweep
+from .tables import MOST_COLUMNS, Grid, grid_of, layers_of, sources, trial_table, verdict_of
+from .terminal import row, say, wrapped
 
 _GAP = "  "
-_DROPPED_FIRST = ("steps run", "ranks", "page moves", "managed", "least budget", "reserved", "time", "need", "live")
+_DROPPED_FIRST = ("steps run", "ranks", "page moves", "managed", "reserved", "CUDA", "Python", "least budget", "need")
 _LONGEST_CELL = 40
+_LONGEST_KEY = 24  # beside its effects
+_RECOMMENDED = "*"
+
+Block = tuple[str, list[str]]  # a title, and the lines under it
 
 
 def print_sweep(sweep: Sweep, recommendations: Sequence[Recommendation]) -> None:
-    width = Console().width
     if len(sweep.rows) > 1:
-        layouts = list(_layouts(sweep))
-        title, lines = next((each for each in layouts if max(map(cell_len, each[1])) <= width), layouts[-1])
-        say("\n", (title, "bold"), "\n", (sources(sweep), "dim"))
-        _print_lines(lines)
-    if 1 < len((allocators := allocators_side_by_side(sweep)).rows) < len(sweep.rows):
-        _print_lines(_lines([allocators.columns], allocators.rows))
+        chosen = [each.row for each in recommendations if each.row]
+        marks = [f"{_RECOMMENDED} is recommended"] if chosen else []
+        marks += ["? has doubts"] if any(each.doubts for each in sweep.rows) else []
+        say("\n", (wrapped(". ".join([sources(sweep), *marks])), "dim"))
+        for title, lines in _first_that_fits(_layouts(sweep, chosen)):
+            say((wrapped(title), "bold" if lines else ""), *(f"\n{line}" for line in lines), "\n")
+        _print_effects(sweep)
     for each in recommendations:
-        say((f"{each.job or 'Recommended'}: ", "bold"), each.text)
-        if each.command:
-            say((f"  {each.command}", "cyan"))
-        if each.to_paste:
-            row("to use", each.to_paste)
-        if each.remedy:
-            row("remedy", each.remedy)
-        for doubt in each.row.doubts if each.row else ():
-            row("doubt", doubt)
+        print_recommendation(each)
 
 
-def _layouts(sweep: Sweep) -> Iterator[tuple[str, list[str]]]:
-    """Titles and lines, the best first and the narrowest last: maps with ever fewer columns, then lists."""
-    key_to_marks = " (? marks doubts)" if any(each.doubts for each in sweep.rows) else ""
+def print_recommendation(best: Recommendation) -> None:
+    text = wrapped(f"{best.title}: {best.text}", len(_GAP))
+    title_end = len(best.title) + 1
+    say((text[:title_end], "bold"), text[title_end:])
+    if best.command:
+        say((f"  {best.command}", "cyan"))
+    if best.to_paste:
+        row("to use", best.to_paste)
+    if best.remedy:
+        sentence, *to_paste = best.remedy.split("\n")
+        row("remedy", sentence)
+        for line in to_paste:
+            row("", line)
+    for doubt in best.row.doubts if best.row else ():
+        row("doubt", doubt)
+
+
+def _print_effects(sweep: Sweep) -> None:
+    if not (effects := effects_of(sweep)):
+        return
+    say((wrapped(heading_of(sweep)), "bold"))
+    width = min(max(len(each.key) for each in effects), _LONGEST_KEY)
+    for effect in effects:
+        for number, sentence in enumerate(effect.sentences):
+            key = "" if number else effect.key
+            say(wrapped(f"{_GAP}{key:<{width}}{_GAP}{sentence}", width + 3 * len(_GAP)))
+    say()
+
+
+def _first_that_fits(layouts: Iterator[list[Block]]) -> list[Block]:
+    """Or else the last."""
+    width, blocks = Console().width, []
+    for blocks in layouts:
+        if all(cell_len(line) <= width for _, lines in blocks for line in lines):
+            break
+    return blocks
+
+
+def _layouts(sweep: Sweep, chosen: Sequence[Row]) -> Iterator[list[Block]]:
+    """The best first and the narrowest last: maps with ever fewer columns, then lists with ever less in them."""
     for most_columns in range(MOST_COLUMNS, 1, -1):
         if grid := grid_of(sweep, most_columns):
-            title = f"What fits, with {' and '.join(grid.across)} across"
-            yield title, _grid_lines(grid, short=False)
-            yield title + key_to_marks, _grid_lines(grid, short=True)
+            yield _maps(sweep, grid, chosen, short=False)
+            yield _maps(sweep, grid, chosen, short=True)
     table = trial_table(sweep)
-    for count in range(len(_DROPPED_FIRST) + 1):
-        kept = table.only([index for index, name in enumerate(table.columns) if name not in _DROPPED_FIRST[:count]])
-        yield "What fits", _lines([kept.columns], kept.rows)
-        outcome = kept.columns.index("outcome")
-        shorter = [
-            [*cells[:outcome], verdict_of(each.result, short=True), *cells[outcome + 1 :]]
-            for cells, each in zip(kept.rows, sweep.rows, strict=True)
-        ]
-        yield "What fits" + key_to_marks, _lines([kept.columns], shorter)
+    for longest in range(_LONGEST_CELL, 11, -4):
+        for count in range(len(_DROPPED_FIRST) + 1):
+            kept = table.only([index for index, name in enumerate(table.columns) if name not in _DROPPED_FIRST[:count]])
+            outcome = kept.columns.index("outcome")
+            for short in (False, True):
+                body = [
+                    [
+                        *cells[:outcome],
+                        verdict_of(each.result, short=short) + _mark(each, chosen),
+                        *cells[outcome + 1 :],
+                    ]
+                    for cells, each in zip(kept.rows, sweep.rows, strict=True)
+                ]
+                yield [("What fits", _lines([kept.columns], body, longest))]
 
 
-def _grid_lines(grid: Grid, *, short: bool) -> list[str]:
+def _mark(trial: Row, chosen: Sequence[Row]) -> str:
+    return f" {_RECOMMENDED}" if any(trial is each for each in chosen) else ""
+
+
+def _maps(sweep: Sweep, grid: Grid, chosen: Sequence[Row], *, short: bool) -> list[Block]:
     heads = [[""] * len(grid.down) + list(level) for level in zip(*grid.columns, strict=True)]
     heads[-1][: len(grid.down)] = grid.down
-    body = []
-    for values, cells in grid.lines.items():
-        body.append([*values, *(verdict_of(cell.result, short=short) if cell else "" for cell in cells)])
-    return _lines(heads, body)
+    alike, layers = layers_of(sweep, short=short)
+    blocks: list[Block] = [(alike, [])] if alike else []
+    for layer in layers:
+        body = [
+            [*values, *(layer.cell(each) + _mark(each, chosen) if each else "" for each in cells)]
+            for values, cells in grid.lines.items()
+        ]
+        blocks.append((f"{layer.title}, with {' and '.join(grid.across)} across", _lines(heads, body)))
+    return blocks
 
 
-def _one_line(text: str) -> str:
-    text, half = " ".join(text.split()), _LONGEST_CELL // 2 - 2
-    return text if len(text) <= _LONGEST_CELL else f"{text[:half]}...{text[-half:]}"
+def _one_line(text: str, longest: int) -> str:
+    """The end of a value, such as a path, says more than its start."""
+    text, head = " ".join(text.split()), longest // 3
+    return text if len(text) <= longest else f"{text[:head]}...{text[head + 3 - longest :]}"
 
 
-def _lines(heads: list[list[str]], body: list[list[str]]) -> list[str]:
+def _lines(heads: list[list[str]], body: list[list[str]], longest: int = _LONGEST_CELL) -> list[str]:
     """Aligned columns, with a rule under the heads. No cell is ever broken over lines."""
-    rows = [list(map(_one_line, cells)) for cells in heads + body]
+    rows = [[_one_line(cell, _LONGEST_CELL) for cell in cells] for cells in heads]
+    rows += [[_one_line(cell, longest) for cell in cells] for cells in body]
     widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
     rows.insert(len(heads), ["-" * width for width in widths])
     padded = (
         [cell + " " * (width - cell_len(cell)) for cell, width in zip(cells, widths, strict=True)] for cells in rows
     )
     return [(_GAP + _GAP.join(cells)).rstrip() for cells in padded]
-
-
-def _print_lines(lines: Sequence[str]) -> None:
-    say("\n".join(lines), "\n")

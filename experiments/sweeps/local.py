@@ -11,8 +11,6 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from ...devices import discover, host_memory
 from ...devices.units import GIB
@@ -20,7 +18,9 @@ from ...trials.records.files import CONFIG
 from ...trials.records.options import ScriptOptions
 from ...trials.records.result import Result
 from ...trials.stages.trial_process import TrialProcess
+from ..comparing.peak import keep_checksums
 from ..config.trials import Trial
+from .progress import ProgressLine
 
 _VIRTUAL_TRIAL_BYTES = 2 * GIB
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -78,32 +78,31 @@ def run_trials(
 ) -> None:
     """Returns when all have ended, or soon after `stop` gets an entry."""
     waiting, idle = deque(trials), worker_environments(trials, at_once)[::-1]
-    running: dict[TaskID, tuple[Trial, TrialProcess, dict[str, str]]] = {}
+    running: list[tuple[Trial, TrialProcess, dict[str, str]]] = []
     uncapped_runs: dict[str, Path | None] = {}
     one_of_many = more_to_come or len(trials) > 1
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bars:
-        overall = bars.add_task(f"{len(trials)} trials", total=len(trials), visible=len(trials) > 1)
+    with ProgressLine(len(trials)) as progress:
         try:
             while (waiting or running) and not stop:
                 while waiting and idle:
                     trial, environment = waiting.popleft(), idle.pop()
                     process = start_trial(trial, environment, one_of_many=one_of_many, uncapped_runs=uncapped_runs)
-                    running[bars.add_task(trial.name, total=1)] = trial, process, environment
+                    running.append((trial, process, environment))
                     started(trial)
+                done = len(trials) - len(waiting) - len(running)
+                progress.show(done, [(trial.name, process.phase, process.share) for trial, process, _ in running])
                 time.sleep(0.05)
-                for bar, (trial, process, environment) in list(running.items()):
-                    if (result := process.poll()) is None:
-                        bars.update(bar, description=f"{trial.name}: {process.phase}", completed=process.share * 0.999)
-                        continue
-                    del running[bar]
-                    idle.append(environment)
-                    bars.remove_task(bar)
-                    bars.advance(overall)
-                    ended(trial, result)
+                for entry in list(running):
+                    trial, process, environment = entry
+                    if (result := process.poll()) is not None:
+                        running.remove(entry)
+                        idle.append(environment)
+                        keep_checksums(trial.folder, result)
+                        progress.hide()
+                        ended(trial, result)
         finally:
-            for trial, result in [(trial, process.interrupt()) for trial, process, _ in running.values()]:
+            progress.hide()
+            for trial, result in [(trial, process.interrupt()) for trial, process, _ in running]:
                 ended(trial, result)
 
 

@@ -10,21 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from ...devices.units import GIB
+from ...trials.records.figures import decode_s_per_token, is_estimated, least_budget_bytes, prefill_s, whole_s
 from ...trials.records.files import CONFIG, LOG, PICTURE, PLAN, RESULT, TRACE, read_progress
 from ...trials.records.result import Result
 from ...trials.records.spec import INTERRUPTED
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet
-from ..reports.description import describe_sweep, describe_trial
-from ..reports.findings import outcome_of
-from ..reports.sweep_data import BASES, is_estimated, read_sweep, seconds_of
+from ..reports.findings import recommendations_of
+from ..reports.sweep_data import BASES, read_sweep
+from ..reports.tables import outcome_of
 from ..reports.terminal import printable
 from ..reports.trial_picture import draw_trial
 from . import mlflow_store as store
-from .mlflow_view import ORDER, save_view, view_link
+from .mlflow_description import describe_sweep, describe_trial
+from .mlflow_view import ANSWERS, DESCRIPTION, ORDER, RECOMMENDED, save_view, sweep_links
 
-_BATCH = 800  # MLflow takes 1,000 entries a call, of which 100 params and 100 tags
-_LONGEST_VALUE = 5000
+_BATCH, _MOST_TEXTS = 800, 100  # MLflow takes 1,000 entries a call, of which 100 params and 100 tags
+_LONGEST_VALUE, _LONGEST_NAME = 5000, 250
 _TAGS = ("status", "reason", "device_kind", "allocator_source", "text", "remedy")
 _CAVEATS = ("doubts", "inexact")
 _LISTS = (*_CAVEATS, "doubt_codes", "refused_connections")
@@ -33,9 +35,10 @@ _IN_GIB = {  # MLflow's table cuts off a count of bytes
     "peak_live_bytes": "live_gib",
     "peak_reserved_bytes": "reserved_gib",
     "min_budget_bytes": "min_budget_gib",
+    "least_budget_bytes": "least_budget_gib",
     "managed_bytes": "managed_gib",
 }
-_DESCRIPTION = "mlflow.note.content"
+_MARK = "\u2605 "  # before the name of a recommended run
 
 
 def numbers_of(trial: Trial, result: Result) -> dict[str, float]:
@@ -51,9 +54,15 @@ def numbers_of(trial: Trial, result: Result) -> dict[str, float]:
     if result["status"] == "ok" and "peak_live_bytes" in result and "resident_kv_bytes" in result:
         fields["peak_without_resident_kv_bytes"] = result["peak_live_bytes"] - result["resident_kv_bytes"]
     fields |= {f"peak_by_kind/{kind}_gib": _short(size / GIB) for kind, size in result.get("peak_by_kind", {}).items()}
+    fields["least_budget_bytes"] = least_budget_bytes(result)
     fields |= {name: _short(fields[key] / GIB) for key, name in _IN_GIB.items() if fields.get(key) is not None}
-    if "est_step_s" not in result and (seconds := seconds_of(result)):
-        fields["est_time_s" if is_estimated(result) else "time_s"] = _short(seconds)
+    estimated = "est_" if is_estimated(result) else ""
+    if prefill := prefill_s(result):
+        fields[f"{estimated}time_s"] = _short(whole_s(result) or 0)
+        fields[f"{estimated}prefill_s"] = _short(prefill)
+    if decode := decode_s_per_token(result):
+        fields[f"{estimated}decode_ms"] = _short(1000 * decode)
+    fields = dict.fromkeys(ANSWERS) | fields  # the Compare page plots the metric that was logged first
     return {key: float(v) for key, v in fields.items() if isinstance(v, int | float) and key != "format_version"}
 
 
@@ -67,15 +76,25 @@ def _tags_of(trial: Trial, result: Result) -> dict[str, str]:
     tags |= {"folder": str(trial.folder), "command": _command_tag(command_line(trial.overrides))}
     tags |= {"outcome": outcome_of(result)} | {key: "\n".join(result.get(key, ())) for key in _LISTS}
     tags |= {f"version.{package}": version for package, version in result.get("versions", {}).items()}
+    tags["environment"] = dict(result).get("environment")
     if "device" in result:
         tags["device"] = f"{result['device']} ({BASES[result['device_kind']]})"
-    tags[_DESCRIPTION] = describe_trial(result, _LONGEST_VALUE)
+    tags[DESCRIPTION] = describe_trial(result, _LONGEST_VALUE)
     return {key: printable(value)[:_LONGEST_VALUE] for key, value in tags.items() if value}
 
 
 def _command_tag(command: str) -> str:
     """A command that was cut short would still run, as another job."""
     return printable(command) if len(command) <= _LONGEST_VALUE else f"# too long for a tag: see {CONFIG}"
+
+
+def _followers(trial_set: TrialSet) -> set[str]:
+    """Settings that differ only because a swept key does, as `chunk` follows `chunk_size`.
+
+    They are logged as tags, since MLflow's Compare page plots the first params that differ.
+    """
+    keys = {key for trial in trial_set.trials for key in trial.params} - set(trial_set.varying)
+    return {key for key in keys if len({str(trial.params.get(key)) for trial in trial_set.trials}) > 1}
 
 
 def _now_ms() -> int:
@@ -95,6 +114,8 @@ class Tracker:
         self.recorded: set[Path] = set()
         self._earlier: dict[Path, Any] = {}  # runs of an interrupted attempt at this sweep
         self._times: dict[Path, list[int]] = {}  # start and end; the store hears of them later
+        self._followers, self._has_report = _followers(trial_set), False
+        self._metrics: list[dict[str, float]] = []  # of each trial that has ended
         self._client: Any = None
         self._thread = ThreadPoolExecutor(1)
         self._submit(self._open)
@@ -119,18 +140,20 @@ class Tracker:
             self._submit(lambda path=path: self.parent_id and self._client.log_artifact(self.parent_id, str(path)))
         if artifacts:
             self._submit(self._describe_sweep)
+        self._submit(self._save_view)  # again, now that its chart can name the trials' figures
         for run in self._earlier.values():  # of trials that this attempt did not reach either
             if run.info.status == "RUNNING":
                 self._submit(lambda run=run: self._client.set_terminated(run.info.run_id, "KILLED"))
         self._submit(lambda: self.parent_id and self._client.set_terminated(self.parent_id, status))
         self._thread.shutdown()
 
-    def link(self, run_id: str | None) -> str:
-        """To a trial's run, or for the parent's id to the sweep's table."""
+    def links(self) -> list[str]:
+        """To a sweep's report and table, or to the one trial's run."""
         address = store.ui_address(self.uri)
-        if run_id and run_id == self.parent_id and not self.view_error:
-            return view_link(address, self._experiment_id, run_id)
-        return store.runs_link(address, self._experiment_id, run_id)
+        if not self.parent_id:
+            return [store.runs_link(address, self._experiment_id, next(iter(self.run_ids.values())))]
+        has = {"has_report": self._has_report, "has_view": not self.view_error}
+        return sweep_links(address, self._experiment_id, self.parent_id, **has)
 
     def _submit(self, call: Callable[[], object]) -> None:
         def guarded() -> None:
@@ -162,15 +185,23 @@ class Tracker:
     def _save_view(self) -> None:
         if not (self._client and self.parent_id):
             return
+        trials = self._trial_set.trials
+        values = {key: {str(each.params.get(key, "")) for each in trials} for key in self._trial_set.varying}
         try:
-            save_view(self._client, self._experiment_id, self.parent_id, self._trial_set.varying)
+            save_view(self._client, self._experiment_id, self.parent_id, values, self._metrics)
         except Exception as error:  # a shared server may take a user's runs, and not their tags on the experiment
             self.view_error = store.complaint(error)
 
     def _describe_sweep(self) -> None:
-        if self.parent_id and self._trial_set.sweep_folder:
-            text = describe_sweep(read_sweep(self._trial_set.sweep_folder), _LONGEST_VALUE)
-            self._client.set_tag(self.parent_id, _DESCRIPTION, text)
+        if not (self.parent_id and self._trial_set.sweep_folder):
+            return
+        sweep = read_sweep(self._trial_set.sweep_folder)
+        self._client.set_tag(self.parent_id, DESCRIPTION, describe_sweep(sweep, _LONGEST_VALUE))
+        self._has_report = True
+        for each in recommendations_of(sweep):
+            if each.row and (run_id := self.run_ids.get(each.row.folder)):
+                self._client.set_tag(run_id, RECOMMENDED, each.when or "yes")
+                self._client.update_run(run_id, name=_MARK + printable(each.row.name)[: _LONGEST_NAME - len(_MARK)])
 
     def _run_of(self, trial: Trial) -> str:
         if earlier := self._earlier.pop(trial.folder, None):
@@ -184,12 +215,13 @@ class Tracker:
             if self.parent_id:
                 tags |= {"mlflow.parentRunId": self.parent_id, "sweep_id": self._sweep_id, "trial": trial.folder.name}
             run = self._client.create_run(
-                self._experiment_id, self._times[trial.folder][0], tags, printable(trial.name)[:250]
+                self._experiment_id, self._times[trial.folder][0], tags, printable(trial.name)[:_LONGEST_NAME]
             )
             self.run_ids[trial.folder] = run.info.run_id
         return self.run_ids[trial.folder]
 
     def _record(self, trial: Trial, result: Result, reused: bool) -> None:
+        self._metrics.append(numbers_of(trial, result))
         if reused and (earlier := self._earlier.get(trial.folder)) and earlier.info.status == "FINISHED":
             self.run_ids[trial.folder] = self._earlier.pop(trial.folder).info.run_id
             self.recorded.add(trial.folder)
@@ -208,11 +240,14 @@ class Tracker:
     def _log(self, run_id: str, trial: Trial, result: Result) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        self._client.log_batch(
-            run_id,
-            params=[Param(key, printable(str(value))[:_LONGEST_VALUE]) for key, value in trial.params.items()],
-            tags=[RunTag(key, value) for key, value in _tags_of(trial, result).items()],
-        )
+        settings = {key: printable(str(value))[:_LONGEST_VALUE] for key, value in trial.params.items()}
+        params = [Param(key, value) for key, value in settings.items() if key not in self._followers]
+        tags = [RunTag(f"setting.{key}", value) for key, value in settings.items() if key in self._followers]
+        tags += [RunTag(key, value) for key, value in _tags_of(trial, result).items()]
+        for start in range(0, max(len(params), len(tags)), _MOST_TEXTS):
+            self._client.log_batch(
+                run_id, params=params[start : start + _MOST_TEXTS], tags=tags[start : start + _MOST_TEXTS]
+            )
         now = _now_ms()
         metrics = [Metric(key, value, now, 0) for key, value in numbers_of(trial, result).items()]
         if self.parent_id:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from ...trials.records.result import Result
-from .findings import by_job, recommend
-from .sweep_data import Sweep
-from .terminal import headline_of, printable, summary_rows
+from ..reports.effects import effects_of
+from ..reports.findings import recommendations_of
+from ..reports.sweep_data import Sweep
+from ..reports.terminal import headline_of, printable, summary_rows
 
 _LABEL_WIDTH = 11  # a fence that is indented by more than 3 is text, so no user's line can end the block
 _FENCE, _CUT = "```", "(too long to show in full)"
@@ -18,12 +19,13 @@ def describe_trial(result: Result, longest: int) -> str:
 
 
 def describe_sweep(sweep: Sweep, longest: int) -> str:
-    rows = []
-    for job, trials in by_job(sweep).items():
-        best = recommend(job, trials)
-        rows += [("job", job), ("best", best.text), ("command", best.command), ("to use", best.to_paste)]
+    rows: list[tuple[str, str | None]] = []
+    for best in recommendations_of(sweep):
+        rows += [("job", best.job), ("when", best.when), ("best", best.text), ("command", best.command)]
+        rows.append(("to use", best.to_paste))
         rows.append(("remedy", best.remedy))
         rows += [("doubt", doubt) for doubt in (best.row.doubts if best.row else ())]
+    rows += [("effect", f"{effect.key}: {text}") for effect in effects_of(sweep) for text in effect.sentences]
     return _block([(label, text) for label, text in rows if text], longest)
 
 

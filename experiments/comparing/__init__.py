@@ -1,0 +1,1 @@
+"""Two runs side by side, for `diff` and `check`."""

@@ -1,0 +1,52 @@
+"""What trials are compared by, and how each figure is written."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from ...devices.units import GIB, MIB, format_bytes
+from ...trials.records import figures
+from ...trials.records.result import Result
+
+SAME = 1.01  # figures within this factor of each other count as equal
+
+
+@dataclass(frozen=True)
+class Time:
+    name: str
+    unit: str
+    per: str  # what it is the time of, where the name does not say
+    units_a_second: int
+    seconds_of: Callable[[Result], float | None]
+    spread_of: Callable[[Result], float]  # between the repeats of a measurement, as a share of their median
+
+    def number(self, seconds: float) -> str:
+        value = seconds * self.units_a_second
+        return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}"
+
+    def brief(self, seconds: float) -> str:
+        return f"{self.number(seconds)} {self.unit}"
+
+
+PREFILL = Time("prefill", "s", "", 1, figures.prefill_s, lambda result: result.get("prefill_spread", 0))
+DECODE = Time(
+    "decode", "ms", " a token", 1000, figures.decode_s_per_token, lambda result: result.get("decode_spread", 0)
+)
+STEP = Time("step", "s", "", 1, figures.step_s, lambda _: 0)
+TIMES = (PREFILL, DECODE, STEP)
+
+
+def times_of(result: Result) -> str:
+    """Such as "prefill 30.7 s, decode 151 ms a token"."""
+    known = ((time, time.seconds_of(result)) for time in TIMES)
+    return ", ".join(f"{time.name} {time.brief(seconds)}{time.per}" for time, seconds in known if seconds)
+
+
+def least_budget_of(result: Result) -> str:
+    """Rounded up, so that it can be given as `budget`. Empty if it was not measured."""
+    if (least := figures.least_budget_bytes(result)) is None:
+        return ""
+    last_digit = GIB / 100 if least >= GIB else MIB
+    return format_bytes(math.ceil(least / last_digit) * last_digit)

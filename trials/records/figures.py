@@ -1,0 +1,61 @@
+"""Figures that follow from a result's fields. Times are estimates on a virtual GPU, and measured elsewhere."""
+
+from __future__ import annotations
+
+from ...devices.units import MIB
+from .result import Result
+
+# A replay's card is as large as its cap. Under a cap below the card, expandable segments lose up to three pages of
+# 20 MiB: we hold PyTorch one short, and it counts a whole request though the pages at its two ends may be mapped.
+LOST_UNDER_A_CAP = {"expandable": 60 * MIB}
+
+
+def has_verdict(result: Result) -> bool:
+    return result["status"] in ("ok", "oom")
+
+
+def is_estimated(result: Result) -> bool:
+    return "est_prefill_s" in result or "est_step_s" in result
+
+
+def is_lossy(result: Result) -> bool:
+    """Whether KV or weights were rounded, which changes what the model says."""
+    return bool(dict(result).get("lossy"))
+
+
+def prefill_s(result: Result) -> float | None:
+    if result["status"] != "ok":
+        return None
+    rate = result.get("prefill_tokens_per_s")
+    return result["tokens"] / rate if rate else result.get("est_prefill_s")
+
+
+def decode_s_per_token(result: Result) -> float | None:
+    if result["status"] != "ok":
+        return None
+    rate = result.get("decode_tokens_per_s")
+    return 1 / rate if rate else result.get("est_decode_s_per_token")
+
+
+def step_s(result: Result) -> float | None:
+    return result.get("est_step_s") if result["status"] == "ok" else None
+
+
+def whole_s(result: Result) -> float | None:
+    """Of one training step, or of prefill and all of decode. Prefill gives the first new token."""
+    prefill = prefill_s(result)
+    if prefill is None:
+        return step_s(result)
+    return prefill + (result.get("new_tokens", 1) - 1) * (decode_s_per_token(result) or 0)
+
+
+def least_budget_bytes(result: Result) -> int | None:
+    """What `budget` must be at least: the allocator's least cap, and the context. A recording has no context."""
+    if "min_budget_bytes" not in result:
+        return None
+    least = result["min_budget_bytes"]
+    if result.get("workload") == "snapshot" or not ("budget_bytes" in result and "cap_bytes" in result):
+        return least
+    least += result.get("outside_allocator_bytes", result["budget_bytes"] - result["cap_bytes"])
+    under_a_cap = least + LOST_UNDER_A_CAP.get(result.get("allocator", ""), 0)
+    return min(under_a_cap, max(least, result.get("device_bytes", under_a_cap)))  # the whole card needs no cap
