@@ -14,6 +14,8 @@ chunk: ${chunk_size}  # the same key under its short name
 num_kv_buffers: 4
 num_gpu_blocks: auto
 block_size: 1024
+kv_format: exact  # or the bits of keys and values, which is lossy: k8v8, k8v4, k4v4
+weight_format: exact  # or int8, which is lossy
 
 utilization: 0.9  # the share of the card this process may hold, context included; 1 for a script
 budget: null  # the same in bytes, such as 20GiB

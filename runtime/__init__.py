@@ -1,4 +1,4 @@
-"""Chunked, CPU-offloaded inference for Llama-like models, in plain PyTorch.
+"""Chunked, CPU-offloaded inference for Llama-like models and mixtures of experts, in plain PyTorch.
 
 `load_model` and `Engine` import torch when first used; the rest is plain data.
 """
@@ -8,7 +8,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .architecture import Architecture, UnsupportedModel
+from .architecture import Architecture
+from .config_fields import UnsupportedModel
 from .settings import Settings
 
 if TYPE_CHECKING:

@@ -1,27 +1,44 @@
-"""A model's shapes, read from its transformers config. Anything that the layer code would get wrong is refused."""
+"""A model's shapes, read from its transformers config."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
-# As written by transformers, by early releases of compressed-tensors, and by MLX.
-_QUANTIZATION_FIELDS = ("quantization_config", "compression_config", "quantization")
+from .config_fields import Config, UnsupportedModel, checked, count, trained_tokens, windows
+from .rounding.compressed_tensors import checkpoint_format
+from .rounding.formats import EXACT, MATRICES, WEIGHT_FORMATS, Shape, WeightFormat
+from .settings import Settings
+from .stored_names import EMBEDDING, FINAL_NORM, HEAD, Key, modules_of, spellings_of
 
 
-class UnsupportedModel(ValueError):
-    pass
+@dataclass(frozen=True)
+class Mixture:
+    experts: int  # in each layer
+    chosen: int  # by each token
+    normalised: bool  # whether the shares of the chosen add up to 1
+
+    @classmethod
+    def from_config(cls, config: Config) -> Mixture:
+        key = "num_local_experts" if "num_local_experts" in config else "num_experts"
+        experts, chosen = count(config, key), count(config, "num_experts_per_tok")
+        if chosen > experts:
+            raise UnsupportedModel(f"num_experts_per_tok={chosen} is more than the {experts} experts")
+        return cls(experts, chosen, config["model_type"] == "mixtral" or bool(config.get("norm_topk_prob")))
+
+    @property
+    def slots(self) -> int:
+        """In the ring that brings experts from the host: enough for all of one token's to be on their way."""
+        return max(self.chosen, 2)
 
 
 @dataclass(frozen=True)
 class Architecture:
+    family: str
     layers: int
     hidden: int
-    mlp: int
+    mlp: int  # in a mixture, of one expert
     heads: int
     kv_heads: int
     head_size: int
@@ -33,36 +50,57 @@ class Architecture:
     out_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    query_scale: float  # beyond the usual one over the root of head_size
     windows: tuple[int | None, ...]  # for each layer, how many keys a query sees, its own included; None is all
+    mixture: Mixture | None
+    checkpoint_format: WeightFormat = EXACT
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any]) -> Architecture:
-        family, rope = config.get("model_type"), _rope_of(config)
-        _refuse_unknown(config, rope)
-        heads, hidden = _count(config, "num_attention_heads"), _count(config, "hidden_size")
-        kv_heads = _count(config, "num_key_value_heads", heads)
-        head_size = _count(config, "head_dim", 128 if family == "qwen3" else hidden // heads)
+    def from_config(cls, config: Config) -> Architecture:
+        config = checked(config)
+        family, layers = config["model_type"], count(config, "num_hidden_layers")
+        heads, hidden = count(config, "num_attention_heads"), count(config, "hidden_size")
+        kv_heads, head_size = count(config, "num_key_value_heads", heads), count(config, "head_dim", hidden // heads)
         if heads % kv_heads or head_size % 2:
             raise UnsupportedModel(f"{heads} heads of size {head_size} over {kv_heads} KV heads is not supported")
-        layers = _count(config, "num_hidden_layers")
-        attention_bias = family in ("llama", "qwen3") and bool(config.get("attention_bias"))
-        return cls(
+        attention_bias = family not in ("mistral", "mixtral", "qwen2") and bool(config.get("attention_bias"))
+        shapes = cls(
+            family=family,
             layers=layers,
             hidden=hidden,
-            mlp=_count(config, "intermediate_size"),
+            mlp=count(config, "moe_intermediate_size" if family == "qwen3_moe" else "intermediate_size"),
             heads=heads,
             kv_heads=kv_heads,
             head_size=head_size,
-            vocabulary=_count(config, "vocab_size"),
-            trained_tokens=_trained_tokens(config, rope),
+            vocabulary=count(config, "vocab_size"),
+            trained_tokens=trained_tokens(config),
             norm_eps=config.get("rms_norm_eps", 1e-6),
             tied_head=bool(config.get("tie_word_embeddings")),
             qkv_bias=attention_bias or family == "qwen2",
             out_bias=attention_bias,
             mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
-            qk_norm=family == "qwen3",
-            windows=_windows(config, layers),
+            qk_norm=family in ("qwen3", "qwen3_moe", "gemma3_text"),
+            query_scale=(head_size / count(config, "query_pre_attn_scalar")) ** 0.5 if family == "gemma3_text" else 1,
+            windows=windows(config, layers),
+            mixture=Mixture.from_config(config) if family in ("mixtral", "qwen3_moe") else None,
         )
+        return shapes._with_format_of(config)
+
+    def _with_format_of(self, config: Config) -> Architecture:
+        modules = (each for key, _ in self.weights() if key.name in MATRICES for each in modules_of(key, self.family))
+        stored = checkpoint_format(config, (name for module in modules for name in spellings_of(module)))
+        if stored.rounding:
+            step = stored.rounding.group or 8  # eight codes make a word
+            for columns in (self.hidden, self.mlp, self.heads * self.head_size):
+                if columns % step:
+                    raise UnsupportedModel(f"a 4-bit weight of {columns} columns has no whole groups of {step}")
+        return replace(self, checkpoint_format=stored)
+
+    def weight_format(self, name: str) -> WeightFormat:
+        """What the model is kept in, if this format is asked for."""
+        if name not in WEIGHT_FORMATS:
+            raise ValueError(f"weight_format must be one of {', '.join(WEIGHT_FORMATS)}, not {name!r}")
+        return self.checkpoint_format if self.checkpoint_format.rounding else WEIGHT_FORMATS[name]
 
     def require_cuda_head_size(self) -> None:
         if self.head_size % 8 or self.head_size > 256:
@@ -70,19 +108,40 @@ class Architecture:
                 f"head_dim={self.head_size} is not supported on a GPU, only multiples of 8 up to 256"
             )
 
+    def require_settings(self, settings: Settings) -> None:
+        if settings.compile and self.mixture:
+            raise UnsupportedModel("compile is not supported for a mixture of experts, whose routing the host reads")
+        if settings.kv_format != "exact" and self.head_size % 8:
+            raise UnsupportedModel(f"kv_format needs a head_dim that is a multiple of 8, not {self.head_size}")
+
+    @property
+    def is_gemma(self) -> bool:
+        """Gemma scales its embedding, stores each norm's weight less 1, and norms what each half of a layer adds."""
+        return self.family == "gemma3_text"
+
+    @property
+    def activation(self) -> str:
+        return "gelu" if self.is_gemma else "silu"
+
     @property
     def kv_shape(self) -> tuple[int, int, int]:
         """Of one token in one layer: its keys, then its values."""
         return 2, self.kv_heads, self.head_size
 
-    def layer_shapes(self) -> dict[str, tuple[int, ...]]:
-        """One layer's weights, with Q, K and V fused, and gate and up."""
-        qkv = (self.heads + 2 * self.kv_heads) * self.head_size
-        shapes: dict[str, tuple[int, ...]] = {
-            "qkv": (qkv, self.hidden),
+    @property
+    def experts(self) -> int:
+        return self.mixture.experts if self.mixture else 0
+
+    def mlp_shapes(self) -> dict[str, Shape]:
+        """An MLP's weights or one expert's, with gate and up fused."""
+        return {"gate_up": (2 * self.mlp, self.hidden), "down": (self.hidden, self.mlp)}
+
+    def layer_shapes(self) -> dict[str, Shape]:
+        """One layer's weights but its experts, with Q, K and V fused."""
+        shapes: dict[str, Shape] = {
+            "qkv": ((self.heads + 2 * self.kv_heads) * self.head_size, self.hidden),
             "out": (self.hidden, self.heads * self.head_size),
-            "gate_up": (2 * self.mlp, self.hidden),
-            "down": (self.hidden, self.mlp),
+            **({"router": (self.experts, self.hidden)} if self.mixture else self.mlp_shapes()),
             "attention_norm": (self.hidden,),
             "mlp_norm": (self.hidden,),
         }
@@ -90,11 +149,19 @@ class Architecture:
         shapes |= {f"{name}_bias": shapes[name][:1] for name, has_bias in biased.items() if has_bias}
         if self.qk_norm:
             shapes |= {"q_norm": (self.head_size,), "k_norm": (self.head_size,)}
+        if self.is_gemma:
+            shapes |= {"out_norm": (self.hidden,), "down_norm": (self.hidden,)}
         return shapes
 
-    @property
-    def layer_parameters(self) -> int:
-        return sum(map(math.prod, self.layer_shapes().values()))
+    def weights(self) -> Iterator[tuple[Key, Shape]]:
+        yield Key(EMBEDDING), (self.vocabulary, self.hidden)
+        yield Key(FINAL_NORM), (self.hidden,)
+        if not self.tied_head:
+            yield Key(HEAD), (self.vocabulary, self.hidden)
+        for layer in range(self.layers):
+            yield from ((Key(name, layer), shape) for name, shape in self.layer_shapes().items())
+            for expert in range(self.experts):
+                yield from ((Key(name, layer, expert), shape) for name, shape in self.mlp_shapes().items())
 
     @property
     def table_parameters(self) -> int:
@@ -103,68 +170,5 @@ class Architecture:
 
     @property
     def parameters(self) -> int:
-        return self.layers * self.layer_parameters + self.table_parameters + self.hidden
-
-
-def quantization_field(config: Mapping[str, Any]) -> str | None:
-    """The name of the field that says that the weights are quantized, if there is one. A multimodal model may have it
-    in the config of one of its parts."""
-    parts = {"": config} | {f"{key}.": value for key, value in config.items() if isinstance(value, Mapping)}
-    for prefix, part in parts.items():
-        for field in _QUANTIZATION_FIELDS:
-            if part.get(field):
-                return prefix + field
-    return None
-
-
-def _count(config: Mapping[str, Any], key: str, default: int | None = None) -> int:
-    value = default if config.get(key) is None else config[key]
-    most = 4096 if key == "num_hidden_layers" else 1 << 31
-    if type(value) is not int or not 0 < value <= most:
-        raise UnsupportedModel(f"the config's {key} must be a whole number from 1 to {most}, not {value!r}")
-    return value
-
-
-def _rope_of(config: Mapping[str, Any]) -> dict[str, Any]:
-    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
-    if not isinstance(rope, Mapping):
-        raise UnsupportedModel(f"the config's RoPE parameters must be a mapping, not {rope!r}")
-    return {"rope_type": rope.get("type", "default"), **rope}
-
-
-def _refuse_unknown(config: Mapping[str, Any], rope: Mapping[str, Any]) -> None:
-    for key, value, supported in (
-        ("model_type", config.get("model_type"), FAMILIES),
-        ("hidden_act", config.get("hidden_act", "silu"), ("silu", "swish")),
-        ("rope_type", rope["rope_type"], ROPE_TYPES),
-        ("partial_rotary_factor", rope.get("partial_rotary_factor") or config.get("partial_rotary_factor") or 1, (1,)),
-        ("is_causal", config.get("is_causal", True), (True,)),
-        *(("layer_types", kind, ("full_attention", "sliding_attention")) for kind in config.get("layer_types") or ()),
-    ):
-        if value not in supported:
-            raise UnsupportedModel(f"{key}={value!r} is not supported, only {', '.join(map(str, supported))}")
-    if field := quantization_field(config):
-        raise UnsupportedModel(f"{field} is not supported: use the unquantized model")
-    for name in config.get("architectures") or ():
-        if not str(name).lower().endswith(f"{config['model_type']}forcausallm"):
-            raise UnsupportedModel(f"the architecture {name!r} is not supported, only the family's own ForCausalLM")
-
-
-def _trained_tokens(config: Mapping[str, Any], rope: Mapping[str, Any]) -> int:
-    tokens = _count(config, "max_position_embeddings", 2048)
-    # These scalings are often added to a config whose max_position_embeddings is left as it was.
-    if rope["rope_type"] in ("yarn", "dynamic") and isinstance(factor := rope.get("factor"), int | float):
-        return max(tokens, int(_count(rope, "original_max_position_embeddings", tokens) * factor))
-    return tokens
-
-
-def _windows(config: Mapping[str, Any], layers: int) -> tuple[int | None, ...]:
-    family = config["model_type"]
-    slides = family == "mistral" or (family != "llama" and config.get("use_sliding_window"))
-    window = _count(config, "sliding_window") if slides and config.get("sliding_window") is not None else None
-    if kinds := config.get("layer_types"):
-        if len(kinds) != layers:
-            raise UnsupportedModel(f"the config has {len(kinds)} layer_types for {layers} layers")
-        return tuple(window if kind == "sliding_attention" else None for kind in kinds)
-    first = 0 if family == "mistral" else config.get("max_window_layers", 28)
-    return tuple(window if layer >= first else None for layer in range(layers))
+        layer = sum(map(math.prod, self.layer_shapes().values())) + self.experts * 3 * self.mlp * self.hidden
+        return self.layers * layer + self.table_parameters + self.hidden

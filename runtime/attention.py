@@ -12,7 +12,7 @@ _MASKED_ROWS = 512  # queries a call where a sliding window needs an explicit ma
 
 class Attention:
     def __init__(self, q: Tensor, first_position: int, window: int | None) -> None:
-        self._q = q  # [n, heads, size]
+        self.q = q  # [n, heads, size]
         self._start, self._stop = first_position, first_position + len(q)
         self._window = window or self._stop
         self._parts: tuple[Tensor, Tensor] | None = None  # output and log-sum-exp so far
@@ -21,7 +21,7 @@ class Attention:
         """A run of keys that either ends before the first query, or ends with the queries' own."""
         if (unseen := self._start - self._window + 1 - first_position) > 0:
             kv, first_position = kv[unseen:], first_position + unseen
-        n, m = len(self._q), len(kv)
+        n, m = len(self.q), len(kv)
         if m == 0:
             return
         if first_position < self._stop - self._window:
@@ -32,7 +32,7 @@ class Attention:
             self.add(kv[:-n], first_position)
             kv = kv[-n:]
         for part in (kv,) if causal else kv.split(most_keys(kv)):
-            self._merge(*fused_attention(self._q, part, causal))
+            self.merge(*fused_attention(self.q, part, causal))
 
     def _add_masked(self, kv: Tensor, first: int) -> None:
         end, window = first + len(kv), self._window
@@ -44,14 +44,15 @@ class Attention:
             hidden = kv.new_full((bottom - top, padded), -torch.inf)
             bias = hidden.triu(top - left + 1).add_(hidden.tril_(top - left - window))[:, : right - left]
             rows = slice(top - self._start, bottom - self._start)
-            self._merge(*fused_attention(self._q[rows], kv[left - first : right - first], False, bias), rows)
+            self.merge(*fused_attention(self.q[rows], kv[left - first : right - first], False, bias), rows)
 
-    def _merge(self, out: Tensor, lse: Tensor, rows: slice | None = None) -> None:
+    def merge(self, out: Tensor, lse: Tensor, rows: slice | None = None) -> None:
+        """Adds attention over some keys, for all queries or for these rows of them."""
         if self._parts is None:
             if rows is None:
                 self._parts = out, lse
                 return
-            self._parts = lse.new_zeros(self._q.shape), lse.new_full(self._q.shape[:2], -torch.inf)
+            self._parts = lse.new_zeros(self.q.shape), lse.new_full(self.q.shape[:2], -torch.inf)
         total, total_lse = self._parts = self._parts[0].float(), self._parts[1]
         if rows is not None:
             total, total_lse = total[rows], total_lse[rows]
@@ -61,7 +62,7 @@ class Attention:
     def result(self) -> Tensor:
         """[n, heads * size]"""
         assert self._parts is not None, "every query sees at least its own key"
-        return self._parts[0].to(self._q.dtype).flatten(1)
+        return self._parts[0].to(self.q.dtype).flatten(1)
 
 
 def attend(q: Tensor, kv: Tensor, window: int | None) -> Tensor:

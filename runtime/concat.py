@@ -18,7 +18,8 @@ from .settings import Settings
 
 def prefill(job: Job, ids: Tensor) -> Tensor:
     model, settings, shapes, tokens = job.model, job.settings, job.model.architecture, len(ids)
-    table = torch.stack(model.rope.cos_sin(0, max(shapes.trained_tokens, tokens)), 1)  # fp32
+    positions = max(shapes.trained_tokens, tokens)
+    tables = {rope: torch.stack(rope.cos_sin(0, positions), 1) for rope in dict.fromkeys(model.ropes)}  # fp32
     embedded = hidden = model.embed(ids)  # 1, held to the end
     residual = None
     for index, layer in enumerate(model.layers()):
@@ -29,8 +30,8 @@ def prefill(job: Job, ids: Tensor) -> Tensor:
         qkv = torch.cat(qkv_chunks)  # 1.5
         q, kv = layer.split(qkv)
         k, v = kv.unbind(1)
-        q = _rotate(q, table, settings)  # 1
-        k = _rotate(k, table, settings)  # 0.25
+        q = _rotate(q, tables[model.ropes[index]], settings)  # 1
+        k = _rotate(k, tables[model.ropes[index]], settings)  # 0.25
         with job.cache.whole_layer(index, tokens) as stored:
             stored[:, 0], stored[:, 1] = k, v
             attended = attend(q, stored, shapes.windows[index])  # 1

@@ -1,4 +1,4 @@
-"""Prefill a prompt, then decode greedily."""
+"""Prefill a prompt, decode greedily, and append further turns."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from .job import Job
 from .kv_cache import KVCache
 from .layer import Halves
 from .model import Model
+from .rounding import twins
 from .settings import Settings
 
 _PREFILL = {
@@ -34,6 +35,7 @@ class Engine:
     ) -> None:
         if max_tokens < 1:
             raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")
+        model.architecture.require_settings(settings)
         self.model, self.max_tokens = model, max_tokens
         with torch.inference_mode():
             if settings.compile:
@@ -42,6 +44,11 @@ class Engine:
         self._job = Job(model, self.cache, settings, Halves.compiled() if settings.compile else Halves(), progress)
         self._logits: Tensor | None = None
         self._unfed: Tensor | None = None  # the last token that `generate` chose
+
+    @property
+    def uses_twins(self) -> bool:
+        """Whether plain PyTorch reads something rounded, in place of Triton's kernels."""
+        return twins in (self.model.kernels, self.cache.format.kernels)
 
     @torch.inference_mode()
     def prefill(self, ids: Sequence[int] | Tensor) -> Tensor:
@@ -54,17 +61,28 @@ class Engine:
         return self._logits
 
     @torch.inference_mode()
+    def append(self, ids: Sequence[int] | Tensor) -> Tensor:
+        """Adds tokens to the sequence, after all that `generate` has returned. Returns the logits that follow them."""
+        ids = self._checked(ids)
+        if self._logits is None:
+            raise RuntimeError("call prefill first")
+        if self._unfed is not None:
+            ids = torch.cat((self._unfed.cpu(), ids))
+        return self._feed(ids)
+
+    @torch.inference_mode()
     def decode(self, token: int) -> Tensor:
         """Appends one token of the caller's choice, and returns the logits that follow it."""
         ids = self._checked(torch.as_tensor(token).reshape(-1))
         if len(ids) > 1:
-            raise ValueError(f"decode takes one token, not {len(ids)}: call it for each")
+            raise ValueError(f"decode takes one token, not {len(ids)}: use append")
         self._next_logits()
         return self._feed(ids)
 
     @torch.inference_mode()
     def generate(self, new_tokens: int, stop_ids: Collection[int] = ()) -> list[int]:
-        """Greedy tokens, up to and including a stop token. Without `stop_ids` the host never waits for the card."""
+        """Greedy tokens, up to and including a stop token. The host waits for the card only where it must: to look
+        for a stop token, to embed on the host, or to fetch experts."""
         chosen = torch.empty(new_tokens, dtype=torch.long, device=self.model.device)
         for index in range(new_tokens):
             self._unfed = torch.argmax(self._next_logits(), 0, keepdim=True, out=chosen[index : index + 1])
@@ -77,10 +95,10 @@ class Engine:
             raise RuntimeError("call prefill first")
         return self._logits if self._unfed is None else self._feed(self._unfed)
 
-    def _feed(self, token: Tensor) -> Tensor:
-        self._make_room(1)
+    def _feed(self, ids: Tensor) -> Tensor:
+        self._make_room(len(ids))
         self._logits = self._unfed = None
-        self._logits = self.model.logits(streaming.step(self._job, token))
+        self._logits = self.model.logits(streaming.prefill(self._job, ids))
         return self._logits
 
     def _make_room(self, tokens: int) -> None:
@@ -89,7 +107,8 @@ class Engine:
             raise ValueError(
                 f"the sequence would have {length} tokens, and this engine has max_tokens={self.max_tokens}"
             )
-        self.model.rope.set_length(length)
+        for rope in dict.fromkeys(self.model.ropes):
+            rope.set_length(length)
 
     def _checked(self, ids: Sequence[int] | Tensor) -> Tensor:
         tensor, vocabulary = torch.as_tensor(ids).cpu(), self.model.architecture.vocabulary

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 _PRETRAINED_FILES = ["*.json", "model*.safetensors", "tokenizer*", "merges.txt", "*.jinja"]
+GGUF_REFUSED = "GGUF files are not read. Use the model in safetensors, which weight_format=int8 can round"
 
 
 class ModelNotFound(ValueError):
@@ -21,7 +22,11 @@ def fetch(name: str, *, weights: bool) -> Path:
     path = Path(name).expanduser()
     if path.name == "config.json" and path.is_file():
         return path.parent
+    if path.suffix.lower() == ".gguf":
+        raise ModelNotFound(f"{name}: {GGUF_REFUSED}")
     if path.is_dir():
+        if not (path / "config.json").is_file() and any(path.glob("*.gguf")):
+            raise ModelNotFound(f"{name}: {GGUF_REFUSED}")
         if not (path / "config.json").is_file():
             raise ModelNotFound(f"the folder {name} has no config.json")
         return path
@@ -52,7 +57,9 @@ def _download(name: str, *, weights: bool) -> Path:
             f"{name} was not found, as a folder or on the hub. Check the spelling; if it is private, `hf auth login`"
         ) from error
     except errors.RemoteEntryNotFoundError as error:
-        raise ModelNotFound(f"{name} was not found on the hub, or has no config.json") from error
+        raise ModelNotFound(
+            f"{name} was not found on the hub, or has no config.json, as a repository of GGUF files has none"
+        ) from error
     except _transfer_errors() as error:
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         if reason.startswith(("401", "403")):  # a mirror may refuse without saying why

@@ -1,10 +1,4 @@
-"""Where each token's keys and values live.
-
-    0 ............ resident_tokens ............ host_end ............ length
-      on the card                pinned host memory     decode buffer
-
-Tensors are [tokens, 2, kv_heads, head_size] for a layer, so any run of tokens is one contiguous copy.
-"""
+"""The keys and values of a sequence, and their way between the card and the host. `KVLayout` has the sizes."""
 
 from __future__ import annotations
 
@@ -15,114 +9,170 @@ import torch
 from torch import Tensor
 
 from .attention import Attention
+from .kv_formats import ExactKV, RoundedKV
+from .kv_layout import Buffers, KVLayout
+from .layer_kv import LayerKV, Run
 from .model import Model
-from .pinned import host_tensor
+from .pinned import host_rows
 from .ring import Copier, Prefetch, Ring, Slot
 from .settings import Settings
-from .sizing import OUTBOX_SLOTS
 
 
 class KVCache:
     def __init__(self, model: Model, settings: Settings, max_tokens: int) -> None:
-        shapes = model.architecture
+        self.layout = layout = KVLayout(model.architecture, settings, max_tokens, model.dtype.itemsize)
+        exact = ExactKV(model)
+        self.format = exact if layout.is_exact else RoundedKV(model, layout)
+        self._model, self._copier = model, Copier(model.device, model.traffic)
+        self._windows = model.architecture.windows
 
-        def on_device(*leading: int) -> Tensor:
-            if model.device.type != "cpu":
-                return torch.empty(*leading, *shapes.kv_shape, dtype=model.dtype, device=model.device)
-            # The same shape, but each head's tokens lie together: the CPU's kernel reads that up to twice as fast.
-            by_head = *leading[:-1], 2, shapes.kv_heads, leading[-1], shapes.head_size
-            return torch.empty(by_head, dtype=model.dtype).movedim(-2, -4)
+        def on_device(size_bytes: int) -> Tensor:
+            return torch.empty(size_bytes, dtype=torch.uint8, device=model.device)
 
-        self._windows = shapes.windows
-        self.resident_tokens = settings.resident_tokens(max_tokens)
-        away = max_tokens - self.resident_tokens
-        self._resident = on_device(shapes.layers, self.resident_tokens).unbind()
-        self._host = host_tensor(self, (shapes.layers, away, *shapes.kv_shape), model.dtype, model.device)
-        self.host_bytes = self._host.nbytes
+        def ring_of(buffers: Buffers, kv_format: ExactKV) -> Ring:
+            return Ring((kv_format.view(on_device(buffers.slot_bytes)) for _ in range(buffers.slots)), self._copier)
 
-        copier = Copier(model.device, model.traffic)
-        slots = settings.num_kv_buffers if away else 0
-        outbox_slots = OUTBOX_SLOTS if away and settings.schedule == "streaming" else 0
-        self._slot_tokens = max(settings.ring_tokens(max_tokens), 1)
-        self._ring = Ring((on_device(self._slot_tokens) for _ in range(slots)), copier)
-        self._outbox = Ring((on_device(min(settings.chunk, max_tokens)) for _ in range(outbox_slots)), copier)
-        self._block_size = min(settings.block_size, max_tokens)
-        self._decode = [Slot(buffer, copier) for buffer in on_device(shapes.layers if away else 0, self._block_size)]
-        self.clear()
+        self._memory = on_device(max(layout.resident_bytes, layout.borrowed_bytes))
+        if settings.borrow_kv:
+            slots = self._memory[layout.hidden_bytes : layout.borrowed_bytes].view(layout.prompt_ring)
+            self._prompt_ring = Ring(map(exact.view, slots), self._copier)
+        else:
+            self._prompt_ring = ring_of(layout.prompt_ring, exact)
+        self._ring = self._prompt_ring if layout.has_one_ring else ring_of(layout.ring, self.format)
+        self._outbox = ring_of(layout.outbox, self.format)
+        self._layers = self._place_layers(on_device(layout.decode_buffers.nbytes).view(layout.decode_buffers))
+        self.host_bytes = layout.host_bytes
+        self.length = 0
+        self._stored = 0  # in a layer that has a decode buffer, the tokens from here on are in that
+
+    def _place_layers(self, decode_buffers: Tensor) -> list[LayerKV]:
+        layout, view, buffers = self.layout, self.format.view, iter(decode_buffers)
+        on_card = self._memory[: layout.resident_bytes].split([n * layout.token_bytes for n in layout.resident_places])
+        away = (count - first for count, first in zip(layout.places, layout.first_host_places, strict=True))
+        on_host = host_rows(self, [count * layout.token_bytes for count in away], self._model.device)
+        layers = []
+        for places, resident, host in zip(layout.places, map(view, on_card), map(view, on_host), strict=True):
+            buffer = Slot(view(next(buffers)), self._copier) if places > len(resident) else None
+            layers.append(LayerKV(places, resident, host, buffer))
+        return layers
 
     def clear(self) -> None:
-        self.length, self._host_end = 0, self.resident_tokens
+        self.length = self._stored = 0
+
+    # A prompt, a layer at a time.
+
+    def begin_prompt(self, tokens: int) -> Tensor | None:
+        """Memory for the prompt's hidden state [tokens, hidden], if prefill borrows that."""
+        for layer, first_on_host in zip(self._layers, self.layout.first_host_places, strict=True):
+            layer.card_places = first_on_host
+        if not self.layout.borrowed_bytes:
+            return None
+        hidden = self._model.architecture.hidden
+        return self._memory[: self.layout.hidden_bytes].view(self._model.dtype)[: tokens * hidden].view(tokens, hidden)
 
     @contextmanager
-    def whole_layer(self, layer: int, tokens: int) -> Iterator[Tensor]:
-        """Room for a prompt's KV in one layer, stored on leaving. Call `finish_prompt` after the last layer."""
-        if tokens <= self.resident_tokens:
-            yield self._resident[layer][:tokens]
+    def whole_layer(self, index: int, tokens: int) -> Iterator[Tensor]:
+        """Room for the prompt's exact KV in one layer, stored on leaving."""
+        layer, exact = self._layers[index], self.layout.is_exact
+        if exact and tokens <= layer.card_places:
+            yield layer.resident[:tokens]
             return
-        slot = self._ring.next_slot()
+        slot = self._prompt_ring.next_slot()
         with slot.computing() as buffer:
             yield buffer[:tokens]
-            self._resident[layer].copy_(buffer[: self.resident_tokens])
-        slot.store(self._on_host(layer, self.resident_tokens, tokens), self.resident_tokens)
+            if not exact:
+                for start in range(0, tokens, self.layout.settings.step_tokens):
+                    kv = buffer[start : min(start + self.layout.settings.step_tokens, tokens)]
+                    self._store(layer, self.format.prepare(index, kv, start), start)
+        if exact:
+            layer.take_from(slot, 0, tokens)
 
     def finish_prompt(self, tokens: int) -> None:
-        self.length, self._host_end = tokens, max(tokens, self.resident_tokens)
+        """The hidden state from `begin_prompt` is lost: the layers that lent their memory come back from the host."""
+        self.length = self._stored = tokens
+        for layer in self._layers:
+            if layer.card_places < len(layer.resident):
+                layer.card_places = len(layer.resident)
+                slot = Slot(layer.resident, self._copier)
+                slot.load(layer.host[: min(tokens, layer.card_places)])
+                with slot.computing():  # all later work waits for the copy
+                    pass
+
+    # Further tokens, through all layers.
 
     @contextmanager
     def step(self, tokens: int) -> Iterator[None]:
-        """Append tokens: inside, call `attend` once for each layer, in order."""
-        spans = ((layer, span) for layer in range(len(self._windows)) for span in self._host_spans(layer))
-        self._prefetch = Prefetch(self._ring, (self._on_host(layer, *span) for layer, span in spans))
+        """Appends tokens: inside, call `attend` once for each layer, in order."""
+        if tokens > 1:
+            self._empty_decode_buffers()
+        runs = (run for layer in self._layers if layer.decode_buffer for run in self._past(layer))
+        self._prefetch = Prefetch(self._ring, (run.stored for run in runs if not run.on_card))
         try:
             yield
         finally:
             del self._prefetch
         self.length += tokens
-        if tokens > 1 or self.length - self._host_end == self._block_size:
-            self._host_end = max(self.length, self.resident_tokens)
+        if tokens > 1 or self.length <= max(self.layout.resident_places):
+            self._stored = self.length
+        elif self.length - self._stored == self.layout.decode_tokens:
+            self._empty_decode_buffers()
 
-    def attend(self, layer: int, q: Tensor, kv: Tensor) -> Tensor:
-        """Store the step's KV, and attend over all that the layer has."""
-        start, stop, resident = self.length, self.length + len(q), self._resident[layer]
-        attention = Attention(q, start, self._windows[layer])
-        if stop <= self.resident_tokens:
-            resident[start:stop] = kv
-            attention.add(resident[:stop], 0)
-            return attention.result()
-        if len(q) == 1:
-            self._through_decode_buffer(layer, kv, attention)
+    def attend(self, index: int, q: Tensor, kv: Tensor) -> Tensor:
+        """Stores the step's KV, and attends over all that the layer can see."""
+        layer, start, stop = self._layers[index], self.length, self.length + len(q)
+        attention = Attention(self.format.turn(q), start, self._windows[index])
+        kv = self.format.prepare(index, kv, start)
+        if len(q) == 1 and (layer.decode_buffer is None or stop <= layer.card_places):
+            self._attend_in_place(layer, kv, attention)  # one query sees all places, so their order does not matter
+        elif self.layout.is_exact and stop <= layer.card_places:
+            self._attend_in_place(layer, kv, attention)
+        elif len(q) == 1:
+            self._attend_decode_buffer(layer, kv, attention)
+            self._attend_past(layer, attention)
         else:
-            self._through_outbox(layer, kv)
             attention.add(kv, start)
-        attention.add(resident[:start], 0)
-        for first, _ in self._host_spans(layer):
-            with self._prefetch.take() as past:
-                attention.add(past, first)
-        return attention.result()
+            self._attend_past(layer, attention)
+            self._store(layer, kv, start)  # last, since a sliding layer writes over its past
+        return self.format.turn(attention.result())
 
-    def _through_decode_buffer(self, layer: int, kv: Tensor, attention: Attention) -> None:
-        slot, held = self._decode[layer], self.length - self._host_end + 1
-        with slot.computing() as buffer:
-            buffer[held - 1 : held] = kv
-            attention.add(buffer[:held], self._host_end)
-        if held == self._block_size:
-            slot.store(self._on_host(layer, self._host_end, self._host_end + held))
+    def _attend_in_place(self, layer: LayerKV, kv: Tensor, attention: Attention) -> None:
+        place, stop = self.length % layer.places, self.length + len(kv)
+        self.format.write(layer.resident[place : place + len(kv)], kv)
+        self.format.read(attention, layer.resident[:stop], max(stop - layer.places, 0))
 
-    def _through_outbox(self, layer: int, kv: Tensor) -> None:
-        staying = max(self.resident_tokens - self.length, 0)
-        if staying:
-            self._resident[layer][self.length :] = kv[:staying]
-        slot = self._outbox.next_slot()
-        with slot.computing() as buffer:
-            buffer[: len(kv) - staying] = kv[staying:]
-        slot.store(self._on_host(layer, self.length + staying, self.length + len(kv)))
+    def _attend_decode_buffer(self, layer: LayerKV, kv: Tensor, attention: Attention) -> None:
+        assert layer.decode_buffer is not None
+        held = self.length - self._stored + 1
+        unseen = max(held - layer.places, 0)
+        with layer.decode_buffer.computing() as buffer:
+            self.format.write(buffer[held - 1 : held], kv)
+            self.format.read(attention, buffer[unseen:held], self._stored + unseen)
 
-    def _host_spans(self, layer: int) -> list[tuple[int, int]]:
-        """The host's tokens that this step can see, a slot at a time."""
-        window = self._windows[layer]
-        first = max(self.resident_tokens, self.length - window + 1 if window else 0)
-        starts = range(first, self._host_end, self._slot_tokens)
-        return [(start, min(start + self._slot_tokens, self._host_end)) for start in starts]
+    def _attend_past(self, layer: LayerKV, attention: Attention) -> None:
+        for run in self._past(layer):
+            if run.on_card:
+                self.format.read(attention, run.stored, run.first)
+            else:
+                with self._prefetch.take() as stored:
+                    self.format.read(attention, stored, run.first)
 
-    def _on_host(self, layer: int, start: int, stop: int) -> Tensor:
-        return self._host[layer, start - self.resident_tokens : stop - self.resident_tokens]
+    def _past(self, layer: LayerKV) -> Iterator[Run]:
+        """The stored tokens that this step can see."""
+        return layer.runs(max(self.length - layer.places + 1, 0), self._stored, self.layout.slot_tokens)
+
+    def _store(self, layer: LayerKV, prepared: Tensor, start: int) -> None:
+        for run in layer.runs(start, start + len(prepared)):
+            kv = prepared[run.first - start :][: len(run.stored)]
+            if run.on_card:
+                self.format.write(run.stored, kv)
+                continue
+            slot = self._outbox.next_slot()
+            with slot.computing() as buffer:
+                self.format.write(buffer[: len(kv)], kv)
+            slot.store(run.stored)
+
+    def _empty_decode_buffers(self) -> None:
+        for layer in self._layers:
+            if layer.decode_buffer is not None:
+                layer.take_from(layer.decode_buffer, self._stored, self.length)
+        self._stored = self.length

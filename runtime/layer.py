@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .architecture import Architecture
-from .linear import linear
+from .experts import Experts
+from .linear import gated, is_packed, linear
 from .rope import Angles, rotate
+from .rounding.rounded import Rounded
 
 _CPU_MLP_ROWS = 1024
 
@@ -22,18 +24,22 @@ class Layer:
     """One layer's weights; `Architecture.layer_shapes` has their shapes."""
 
     shapes: Architecture
-    qkv: Tensor
-    out: Tensor
-    gate_up: Tensor
-    down: Tensor
+    qkv: Tensor | Rounded
+    out: Tensor | Rounded
     attention_norm: Tensor
     mlp_norm: Tensor
+    gate_up: Tensor | Rounded | None = None
+    down: Tensor | Rounded | None = None
+    router: Tensor | None = None  # a mixture has this and experts, in place of the two above
+    experts: Experts | None = None
     qkv_bias: Tensor | None = None
     out_bias: Tensor | None = None
     gate_up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
+    out_norm: Tensor | None = None  # Gemma norms what each half of a layer adds
+    down_norm: Tensor | None = None
 
     def norm(self, x: Tensor, weight: Tensor) -> Tensor:
         return F.rms_norm(x, weight.shape, weight, self.shapes.norm_eps)
@@ -52,11 +58,24 @@ class Layer:
         return qkv[:, : self.shapes.heads], qkv[:, self.shapes.heads :].unflatten(1, (2, -1))
 
     def output(self, attended: Tensor, add_to: Tensor | None = None) -> Tensor:
-        return linear(attended, self.out, self.out_bias, add_to)
+        return self._leave(attended, self.out, self.out_bias, self.out_norm, add_to)
 
     def mlp(self, normed: Tensor, add_to: Tensor | None = None) -> Tensor:
-        gate, up = linear(normed, self.gate_up, self.gate_up_bias).chunk(2, -1)
-        return linear(F.silu(gate, inplace=True).mul_(up), self.down, self.down_bias, add_to)
+        if self.experts is not None and self.router is not None:
+            mixed = self.experts.mix(normed, linear(normed, self.router))
+            return mixed if add_to is None else add_to.add_(mixed)
+        assert self.gate_up is not None and self.down is not None
+        inner = gated(linear(normed, self.gate_up, self.gate_up_bias), self.shapes.activation)
+        return self._leave(inner, self.down, self.down_bias, self.down_norm, add_to)
+
+    def _leave(
+        self, x: Tensor, weight: Tensor | Rounded, bias: Tensor | None, norm: Tensor | None, add_to: Tensor | None
+    ) -> Tensor:
+        """The last product of either half."""
+        if norm is None:
+            return linear(x, weight, bias, add_to)
+        normed = self.norm(linear(x, weight, bias), norm)
+        return normed if add_to is None else add_to.add_(normed)
 
 
 def before_attention(layer: Layer, x: Tensor, angles: Angles) -> Tensor:
@@ -70,7 +89,7 @@ def after_attention(layer: Layer, x: Tensor, attended: Tensor) -> None:
     """Adds the rest of the layer to x, in place."""
     layer.output(attended, add_to=x)
     # On the CPU a large temporary costs fresh pages from the kernel every time, and falls out of the cache.
-    for rows in x.split(_CPU_MLP_ROWS) if layer.gate_up.is_mkldnn else (x,):
+    for rows in x.split(_CPU_MLP_ROWS) if is_packed(layer.gate_up) else (x,):
         layer.mlp(layer.norm(rows, layer.mlp_norm), add_to=rows)
 
 

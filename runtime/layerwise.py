@@ -11,19 +11,21 @@ from .job import Job
 def prefill(job: Job, ids: Tensor) -> Tensor:
     """ids [tokens] -> the last token's hidden state [1, hidden]"""
     model, shapes, tokens = job.model, job.model.architecture, len(ids)
-    angles = model.rope.angles(0, tokens, model.dtype)
-    hidden = model.embed(ids)
+    angles = model.angles(0, tokens)
+    hidden = model.embed(ids, job.cache.begin_prompt(tokens))
     for index, layer in enumerate(model.layers()):
         with job.cache.whole_layer(index, tokens) as kv:
             for start in range(0, tokens, job.settings.chunk):
                 stop = min(start + job.settings.chunk, tokens)
                 x = hidden[start:stop]
-                q, kv[start:stop] = layer.split(job.halves.before_attention(layer, x, angles.rows(start, stop)))
+                rows = angles[index].rows(start, stop)
+                q, kv[start:stop] = layer.split(job.halves.before_attention(layer, x, rows))
                 if index < shapes.layers - 1:
                     job.halves.after_attention(layer, x, attend(q, kv[:stop], shapes.windows[index]))
                 elif stop == tokens:  # of the last layer's output, only the last token's is ever used
                     job.halves.after_attention(layer, x[-1:], attend(q[-1:], kv, shapes.windows[index]))
                 del q
                 job.progress((index + stop / tokens) / shapes.layers)
+    last = hidden[-1:].clone()
     job.cache.finish_prompt(tokens)
-    return hidden[-1:].clone()
+    return last

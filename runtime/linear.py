@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .rounding.rounded import Rounded
+
 _onednn: Any = torch.ops.mkldnn
 _NO_ACTIVATION = "none", [], ""
 _TYPICAL_ROWS = 1024  # a hint for the layout; any number of rows works
@@ -36,11 +38,15 @@ def pack(weight: Tensor) -> Tensor:
     )
 
 
-def unpack(weight: Tensor) -> Tensor:
-    return weight.to_dense() if weight.is_mkldnn else weight
+def is_packed(weight: Tensor | Rounded | None) -> bool:
+    return isinstance(weight, Tensor) and weight.is_mkldnn
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor | Rounded, bias: Tensor | None = None, add_to: Tensor | None = None) -> Tensor:
+    if isinstance(weight, Rounded):
+        if len(x) == 1:
+            return weight.kernels.product(x, weight, bias, add_to)
+        weight = weight.widened()  # many rows share the cost
     if weight.is_mkldnn:
         out = _onednn._linear_pointwise(x, weight, bias, *_NO_ACTIVATION)
         return out if add_to is None else add_to.add_(out)
@@ -51,6 +57,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, add_to: Tensor
         return F.linear(x, weight, bias)
     add_to.addmm_(x, weight.T)
     return add_to if bias is None else add_to.add_(bias)
+
+
+def gated(gate_up: Tensor, activation: str) -> Tensor:
+    """The middle of an MLP: [n, 2 * mlp] -> [n, mlp]. It may write over its input."""
+    gate, up = gate_up.chunk(2, -1)
+    return (F.silu(gate, inplace=True) if activation == "silu" else F.gelu(gate, approximate="tanh")).mul_(up)
 
 
 def table_linear(x: Tensor, table: Tensor) -> Tensor:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import warnings
 from collections.abc import Mapping
 from os import PathLike
 from typing import Any
@@ -9,10 +11,11 @@ from typing import Any
 import torch
 from transformers.models.auto.configuration_auto import AutoConfig
 
-from .architecture import Architecture, UnsupportedModel
+from .architecture import Architecture
 from .checkpoint import RandomWeights, Safetensors
+from .config_fields import UnsupportedModel, text_config
 from .hub import fetch, read_config
-from .model import Model
+from .model import Model, Placement
 from .offloaded_model import OffloadedModel
 from .tensor_index import TensorIndex
 
@@ -22,31 +25,51 @@ def load_model(
     *,
     device: str | torch.device = "cuda",
     dtype: torch.dtype = torch.bfloat16,
+    weight_format: str = "exact",
     random_weights: bool = False,
     num_gpu_layers: int | None = None,
+    num_gpu_experts: int | None = None,
+    triton: bool = True,
     seed: int = 0,
 ) -> Model:
     """`source` is a hub id, a folder, or a config's contents, which imply random weights.
 
+    `weight_format="int8"` is lossy. A 4-bit checkpoint brings its own format.
     With `num_gpu_layers`, only that many layers stay on the device, and neither the embedding nor the head does.
+    `num_gpu_experts` of each layer's experts stay: by default all, or none if layers are offloaded.
+    Without `triton`, a card reads rounded weights and KV in plain PyTorch, as the CPU does.
     """
     device, folder = torch.device(device), None
     if not isinstance(source, Mapping):
         folder = fetch(str(source), weights=not random_weights)
         source = read_config(folder)
     Architecture.from_config(source)  # refuses other families by name, before transformers sees them
-    config = AutoConfig.for_model(**source)
+    config = AutoConfig.for_model(**copy.deepcopy(text_config(source)))
     shapes = Architecture.from_config(config.to_dict())
+    _check(shapes, device, dtype)
+    for key, count in (("num_gpu_layers", num_gpu_layers), ("num_gpu_experts", num_gpu_experts)):
+        if count is not None and count < 0:
+            raise ValueError(f"{key} must be at least 0, not {count}")
+    kept_as = shapes.weight_format(weight_format)
+    if weight_format not in ("exact", kept_as.name):
+        warnings.warn(f"weight_format={weight_format} is ignored: the checkpoint is {kept_as.name}", stacklevel=2)
+
+    if num_gpu_experts is None:
+        num_gpu_experts = shapes.experts if num_gpu_layers is None else 0
+    layers = shapes.layers if num_gpu_layers is None else min(num_gpu_layers, shapes.layers)
+    placement = Placement(device, dtype, kept_as, layers, min(num_gpu_experts, shapes.experts), triton)
+    if folder and not random_weights:
+        weights = Safetensors(TensorIndex(folder, shapes), device)
+    else:
+        weights = RandomWeights(device, seed)
+    with torch.inference_mode():
+        return (Model if num_gpu_layers is None else OffloadedModel)(config, shapes, weights, placement)
+
+
+def _check(shapes: Architecture, device: torch.device, dtype: torch.dtype) -> None:
     if dtype not in (torch.bfloat16, torch.float16, torch.float32):
         raise UnsupportedModel(f"{dtype} is not supported, only bfloat16, float16 and float32")
-    if num_gpu_layers is not None and num_gpu_layers < 0:
-        raise ValueError(f"num_gpu_layers must be at least 0, not {num_gpu_layers}")
     if device.type == "cuda":
         shapes.require_cuda_head_size()
         if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device) < (8, 0):
             raise UnsupportedModel("attention in bfloat16 needs compute capability 8.0: use float16 on this card")
-    weights = Safetensors(TensorIndex(folder, shapes)) if folder and not random_weights else RandomWeights(device, seed)
-    with torch.inference_mode():
-        if num_gpu_layers is None:
-            return Model(config, weights, device, dtype)
-        return OffloadedModel(config, weights, device, dtype, num_gpu_layers)

@@ -1,9 +1,9 @@
-"""A model whose weights are all on its device."""
+"""A model whose weights are all on its device, but for experts that are left on the host."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,51 +12,118 @@ from torch import Tensor
 
 from .architecture import Architecture
 from .checkpoint import Weights
+from .experts import Experts
 from .layer import Layer
-from .linear import pack, table_linear, unpack
-from .ring import Traffic
-from .rope import Rope
-from .tensor_index import EMBEDDING, FINAL_NORM, HEAD
+from .linear import is_packed, pack, table_linear
+from .packing import Packing
+from .pinned import host_rows
+from .ring import Copier, Ring, Traffic
+from .rope import Angles, ropes_of
+from .rounding import twins
+from .rounding.choice import Sample, checked_kernels, weight_sample
+from .rounding.formats import Shape, WeightFormat
+from .rounding.rounded import Kernels
+from .stored_names import EMBEDDING, FINAL_NORM, HEAD, Key
+from .values import computes_values
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where weights are kept, and as what. `load_model` explains the fields."""
+
+    device: torch.device
+    dtype: torch.dtype
+    weight_format: WeightFormat
+    num_gpu_layers: int
+    num_gpu_experts: int
+    triton: bool
 
 
 class Model:
-    host_bytes = 0
-
-    def __init__(self, config: Any, weights: Weights, device: torch.device, dtype: torch.dtype) -> None:
-        self.architecture = shapes = Architecture.from_config(config.to_dict())
-        self.device, self.dtype = device, dtype
+    def __init__(self, config: Any, shapes: Architecture, weights: Weights, placement: Placement) -> None:
+        self.architecture, self.placement = shapes, placement
+        self.device, self.dtype, self.triton = placement.device, placement.dtype, placement.triton
         self.traffic = Traffic()  # KV and weights that cross to or from the host after loading
-        self.rope = Rope(config, shapes.head_size, device)
+        self.host_bytes = 0
+        self.kernels: Kernels | None = None  # that read rounded weights
+        if rounding := placement.weight_format.rounding:
+            self.kernels = self.choose_kernels(weight_sample(rounding, self.dtype, self.device))
+        self._packing = Packing(shapes.layer_shapes(), placement.weight_format, self.dtype, self.kernels)
+        self._embedding_scale = torch.tensor(shapes.hidden**0.5, dtype=self.dtype).item()  # rounded, as Gemma has it
+        self.ropes = ropes_of(config, shapes.head_size, self.device)
+        self._experts = self._load_experts(weights) if shapes.mixture else [None] * shapes.layers
         self._load(weights)
-        self._final_norm = self._on_device(weights, FINAL_NORM, None, (shapes.hidden,))
+        self._final_norm = self._on_device(weights, Key(FINAL_NORM), (shapes.hidden,))
+
+    def choose_kernels(self, sample: Sample) -> Kernels:
+        return checked_kernels(self.device, sample) if self.triton and self.device.type == "cuda" else twins
 
     def _load(self, weights: Weights) -> None:
         shapes = self.architecture
         table = shapes.vocabulary, shapes.hidden
-        self._embedding = self._on_device(weights, EMBEDDING, None, table)
+        self._embedding = self._on_device(weights, Key(EMBEDDING), table)
         self._layers = [self._load_layer(weights, index) for index in range(shapes.layers)]
-        self._head = self._embedding if shapes.tied_head else self._on_device(weights, HEAD, None, table)
+        self._head = self._embedding if shapes.tied_head else self._on_device(weights, Key(HEAD), table)
 
     def _load_layer(self, weights: Weights, index: int) -> Layer:
-        shapes = self.architecture.layer_shapes().items()
-        return Layer(
-            self.architecture, **{name: pack(self._on_device(weights, name, index, dims)) for name, dims in shapes}
-        )
+        if self.placement.weight_format.rounding:
+            loaded = self._packing.fill(self._device_bytes(self._packing.nbytes), weights, index)
+        else:
+            shapes = self.architecture.layer_shapes().items()
+            loaded = {name: pack(self._on_device(weights, Key(name, index), dims)) for name, dims in shapes}
+        return self._layer(index, loaded)
 
-    def _on_device(self, weights: Weights, name: str, layer: int | None, shape: tuple[int, ...]) -> Tensor:
+    def _layer(self, index: int, weights: dict[str, Any]) -> Layer:
+        return Layer(self.architecture, experts=self._experts[index], **weights)
+
+    def _load_experts(self, weights: Weights) -> list[Experts]:
+        shapes, staying = self.architecture, self.placement.num_gpu_experts
+        assert shapes.mixture is not None
+        packing, away = replace(self._packing, shapes=shapes.mlp_shapes()), shapes.experts - staying
+        ring = self._ring_of(shapes.mixture.slots if away else 0, packing.nbytes)
+        routes_evenly, layers = not computes_values(self.device), []
+        for index, row in enumerate(self._host_rows([away * packing.nbytes] * shapes.layers)):
+            on_card = self._device_bytes(staying * packing.nbytes).view(staying, packing.nbytes)
+            on_host = row.view(away, packing.nbytes)
+            loaded = [packing.fill(each, weights, index, expert) for expert, each in enumerate((*on_card, *on_host))]
+            layers.append(Experts(shapes.mixture, packing, loaded[:staying], on_host, ring, routes_evenly))
+        return layers
+
+    def _on_device(self, weights: Weights, key: Key, shape: Shape) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
-        weights.fill(tensor, name, layer)
+        weights.fill(tensor, key)
         return tensor
+
+    def _device_bytes(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def _ring_of(self, slots: int, slot_bytes: int) -> Ring:
+        return Ring((self._device_bytes(slot_bytes) for _ in range(slots)), Copier(self.device, self.traffic))
+
+    def _host_rows(self, sizes_bytes: list[int]) -> list[Tensor]:
+        self.host_bytes += sum(sizes_bytes)
+        return host_rows(self, sizes_bytes, self.device)
 
     def unpack_weights(self) -> None:
         """torch.compile cannot take weights in oneDNN's layout."""
         for index, layer in enumerate(self._layers):
-            plain = {name: unpack(getattr(layer, name)) for name in self.architecture.layer_shapes()}
-            self._layers[index] = replace(layer, **plain)
+            held = {name: getattr(layer, name) for name in self.architecture.layer_shapes()}
+            self._layers[index] = replace(layer, **{name: w.to_dense() for name, w in held.items() if is_packed(w)})
 
-    def embed(self, ids: Tensor) -> Tensor:
+    def angles(self, start: int, stop: int) -> list[Angles]:
+        """For each layer."""
+        angles = {rope: rope.angles(start, stop, self.dtype) for rope in dict.fromkeys(self.ropes)}
+        return [angles[rope] for rope in self.ropes]
+
+    def embed(self, ids: Tensor, out: Tensor | None = None) -> Tensor:
         """[n] -> [n, hidden]"""
-        return F.embedding(ids.to(self.device, non_blocking=True), self._embedding)
+        if out is None:
+            out = torch.empty(len(ids), self.architecture.hidden, dtype=self.dtype, device=self.device)
+        self._look_up(ids, out)
+        return out.mul_(self._embedding_scale) if self.architecture.is_gemma else out
+
+    def _look_up(self, ids: Tensor, out: Tensor) -> None:
+        torch.index_select(self._embedding, 0, ids.to(self.device, non_blocking=True), out=out)
 
     def layers(self) -> Iterator[Layer]:
         """Each layer is good until the next is asked for."""

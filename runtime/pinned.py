@@ -18,26 +18,24 @@ _MAP_NORESERVE = 0x4000  # pages are claimed when pinned or written, not when ma
 _unpinned: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
 
 
-def host_tensor(owner: object, shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Uninitialised host memory for copies to and from `device`. It stays pinned while `owner` lives.
+def host_rows(owner: object, sizes_bytes: Sequence[int], device: torch.device) -> list[Tensor]:
+    """Rows of uninitialised bytes, for copies to and from `device`. They stay pinned while `owner` lives.
 
-    Hosts cap a pin, or all pins together. So each row along the first dimension is pinned apart, no copy may span
-    two, and those that the host refuses stay unpinned, with a warning.
+    Hosts cap a pin, or all pins together. So each row is pinned apart, and those that the host refuses stay unpinned,
+    with a warning.
     """
-    rows, row_shape = (shape[0], shape[1:]) if len(shape) > 1 else (1, shape)
-    row_elements = math.prod(row_shape)
-    if device.type != "cuda" or rows * row_elements == 0:
-        return torch.empty(shape, dtype=dtype)
-    row_bytes = row_elements * dtype.itemsize
-    stride_bytes = math.ceil(row_bytes / mmap.PAGESIZE) * mmap.PAGESIZE  # two pins cannot share a page
-    pages = mmap.mmap(-1, rows * stride_bytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
-    tensor = torch.frombuffer(pages, dtype=dtype).view(rows, -1)[:, :row_elements]
-    pinned = _pin(tensor.unbind())
+    if device.type != "cuda" or not any(sizes_bytes):
+        return [torch.empty(size, dtype=torch.uint8) for size in sizes_bytes]
+    strides = [math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes_bytes]  # two pins cannot share a page
+    pages = mmap.mmap(-1, sum(strides), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    padded = torch.frombuffer(pages, dtype=torch.uint8).split(strides)
+    rows = [row[:size] for row, size in zip(padded, sizes_bytes, strict=True)]
+    pinned = _pin([row for row in rows if len(row)])
     weakref.finalize(owner, _unpin, pinned, device).atexit = False
-    if refused := (rows - len(pinned)) * row_bytes:
+    if refused := sum(sizes_bytes) - sum(map(len, pinned)):
         _unpinned[owner] = unpinned_bytes(owner) + refused
         warnings.warn(f"could not pin {refused / 2**30:.2f} GiB of host memory; its copies are slower", stacklevel=2)
-    return tensor.view(shape)
+    return rows
 
 
 def unpinned_bytes(owner: object) -> int:

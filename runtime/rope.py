@@ -22,17 +22,21 @@ class Angles(NamedTuple):
 
 
 class Rope:
-    def __init__(self, config: Any, head_size: int, device: torch.device) -> None:
-        self._config, self._head_size, self._device = config, head_size, device
-        self._type = config.rope_parameters["rope_type"]
+    def __init__(self, config: Any, layer_type: str | None, head_size: int, device: torch.device) -> None:
+        """`layer_type` is for a config that has parameters for each type of layer."""
+        self._config, self._layer_type, self._head_size, self._device = config, layer_type, head_size, device
+        self._parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+        self._type = self._parameters["rope_type"]
         self._frequencies, self._scale = self._for_length(1)
 
     def _for_length(self, length: int) -> tuple[Tensor, float]:
         if self._type == "default":
             exponents = torch.arange(0, self._head_size, 2, dtype=torch.float32) / self._head_size
-            frequencies, scale = 1.0 / self._config.rope_parameters["rope_theta"] ** exponents, 1.0
+            frequencies, scale = 1.0 / self._parameters["rope_theta"] ** exponents, 1.0
         else:
-            frequencies, scale = ROPE_INIT_FUNCTIONS[self._type](self._config, seq_len=length)
+            frequencies, scale = ROPE_INIT_FUNCTIONS[self._type](
+                self._config, seq_len=length, layer_type=self._layer_type
+            )
         return frequencies.to(self._device, non_blocking=True), scale
 
     def set_length(self, length: int) -> None:
@@ -48,6 +52,14 @@ class Rope:
 
     def angles(self, start: int, stop: int, dtype: torch.dtype) -> Angles:
         return Angles.of(*(part.to(dtype) for part in self.cos_sin(start, stop)))
+
+
+def ropes_of(config: Any, head_size: int, device: torch.device) -> list[Rope]:
+    """One for each layer. Layers of one type share theirs."""
+    by_type = "rope_type" not in config.rope_parameters
+    types = config.layer_types if by_type else [None] * config.num_hidden_layers
+    ropes = {each: Rope(config, each, head_size, device) for each in dict.fromkeys(types)}
+    return [ropes[each] for each in types]
 
 
 def rotate(x: Tensor, angles: Angles, *, in_place: bool = False) -> Tensor:

@@ -4,33 +4,26 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from .architecture import Architecture, UnsupportedModel
+from .architecture import Architecture
+from .config_fields import UnsupportedModel
+from .hub import GGUF_REFUSED
+from .rounding.formats import MATRICES, Rounding, Shape
+from .stored_names import HEAD, Key, in_text_model, stored_names
 
-EMBEDDING, FINAL_NORM, HEAD = "embedding", "final_norm", "head"
-
-_STORED = {  # our fused weight -> the checkpoint's modules, in row order
-    EMBEDDING: ["model.embed_tokens"],
-    FINAL_NORM: ["model.norm"],
-    HEAD: ["lm_head"],
-    "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
-    "out": ["self_attn.o_proj"],
-    "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
-    "down": ["mlp.down_proj"],
-    "attention_norm": ["input_layernorm"],
-    "mlp_norm": ["post_attention_layernorm"],
-    "q_norm": ["self_attn.q_norm"],
-    "k_norm": ["self_attn.k_norm"],
-}
-_FLOATS = ("BF16", "F16", "F32", "F64")
+CODES, SCALES, ZEROS = "weight_packed", "weight_scale", "weight_zero_point"  # the parts of a 4-bit weight
+_FLOATS, _WORDS = ("BF16", "F16", "F32", "F64"), ("I32",)
+_NEEDLESS = ("rotary_emb.inv_freq", ".weight_shape")
 
 
-def stored_names(name: str, layer: int | None) -> list[str]:
-    prefix = "" if layer is None else f"model.layers.{layer}."
-    suffix = "bias" if name.endswith("_bias") else "weight"
-    return [f"{prefix}{module}.{suffix}" for module in _STORED[name.removesuffix("_bias")]]
+class Stored(NamedTuple):
+    file: Path
+    name: str
+    dtype: str
+    shape: Shape
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -38,7 +31,8 @@ def weight_files(folder: Path) -> list[Path]:
         return [single]
     index = folder / "model.safetensors.index.json"
     if not index.is_file():
-        raise UnsupportedModel(f"{folder} has no model.safetensors or {index.name}; other formats are not read")
+        others = GGUF_REFUSED if any(folder.glob("*.gguf")) else "other formats are not read"
+        raise UnsupportedModel(f"{folder} has no model.safetensors or {index.name}; {others}")
     try:
         return sorted({folder / name for name in json.loads(index.read_bytes())["weight_map"].values()})
     except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -47,39 +41,49 @@ def weight_files(folder: Path) -> list[Path]:
 
 class TensorIndex:
     def __init__(self, folder: Path, shapes: Architecture) -> None:
-        self.files: dict[str, Path] = {}
-        self._shapes: dict[str, tuple[int, ...]] = {}
+        self.architecture = shapes
+        self._tensors: dict[str, Stored] = {}
         for path in weight_files(folder):
             self._read_header(path)
-        table = shapes.vocabulary, shapes.hidden
-        wanted: list[tuple[str, int | None, tuple[int, ...]]] = [
-            (EMBEDDING, None, table),
-            (FINAL_NORM, None, table[1:]),
-        ]
-        if not shapes.tied_head:
-            wanted.append((HEAD, None, table))
-        wanted += [(name, i, dims) for i in range(shapes.layers) for name, dims in shapes.layer_shapes().items()]
-        unused = set(self.files) - set(stored_names(HEAD, None))
-        for name, layer, dims in wanted:
-            self._check(stored_names(name, layer), dims)
-            unused -= set(stored_names(name, layer))
-        if unknown := sorted(name for name in unused if not name.endswith("rotary_emb.inv_freq")):
+        unused = set(self._tensors) - set(stored_names(Key(HEAD), shapes.family))
+        for key, shape in shapes.weights():
+            rounding = shapes.checkpoint_format.rounding if key.name in MATRICES else None
+            for part, dtypes, dims in _parts(shape, rounding):
+                self._check(names := stored_names(key, shapes.family, part), dtypes, dims)
+                unused.difference_update(names)
+        if unknown := sorted(name for name in unused if not name.endswith(_NEEDLESS)):
             raise UnsupportedModel(f"the checkpoint has tensors that its config does not explain, such as {unknown[0]}")
+
+    def find(self, key: Key, part: str = "weight") -> list[Stored]:
+        """The tensors that make up a fused weight, in row order."""
+        return [self._tensors[name] for name in stored_names(key, self.architecture.family, part)]
 
     def _read_header(self, path: Path) -> None:
         try:
             with safe_open(path, framework="numpy") as file:
                 for name in file.keys():  # noqa: SIM118
-                    header = file.get_slice(name)
-                    if header.get_dtype() not in _FLOATS:
-                        raise UnsupportedModel(f"{name} is stored as {header.get_dtype()}, which is not supported")
-                    self.files[name], self._shapes[name] = path, tuple(header.get_shape())
+                    if plain := in_text_model(name):
+                        header = file.get_slice(name)
+                        self._tensors[plain] = Stored(path, name, header.get_dtype(), tuple(header.get_shape()))
         except (OSError, SafetensorError) as error:
             raise UnsupportedModel(f"cannot read {path}, which may be missing or cut short: {error}") from error
 
-    def _check(self, names: list[str], dims: tuple[int, ...]) -> None:
-        if missing := [name for name in names if name not in self._shapes]:
-            raise UnsupportedModel(f"the checkpoint has no tensor {missing[0]}")
-        found = [self._shapes[name] for name in names]
+    def _check(self, names: list[str], dtypes: tuple[str, ...], dims: Shape) -> None:
+        for name in names:
+            if name not in self._tensors:
+                raise UnsupportedModel(f"the checkpoint has no tensor {name}")
+            if (dtype := self._tensors[name].dtype) not in dtypes:
+                raise UnsupportedModel(f"{name} is stored as {dtype}, which is not supported")
+        found = [self._tensors[name].shape for name in names]
         if any(len(each) != len(dims) or each[1:] != dims[1:] for each in found) or sum(f[0] for f in found) != dims[0]:
             raise UnsupportedModel(f"{', '.join(names)}: stored as {found}, but the config makes {dims} in all")
+
+
+def _parts(shape: Shape, rounding: Rounding | None) -> list[tuple[str, tuple[str, ...], Shape]]:
+    """What a weight is stored as. A word holds the codes of eight columns, or the zeros of eight rows."""
+    if rounding is None:
+        return [("weight", _FLOATS, shape)]
+    rows, columns = shape
+    groups = columns // (rounding.group or columns)
+    zeros = [(ZEROS, _WORDS, (rows // 8, groups))] if rounding.zero is None else []
+    return [(CODES, _WORDS, (rows, columns // 8)), (SCALES, _FLOATS, (rows, groups)), *zeros]

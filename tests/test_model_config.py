@@ -28,7 +28,8 @@ def test_a_quantized_model_is_refused_by_name(notes_of, plan_of, tmp_path, workl
         ({"model_type": "gemma3", "text_config": {"quantization_config": AWQ}}, "text_config.quantization_config"),
         ({"compression_config": AWQ}, "compression_config"),
     ):
-        with pytest.raises(BadInput, match=f"{field} is not supported"):
+        named = field.removeprefix("text_config.") if workload == "inference" else field  # it reads that part alone
+        with pytest.raises(BadInput, match=f"{named} is not supported"):
             notes_of(config)
     with pytest.raises(BadInput, match="quantization_config is not supported"):
         notes_of({"quantization_config": AWQ}, "model.weights=pretrained")

@@ -29,7 +29,12 @@ def run_suites(rig, *suites, chosen="not slow"):
 
 @pytest.mark.slow
 def test_cpu():
-    run_suites("cpu", "test_logits.py", "test_attention.py")
+    run_suites("cpu", "test_logits.py", "test_attention.py", "test_turns.py", "test_checkpoints.py")
+
+
+@pytest.mark.slow
+def test_turns_on_the_virtual_gpu():
+    run_suites("virtual:arena", "test_turns.py")
 
 
 def test_virtual_gpu_with_shapes_only(tmp_path, monkeypatch):
@@ -56,6 +61,11 @@ def test_smollm2_while_remap_moves_pages():
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_real_gpu(allocator):
     run_suites(f"cuda:{allocator}", "test_contract.py", "test_logits.py", "test_attention.py")
+
+
+@pytest.mark.gpu
+def test_turns_on_a_real_gpu():
+    run_suites("cuda:caching", "test_turns.py")
 
 
 def test_pools_and_our_wrapper_over_rmms_own_pool():

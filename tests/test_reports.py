@@ -24,8 +24,9 @@ from alloclab.experiments.reports.terminal_sweep import print_sweep
 from alloclab.experiments.reports.trial_picture import colour_of, draw_trial
 from alloclab.traces.address_map import address_map, floor_of, live_at
 from alloclab.traces.builder import Builder
+from alloclab.traces.events import GRADIENTS, PARAMETERS
 from alloclab.traces.format import Kind
-from alloclab.traces.kinds import GRADIENTS, PARAMETERS, label_blocks
+from alloclab.traces.kinds import label_blocks
 
 STORED, BASE = Path(__file__).parent / "stored/v1", 1 << 40
 FITS = {"status": "ok", "device_kind": "virtual", "peak_live_bytes": 20 * GIB, "peak_reserved_bytes": 21 * GIB}

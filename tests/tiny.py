@@ -1,5 +1,6 @@
 """Tiny random models of each family, saved as transformers saves them."""
 
+import copy
 from pathlib import Path
 
 VOCABULARY = 211
@@ -36,6 +37,19 @@ MODELS = {
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1},
     "qwen3": {"model_type": "qwen3", "head_dim": 32, "tie_word_embeddings": True}
     | rope("yarn", factor=4.0, original_max_position_embeddings=512),
+    "gemma3": {
+        "model_type": "gemma3_text",
+        "sliding_window": 9,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+        "query_pre_attn_scalar": 24,
+        "pad_token_id": None,
+        "rope_parameters": {
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+        },
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 30},
+    "qwen3_moe": {"model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
 }
 
 
@@ -46,7 +60,7 @@ def save(name: str, folder: Path, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**BASE | MODELS[name] | changes)
+    config = AutoConfig.for_model(**copy.deepcopy(BASE | MODELS[name] | changes))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes

@@ -11,21 +11,20 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from .events import ACTIVATIONS, KINDS, KV, OTHER, PARAMETERS, STEP_PHASE
 from .format import Frame, Kind, Trace
 
-KINDS = ("parameters", "gradients", "optimizer", "kv", "activations", "other")
-PARAMETERS, GRADIENTS, OPTIMIZER, KV, ACTIVATIONS, OTHER = range(len(KINDS))
 LABEL_FILE = "<kind>"
-STEP_PHASE = "step"  # the phases "step 2", "step 3" and so on begin where an optimizer step ends
 
 _UNDECIDED = -1
 # "file:function" of a frame, and what it allocates. The innermost frame that matches decides.
 _BY_FRAME = (
     (re.compile(r"/torch/(optim|distributed/fsdp|amp)/|/torch/nn/utils/clip_grad|/bitsandbytes/optim/"), OTHER),
-    (re.compile(r"/runtime/model\.py:(_on_device|_load|unpack_weights)$|/core_model_loading\.py:"), PARAMETERS),
+    (re.compile(r"/runtime/\w*model\.py:(_on_device|_device_bytes|_load|unpack_weights)$"), PARAMETERS),
+    (re.compile(r"/core_model_loading\.py:"), PARAMETERS),
     (re.compile(r"/torch/nn/modules/\w+\.py:(_apply|__init__)$|:(from_pretrained|from_config)$"), PARAMETERS),
     (re.compile(r"/runtime/kv_cache\.py:on_device$|/transformers/cache_utils\.py:"), KV),
-    (re.compile(r":(forward|_call_impl|.*\(backward\))$|/runtime/\w+\.py:(prefill|decode|step)$"), ACTIVATIONS),
+    (re.compile(r":(forward|_call_impl|.*\(backward\))$|/runtime/\w+\.py:(prefill|append|decode|step)$"), ACTIVATIONS),
 )
 
 

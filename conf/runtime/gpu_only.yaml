@@ -1,4 +1,5 @@
 schedule: gpu_only
 offload_weights: false
 num_gpu_layers: auto  # with offload_weights: how many layers stay on the card
+num_gpu_experts: auto  # of a mixture: how many of each layer's experts stay on the card
 compile: false

@@ -56,15 +56,18 @@ def test_an_event_is_pending_until_something_waits():
         assert event.query()
 
 
-def exercise(name="llama3", num_gpu_layers=None, new_tokens=12, **settings):
-    with rig.stream_check():
-        model = load_model(tiny.BASE | tiny.MODELS[name], num_gpu_layers=num_gpu_layers)
+def exercise(name="llama3", num_gpu_layers=None, new_tokens=12, appended=0, loading=None, **settings):
+    with rig.stream_check():  # which sees what the twins touch, and cannot look into a Triton kernel
+        model = load_model(tiny.BASE | tiny.MODELS[name], num_gpu_layers=num_gpu_layers, triton=False, **loading or {})
         defaults = {"chunk": 16, "num_kv_buffers": 2, "block_size": 4, "slot_tokens": 12}
-        engine = Engine(model, Settings(**defaults | settings), 60)
+        engine = Engine(model, Settings(**defaults | settings), 60 + 2 * appended)
         for _ in range(2):
             engine.prefill(range(45))
             if new_tokens:
                 engine.generate(new_tokens)
+            if appended:
+                engine.append(range(appended))
+                engine.generate(2)
         del engine, model
         gc.collect(0)
 
@@ -76,6 +79,17 @@ def test_the_runtime_has_no_race(name, schedule, num_gpu_layers):
     before = rig.gpu.counters.launches
     exercise(name, num_gpu_layers, 6, schedule=schedule, num_gpu_blocks=1)
     assert rig.gpu.counters.launches > before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kv_format", ["exact", "k8v4"])
+@pytest.mark.parametrize("settings", [{"schedule": "streaming"}, {}, {"borrow_kv": True}], ids=str)
+@pytest.mark.parametrize("name", sized(["gemma3", "qwen3_moe"], ["llama3", "gemma3", "mixtral", "qwen3_moe"]))
+def test_turns_formats_windows_and_experts_have_no_race(name, settings, kv_format):
+    loading = {"weight_format": "exact" if kv_format == "exact" else "int8", "num_gpu_experts": 2}
+    before = rig.gpu.counters.h2d_bytes
+    exercise(name, 2, 6, 20, loading, kv_format=kv_format, num_gpu_blocks=2, **settings)
+    assert rig.gpu.counters.h2d_bytes > before
 
 
 @pytest.mark.slow
@@ -115,6 +129,8 @@ SCENARIOS = (
     {"schedule": "streaming", "chunk": 45, "new_tokens": 0},
     {"schedule": "streaming", "num_gpu_layers": 1, "new_tokens": 6},
     {"schedule": "layerwise", "block_size": 1, "num_gpu_blocks": 45, "new_tokens": 2},
+    {"schedule": "layerwise", "borrow_kv": True, "num_gpu_blocks": 15, "new_tokens": 0},
+    {"schedule": "gpu_only", "name": "mixtral", "loading": {"num_gpu_experts": 0}, "new_tokens": 0},
 )
 
 

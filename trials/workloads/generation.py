@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from ...devices import host_memory
 from ...devices.units import GIB, format_bytes
-from ...runtime import UnsupportedModel, hub
-from ...runtime.architecture import Architecture
+from ...runtime import Architecture, UnsupportedModel, hub
 from ..errors import BadInput
 from ..keys import Keys, is_one_string
 from ..records.spec import Generation

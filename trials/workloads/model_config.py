@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from ...devices.device import DeviceKind
 from ...runtime import hub
-from ...runtime.architecture import quantization_field
+from ...runtime.config_fields import quantization_field
 from ..errors import BadInput
 from ..keys import Keys
 from ..records.spec import Generation
@@ -21,10 +21,17 @@ _QUANTIZATION_FILES = ("quantize_config.json", "quant_config.json", "hf_quant_co
 _PLAIN_CACHES = (None, "dynamic", "hybrid")
 
 
-def resolve_model(keys: Keys, notes: list[str], *, bitsandbytes_on: DeviceKind | None = None) -> Generation:
+def resolve_model(
+    keys: Keys,
+    notes: list[str],
+    *,
+    bitsandbytes_on: DeviceKind | None = None,
+    check_config: Callable[[dict[str, Any]], object] | None = None,
+) -> Generation:
     """`resolve_generation`, for a model whose memory a trial can measure. Refusals come before any weights download.
 
     A workload that can run a model quantized with bitsandbytes gives the kind of its device as `bitsandbytes_on`.
+    One that decides for itself which configs it runs, quantized or not, gives `check_config`.
     """
     name, config = keys.text("model.name", "a hub id or a folder"), keys.get("model.config")
     try:
@@ -33,7 +40,9 @@ def resolve_model(keys: Keys, notes: list[str], *, bitsandbytes_on: DeviceKind |
             folder = _config_folder(name)
             config = hub.read_config(folder)
             _refuse_quantization(name, next((file for file in _QUANTIZATION_FILES if (folder / file).is_file()), None))
-        if bitsandbytes_on and uses_bitsandbytes(config):
+        if check_config:
+            check_config(config)
+        elif bitsandbytes_on and uses_bitsandbytes(config):
             _require_bitsandbytes(name, config["quantization_config"])
             if bitsandbytes_on == "cpu" or (bitsandbytes_on == "virtual" and keys.get("model.weights") != "random"):
                 raise BadInput(
@@ -88,8 +97,8 @@ def _refuse_quantization(name: str, source: str | None, method: str | None = Non
     if source:
         raise BadInput(
             f"model.name={name}: {source} is not supported{f' with {method}' if method else ''}, so the model would "
-            "be measured as if it were not quantized. Use the unquantized model, or one that is quantized with "
-            "bitsandbytes under workload=transformers"
+            "be measured as if it were not quantized. Use the unquantized model, bitsandbytes under "
+            "workload=transformers, or 4-bit compressed-tensors under workload=inference"
         )
 
 

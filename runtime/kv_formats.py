@@ -1,0 +1,130 @@
+"""How keys and values are written and read: as they are, or rounded."""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import torch
+from torch import Tensor
+
+from .attention import Attention
+from .kv_layout import KVLayout
+from .model import Model
+from .rounding.choice import random_numbers
+from .rounding.formats import kv_roundings
+from .rounding.rounded import Kernels, Rounded
+
+_SAMPLE_TOKENS = 300  # more than one split of keys
+_CENTRE_TOKENS = 16  # the mean of so few keys says little, and counts half
+
+
+class ExactKV:
+    """Stored as [tokens, 2, kv_heads, head_size]."""
+
+    kernels: Kernels | None = None
+
+    def __init__(self, model: Model) -> None:
+        self._shapes, self._dtype, self._device = model.architecture, model.dtype, model.device
+
+    def view(self, memory: Tensor) -> Tensor:
+        """Bytes, as stored tokens."""
+        numbers, (_, kv_heads, size) = memory.view(self._dtype), self._shapes.kv_shape
+        tokens = len(numbers) // (2 * kv_heads * size)
+        if self._device.type != "cpu":
+            return numbers.view(tokens, 2, kv_heads, size)
+        # The same shape, but each head's tokens lie together: the CPU's kernel reads that up to twice as fast.
+        return numbers.view(2, kv_heads, tokens, size).movedim(2, 0)
+
+    def turn(self, heads: Tensor) -> Tensor:
+        """Takes queries to the axes that KV is stored in, and attention's output back."""
+        return heads
+
+    def prepare(self, layer: int, kv: Tensor, start: int) -> Tensor:
+        """The KV of tokens from `start` on, in those axes."""
+        return kv
+
+    def write(self, stored: Tensor, prepared: Tensor) -> None:
+        stored.copy_(prepared)
+
+    def read(self, attention: Attention, stored: Tensor, first_position: int) -> None:
+        attention.add(stored, first_position)
+
+
+class RoundedKV(ExactKV):
+    """Stored as [tokens, bytes]: the codes of a token's keys, those of its values, then the scales of each.
+
+    A few channels of a head are far larger than the rest, and would set every scale. Two changes that leave attention
+    as it is even them out: a Hadamard rotation of each head, and taking one centre from all keys of a layer.
+    """
+
+    def __init__(self, model: Model, layout: KVLayout) -> None:
+        super().__init__(model)
+        shapes = model.architecture
+        self._token_bytes, self._widened_tokens = layout.token_bytes, layout.widened_tokens
+        self._roundings = kv_roundings(layout.settings.kv_format, shapes.head_size)
+        width = shapes.kv_heads * shapes.head_size
+        codes, scales, _ = zip(*(each.row_bytes(width, model.dtype.itemsize) for each in self._roundings), strict=True)
+        self._part_bytes = [*codes, *scales]
+        self._rotation = _hadamard(math.gcd(shapes.head_size, 256)).to(model.device, model.dtype)
+        self._centres = self._rotation.new_empty(shapes.layers, shapes.kv_heads, shapes.head_size)
+        self.kernels = self._kernels = model.choose_kernels(self._sample)
+
+    def view(self, memory: Tensor) -> Tensor:
+        return memory.view(len(memory) // self._token_bytes, self._token_bytes)
+
+    def turn(self, heads: Tensor) -> Tensor:
+        return (heads.reshape(-1, len(self._rotation)) @ self._rotation).view(heads.shape)
+
+    def prepare(self, layer: int, kv: Tensor, start: int) -> Tensor:
+        turned = self.turn(kv)
+        keys = turned[:, 0]
+        if start == 0:
+            torch.mul(keys.mean(0), len(keys) / (len(keys) + _CENTRE_TOKENS), out=self._centres[layer])
+        keys.sub_(self._centres[layer])
+        return turned
+
+    def write(self, stored: Tensor, prepared: Tensor) -> None:
+        for matrix, numbers in zip(self._matrices(stored, self._kernels), prepared.flatten(2).unbind(1), strict=True):
+            self._kernels.assign(matrix, numbers)
+
+    def read(self, attention: Attention, stored: Tensor, first_position: int) -> None:
+        if len(attention.q) == 1:
+            attention.merge(*self._kernels.attend(attention.q, *self._matrices(stored, self._kernels)))
+            return
+        for start in range(0, len(stored), self._widened_tokens):  # many queries share the cost of widening
+            attention.add(self._widen(stored[start : start + self._widened_tokens]), first_position + start)
+
+    def _widen(self, stored: Tensor) -> Tensor:
+        kv = self._rotation.new_empty(len(stored), *self._shapes.kv_shape)
+        for matrix, numbers in zip(self._matrices(stored, self._kernels), kv.flatten(2).unbind(1), strict=True):
+            self._kernels.widen(matrix, numbers)
+        return kv
+
+    def _matrices(self, stored: Tensor, kernels: Kernels) -> list[Rounded]:
+        """The keys and the values, each [tokens, kv_heads * head_size]."""
+        parts = stored.split(self._part_bytes, 1)
+        return [
+            Rounded(rounding, kernels, codes, scales.view(self._dtype))
+            for rounding, codes, scales in zip(self._roundings, parts[:2], parts[2:], strict=True)
+        ]
+
+    def _sample(self, kernels: Kernels) -> Tensor:
+        shapes, random = self._shapes, functools.partial(random_numbers, dtype=self._dtype, device=self._device)
+        stored = torch.empty(_SAMPLE_TOKENS, self._token_bytes, dtype=torch.uint8, device=self._device)
+        matrices = self._matrices(stored, kernels)
+        errors = []
+        for matrix, numbers in zip(matrices, random(2, *matrices[0].shape), strict=True):
+            kernels.assign(matrix, numbers)
+            errors.append((matrix.widened() - numbers).abs().mean(1))  # a number between two codes may get either
+            matrix.assign(numbers)
+        out, lse = kernels.attend(3 * random(1, shapes.heads, shapes.head_size).flip(2), *matrices)
+        return torch.cat((*errors, out.flatten(), lse.flatten() / 4))
+
+
+def _hadamard(size: int) -> Tensor:
+    """Its own inverse. `size` is a power of two."""
+    matrix = torch.ones(1, 1)
+    while len(matrix) < size:
+        matrix = torch.cat((torch.cat((matrix, matrix), 1), torch.cat((matrix, -matrix), 1)))
+    return matrix / size**0.5

@@ -1,0 +1,106 @@
+"""Other layouts of checkpoints: 4 bits as compressed-tensors packs them, and Gemma 3 with its vision tower."""
+
+import copy
+import json
+
+import pytest
+import rig
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+from alloclab.runtime import Engine, Settings, UnsupportedModel, load_model
+
+IDS = list(range(3, 24))
+MULTIPLE_OF_32 = {"intermediate_size": 96}
+
+
+def assert_same_logits(folder, theirs, **loading):
+    with rig.computing():
+        engine = Engine(load_model(folder, device=rig.device, dtype=torch.float32, **loading), Settings(chunk=8), 30)
+        logits = torch.stack((engine.prefill(IDS[:-1]).cpu(), engine.decode(IDS[-1]).cpu()))
+    with torch.no_grad():
+        torch.testing.assert_close(logits, theirs(torch.tensor([IDS])).logits[0, -2:], atol=1e-4, rtol=0)
+
+
+def take_tensors(folder):
+    tensors = {name: each.clone() for file in folder.glob("*.safetensors") for name, each in load_file(file).items()}
+    for file in folder.glob("model*.safetensors*"):
+        file.unlink()
+    return tensors
+
+
+def save_in_4_bits(name, folder, **weights):
+    """The library packs the weights and writes their config. Returns transformers' model of what it unpacks."""
+    from compressed_tensors.compressors import PackedQuantizationCompressor as Packer
+    from compressed_tensors.quantization import QuantizationArgs, QuantizationConfig, QuantizationScheme
+    from compressed_tensors.quantization.utils import calculate_qparams
+    from transformers import AutoModelForCausalLM
+
+    tiny.save(name, folder, **MULTIPLE_OF_32)
+    scheme = QuantizationScheme(targets=["Linear"], weights=QuantizationArgs(num_bits=4, **weights))
+    unpacked = take_tensors(folder)
+    packed = dict(unpacked)
+    for key, weight in list(unpacked.items()):
+        if ".layers." in key and weight.dim() == 2 and not key.endswith("gate.weight"):
+            groups = weight.unflatten(1, (-1, weights.get("group_size", weight.shape[1])))
+            scale, zero = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
+            parts = Packer.compress(
+                {"weight": packed.pop(key), "weight_scale": scale, "weight_zero_point": zero}, scheme
+            )
+            packed |= {key.removesuffix("weight") + part: tensor for part, tensor in parts.items()}
+            unpacked[key] = Packer.decompress(parts, scheme)["weight"]
+    save_file(unpacked, folder / "model.safetensors")
+    theirs = copy.deepcopy(AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32))
+    (folder / "model.safetensors").unlink()
+    save_file(packed, folder / "model.safetensors")
+    settings = QuantizationConfig(
+        config_groups={"group_0": scheme},
+        format="pack-quantized",
+        quantization_status="compressed",
+        ignore=["lm_head", "re:.*gate$"],
+    )
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": settings.model_dump(mode="json")}))
+    return theirs
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        ("llama3", {"strategy": "group", "group_size": 32}),
+        ("qwen2", {"strategy": "group", "group_size": 16, "symmetric": False}),
+        ("gemma3", {"strategy": "channel"}),
+        ("qwen3_moe", {"strategy": "channel", "symmetric": False}),
+    ],
+)
+def test_4_bits_give_the_logits_of_the_librarys_own_unpacking(tmp_path, name, weights):
+    theirs = save_in_4_bits(name, tmp_path, **weights)
+    assert_same_logits(tmp_path, theirs)
+    with pytest.warns(UserWarning, match="int8 is ignored: the checkpoint is int4"):
+        assert_same_logits(tmp_path, theirs, num_gpu_layers=1, weight_format="int8")
+
+
+def test_a_4_bit_checkpoint_must_hold_what_its_config_says(tmp_path):
+    save_in_4_bits("llama3", tmp_path, strategy="group", group_size=32)
+    config = (tmp_path / "config.json").read_text()
+    for old, new, said in (
+        ('"group_size": 32', '"group_size": 16', "weight_scale: stored as"),
+        ('"symmetric": true', '"symmetric": false', "no tensor .*weight_zero_point"),
+        ('"quantization_config"', '"unread"', "no tensor .*q_proj.weight"),
+    ):
+        (tmp_path / "config.json").write_text(config.replace(old, new))
+        with pytest.raises(UnsupportedModel, match=said):
+            load_model(tmp_path, device=rig.device)
+
+
+@pytest.mark.parametrize("original_format", [True, False])
+def test_gemmas_text_model_loads_from_a_multimodal_checkpoint(tmp_path, original_format):
+    from transformers import Gemma3Config, Gemma3ForConditionalGeneration
+
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = copy.deepcopy(tiny.BASE | tiny.MODELS["gemma3"])
+    config = Gemma3Config(text_config=text, vision_config=vision | {"image_size": 32}, mm_tokens_per_image=4)
+    theirs = Gemma3ForConditionalGeneration(config).eval()
+    theirs.save_pretrained(tmp_path, save_original_format=original_format)
+    assert_same_logits(tmp_path, theirs)
