@@ -13,6 +13,7 @@ from ...traces.formats.private_pools import private_streams
 from ..records.files import TRACE
 from ..records.result import Result
 from ..records.spec import UNCAPPED, AllocatorSpec, TrialSpec
+from ..workloads.leaner import Leaner, leaner_than
 from .context import Context, Steps
 from .replay import replay
 
@@ -46,7 +47,7 @@ def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: 
         card_bytes += GROWTH_BYTES
     peak = uncapped["peak_live_bytes"]
     if peak > card_bytes:
-        return _what_is_missing(peak - card_bytes, uncapped)
+        return (yield from _without_an_allocator(context, peak - card_bytes, uncapped))
     trace = context.folder / UNCAPPED / TRACE
     has_pools = len(private_streams(Trace.load(trace))) > 0
     names = _VARIABLES if has_pools else _CHEAPEST_FIRST  # our allocators refuse CUDA graphs
@@ -71,15 +72,29 @@ def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: 
         elif replayed["status"] != "unsupported":
             context.notes.append(f"the search for a remedy ended as {replayed['status']}: {replayed['reason']}")
             return None
-    return _what_is_missing(max(min(least, default=peak) - card_bytes, MIB), uncapped)
+    missing_bytes = max(min(least, default=peak) - card_bytes, MIB)
+    return (yield from _without_an_allocator(context, missing_bytes, uncapped))
 
 
-def _what_is_missing(missing_bytes: int, uncapped: Result) -> Remedy:
-    text = f"no allocator finishes the job on this card: {format_bytes(missing_bytes)} is missing"
+def _without_an_allocator(context: Context, missing_bytes: int, uncapped: Result) -> Steps[Remedy]:
+    largest = ""
     if kinds := uncapped.get("peak_by_kind"):
-        largest = max(kinds, key=kinds.__getitem__)
-        text += f". The largest kind of memory at its peak is {largest}, {format_bytes(kinds[largest])}"
-    return Remedy(text, False)
+        kind = max(kinds, key=kinds.__getitem__)
+        largest = f". The largest kind of memory at its peak is {kind}, {format_bytes(kinds[kind])}"
+    if leaner := leaner_than(context.spec):
+        run = yield from context.wait(context.start(leaner.spec, context.folder / _FOLDER / "settings"), "remedy")
+        if run["status"] == "ok":
+            sentence = f"no allocator finishes the job with these settings{largest}. {_other_settings(leaner, run)}"
+            return Remedy(f"{sentence}:\n{' '.join(leaner.keys)}", True)
+    missing = format_bytes(missing_bytes)
+    return Remedy(f"no allocator finishes the job on this card: {missing} is missing{largest}", False)
+
+
+def _other_settings(leaner: Leaner, run: Result) -> str:
+    host = format_bytes(leaner.sizing.host_weight_bytes + leaner.sizing.host_kv_bytes)
+    step_s = run.get("est_decode_s_per_token")
+    speed = f", and decode in an estimated {1000 * step_s:,.0f} ms a token" if step_s else ""
+    return f"Others finished it on the virtual GPU, at no loss of quality. They keep {host} in host RAM{speed}"
 
 
 def _words(change: _Change, spec: TrialSpec, result: Result, context_bytes: int, replayed: Result) -> str:
