@@ -59,4 +59,4 @@ $(CUDA_12): | $(BIN)/python
 gpu-check:
 	python=$$($(PYTHON) experiments/card_check/install.py $(if $(GPU_CUDA),--cuda $(GPU_CUDA)) \
 		$(if $(WHEELS),--wheels "$(WHEELS)") $(if $(HOST),--host)) || exit 2; \
-		"$$python" -P -m alloclab.experiments.gpu_check $(or $(PARTS),tests trials)
+		"$$python" -P -m alloclab.experiments.gpu_check $(or $(PARTS),tests trials kernels formats)

@@ -60,9 +60,14 @@ def virtual_cards() -> dict[str, Device]:
     return {name: card_from(config) for name, config in configs.items() if config["kind"] == "virtual"}
 
 
+def preset_like(card: Device) -> Device | None:
+    """The preset that stands for a real card, if there is one."""
+    alike = [each for each in virtual_cards().values() if (each.capability, each.sms) == (card.capability, card.sms)]
+    return min(alike, key=lambda each: abs(each.total_bytes - card.total_bytes), default=None)
+
+
 def expected_context_bytes(card: Device) -> int:
     """For a real card: its preset's, so that the preset predicts it, or an estimate if it has none."""
-    presets = virtual_cards().values()
-    if alike := [each for each in presets if (each.capability, each.sms) == (card.capability, card.sms)]:
-        return min(alike, key=lambda each: abs(each.total_bytes - card.total_bytes)).context_bytes
+    if alike := preset_like(card):
+        return alike.context_bytes
     return int(_BASE_CONTEXT_BYTES + _CONTEXT_BYTES_A_THREAD * card.sms * card.threads_per_sm) // MIB * MIB

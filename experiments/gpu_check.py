@@ -23,6 +23,7 @@ from ..trials.records.result import Result, fields_of
 from ..trials.records.spec import TrialSpec
 from ..trials.stages.trial_process import TrialProcess
 from .card_check.card_side import CardSide, Measured
+from .card_check.speed import check_formats, check_kernels
 from .config.composed import defaults
 from .config.resolve import resolve
 
@@ -51,7 +52,7 @@ _SIDE = "card.json"
 _PROGRAMS = Path(__file__).parent / "card_check/programs.py"
 _COMPARED = ("peak_live_bytes", "peak_reserved_bytes", "allocations", "h2d_bytes")
 _TOLERANCE = 0.01  # for the sizes among those. A card's autotuner makes allocations of its own
-_TESTS = ("tests/test_on_device.py", "tests/test_real_gpu.py")
+_TESTS = ("tests/test_on_device.py", "tests/test_real_gpu.py", "tests/test_triton_kernels.py")
 
 
 def make_spec(device: str, allocator: str, runtime: str, workload: str, folder: Path) -> TrialSpec:
@@ -144,8 +145,7 @@ def _has_failed(side: CardSide, rows: Sequence[Row]) -> bool:
     return side.context_bytes is None or statuses != {"ok"} or bool(_differences(rows))
 
 
-def _check_trials(trials: Sequence[Choices], saved: Path | None) -> int:
-    folder = Path("outputs", time.strftime("gpu-check-%Y-%m-%d-%H-%M-%S")).absolute()
+def _check_trials(trials: Sequence[Choices], saved: Path | None, folder: Path) -> int:
     side = CardSide.load(saved) if saved else measure_card(trials, folder)
     discover.require_virtual_host()
     rows = compare_with_twin(side, folder)
@@ -155,7 +155,7 @@ def _check_trials(trials: Sequence[Choices], saved: Path | None) -> int:
 
 
 def _parts() -> dict[str, list[Choices]]:
-    """What can be asked for by name, beside the tests."""
+    """What can be asked for by name, beside the tests and the speeds."""
     return {
         "trials": list(TRIALS),
         "allocators": [each for each in TRIALS if each[1:] == ("layerwise", "inference")],
@@ -166,19 +166,25 @@ def _parts() -> dict[str, list[Choices]]:
 
 def main(arguments: Sequence[str] = ()) -> int:
     parts = _parts()
+    names = "tests", "kernels", "formats", *parts
     parser = argparse.ArgumentParser(prog="python -m alloclab.experiments.gpu_check", description=__doc__)
-    parser.add_argument("parts", nargs="*", metavar="PART", help=f"tests, {', '.join(parts)}; by default, trials")
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(names)}; by default, trials")
     parser.add_argument("--compare", type=Path, metavar="FILE", help="a card's saved side; this needs no GPU")
     options = parser.parse_args(arguments)
     chosen, status = options.parts or ["trials"], 0
-    if unknown := [name for name in chosen if name not in ("tests", *parts)]:
-        parser.error(f"{unknown[0]} is not one of tests, {', '.join(parts)}")
+    if unknown := [name for name in chosen if name not in names]:
+        parser.error(f"{unknown[0]} is not one of {', '.join(names)}")
+    folder = Path("outputs", time.strftime("gpu-check-%Y-%m-%d-%H-%M-%S")).absolute()
     try:
         if "tests" in chosen:
             discover.require_real_gpu()  # or they would all skip, and pass
             status = int(subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu", *_TESTS]).returncode != 0)
+        if "kernels" in chosen:
+            status |= check_kernels(discover.require_real_gpu())
+        if "formats" in chosen:
+            status |= check_formats(discover.require_real_gpu(), folder)
         if trials := [each for each in TRIALS if any(each in parts.get(name, ()) for name in chosen)]:
-            status |= _check_trials(trials, options.compare)
+            status |= _check_trials(trials, options.compare, folder)
     except (DeviceError, BadInput) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
