@@ -157,6 +157,8 @@ _RANKS = {
     "torch.distributed.rendezvous:TCPStore": "the same",
     "torch.distributed.rendezvous:FileStore": "the same",
     "torch.nn.parallel.distributed:DistributedDataParallel._pre_forward": "frees its first buckets in time",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group:foreach_reduce": "shows which blocks are whole gradients",
+    "torch.distributed.fsdp._runtime_utils:_reduce_grad": "the same",
     "torch._C._distributed_c10d:FakeProcessGroup": _READ,
     "torch._C._distributed_c10d:_create_work_from_future": _READ,
     "torch.distributed:ProcessGroup.unbox": _READ,
@@ -165,6 +167,7 @@ _LEVERS = {
     "torch.optim:Optimizer.__init__": "levers act when the job makes its optimizer",
     "torch.optim:Adam.__init__": "adam8bit makes bitsandbytes' optimizer in its place",
     "torch.optim:AdamW.__init__": "the same",
+    "torch:autocast.__init__": "the autocast lever yields to the job's own",
 }
 FEATURES = {MEASURING: _MEASURING | _LEVERS, COMPILING: _COMPILING, RANKS: _RANKS}
 
@@ -172,6 +175,9 @@ FEATURES = {MEASURING: _MEASURING | _LEVERS, COMPILING: _COMPILING, RANKS: _RANK
 _EARLIER = {
     "torch._C:_accelerator_setAllocatorSettings": "torch._C:_cuda_cudaCachingAllocator_set_allocator_settings",
     "triton.runtime.cache:triton_key": "triton.compiler.compiler:triton_key",
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group:foreach_reduce": (
+        "torch.distributed._composable.fsdp._fsdp_param_group:foreach_reduce"
+    ),
 }
 # A release that lacks one of these also lacks what it is needed for.
 _IN_NEWER_RELEASES = (

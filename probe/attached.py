@@ -124,9 +124,9 @@ class AttachedProcess:
         self._measurement.follow_values(foreign_code=True)
 
     def _adapt_the_job(self) -> None:
-        from . import compiling, ranks, training, weights
+        from . import compiling, levers, ranks, training, weights
 
-        for part in (compiling, ranks, weights, training):
+        for part in (compiling, ranks, weights, training, levers):
             part.install(self._hooks)
 
     def _cuda_has_started(self) -> None:

@@ -20,7 +20,7 @@ _MOST_HOLDERS = 20
 _OURS = re.escape(str(PurePath(devices.__path__[0]).parent))  # a checkout, or the installed package
 # Frames that pass a request on, and say nothing of why it was made.
 _PLUMBING = re.compile(
-    rf"(^|/)torch/|^<(frozen|kind>)|/contextlib\.py$|/alloclab/compiled/|/torchinductor_"
+    rf"(^|/)torch/|^<(frozen|kind>|lever>)|/contextlib\.py$|/alloclab/compiled/|/torchinductor_"
     rf"|({_OURS}|/alloclab)/(allocators|devices|experiments|probe|traces|trials)/"
     rf"|({_OURS}|/alloclab)/runtime/(linear|layer|kernels|attention|rope|rounding/\w+)\.py$"
 )

@@ -20,6 +20,7 @@ class Holder(TypedDict):
 class Uncapped(TypedDict, total=False):
     peak_live_bytes: int  # of the whole job
     perfect_allocator_finishes: bool  # absent if the recording stops short of the job's end
+    est_step_s: float
 
 
 class OomRecord(TypedDict, total=False):

@@ -14,6 +14,7 @@ from rich.text import Text
 from ...devices.units import format_bytes
 from ...trials.records.figures import has_verdict, is_estimated, is_lossy
 from ...trials.records.result import Result, has_doubts
+from ..cures.rows import cure_rows, idle_lever_rows, lever_rows
 from .measures import least_budget_of, times_of
 from .terminal_oom import diagnosis_rows, holder_lines, kinds_line
 
@@ -105,7 +106,7 @@ def print_line(name: str, result: Result) -> None:
     say((status, headline_of(result)[1]), head[len(status) :], (detail, "dim"))
     for doubt in result["doubts"] if has_doubts(result) else ():
         row("doubt", doubt)
-    for label, text in _remedy(result):
+    for label, text in idle_lever_rows(result) + _remedy(result):
         row(label, text)
     if inexact := result.get("inexact"):
         row("inexact", inexact[0] + (f" (and {len(inexact) - 1} more)" if len(inexact) > 1 else ""))
@@ -153,7 +154,8 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     remarks = [(label, text) for label, key in lists for text in result.get(key, ())]
     diagnosis = diagnosis_rows(result["oom"]) if "oom" in result else []
     doubts = [("doubt", text) for text in result.get("doubts", ())]
-    return doubts + [(label, text) for label, text in rows.items() if text] + diagnosis + _remedy(result) + remarks
+    changes = lever_rows(result) + diagnosis + _remedy(result) + cure_rows(result)
+    return doubts + [(label, text) for label, text in rows.items() if text] + changes + remarks
 
 
 def versions_of(result: Result) -> str:

@@ -3,7 +3,7 @@
 from ...traces.events import STEP_PHASE
 from ..hooks import Hooks
 from ..timing import step_time
-from . import backward_lines
+from . import backward_lines, signs
 from .census import Census
 from .steps import StepCounter
 
@@ -19,6 +19,7 @@ def install(hooks: Hooks) -> None:
     if measurement.gpu:
         backward_lines.charge_operators()
         backward_lines.charge_functions()
+    signs.install(hooks)
 
     def before_step(number: int) -> None:
         if number <= _STEPS_MARKED and measurement.recorder:

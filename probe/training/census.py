@@ -18,12 +18,12 @@ def _with_subclasses(kind: type) -> set[type]:
     return {kind}.union(*map(_with_subclasses, kind.__subclasses__()))
 
 
-def _addresses(tensor: Any) -> Iterator[int]:
+def addresses_of(tensor: Any) -> Iterator[int]:
     """A sharded or quantized tensor wraps plain ones."""
     if hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             if isinstance(inner := getattr(tensor, name), torch.Tensor):
-                yield from _addresses(inner)
+                yield from addresses_of(inner)
     elif tensor.layout == torch.strided and torch._C._has_storage(tensor) and not _is_abstract(tensor):
         yield tensor.untyped_storage().data_ptr()
 
@@ -59,5 +59,5 @@ class Census:
         with torch._C.DisableTorchFunction():
             gradients = [each.grad for each in parameters if each.is_leaf and each.grad is not None]
             for kind, tensors in ((OPTIMIZER, state), (GRADIENTS, gradients), (PARAMETERS, parameters)):
-                kinds |= {address: kind for tensor in tensors for address in _addresses(tensor)}
+                kinds |= {address: kind for tensor in tensors for address in addresses_of(tensor)}
         return kinds

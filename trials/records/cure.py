@@ -10,8 +10,14 @@ class LeverUse(TypedDict, total=False):
 
     changed: bool
     how: str  # a code for what it did, or for why it did nothing
-    name: str  # of the class that it changed or left alone
+    name: str  # of the class or method that it changed, or left alone
+    module: str  # from which that class can be imported
+    model: str  # the class of the model
     count: int  # of blocks
+    paths: list[str]  # within the model, of the parts that it changed
+    was_evaluating: bool  # the model had to be put in training mode
+    updates_statistics: bool  # batch norms run twice, so their running statistics differ
+    host_bytes: int  # the most that it kept in pinned memory
     trainer: bool  # transformers' Trainer runs the job, and has an argument for this change
 
 
@@ -25,5 +31,6 @@ class Cure(TypedDict, total=False):
     allocator: str  # that it needs as well, if the trial's own is not enough
     changes_results: bool
     used: dict[str, LeverUse]
-    doubts: list[str]  # that the job does not have without the levers
-    reason: str  # why the run did not come to its end
+    steps: int  # after which the run was stopped, if it did not come to the job's end
+    doubts: list[str]  # its others
+    reason: str  # why it has no verdict

@@ -1,10 +1,11 @@
-"""The stages after the measured run: the rerun without a cap, the remedy, and the search for the least budget."""
+"""The stages after the measured run: the rerun without a cap, the least budget, the remedy and the cures."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 from pathlib import Path
 
+from ..cures.trying import RunTrial, find_cures
 from ..records.files import TRACE
 from ..records.result import Result, fields_of
 from ..records.spec import REPLAY, UNCAPPED, AllocatorSpec, TrialSpec
@@ -17,7 +18,7 @@ _RERUN = "rerun without a cap"
 _LEAST_SHARE = 0.9  # of what the measured run asked for; a rerun with less has resumed, or taken another path
 
 
-def follow_up(context: Context, result: Result) -> Steps[None]:
+def follow_up(context: Context, result: Result, run_trial: RunTrial) -> Steps[None]:
     """Adds what they find to the measured run's result."""
     spec, trace, rerun = context.spec, context.folder / TRACE, None
     if spec.workload == "snapshot" or result["status"] not in ("ok", "oom"):
@@ -37,6 +38,8 @@ def follow_up(context: Context, result: Result) -> Steps[None]:
         remedy = yield from find_remedy(context, result, ran, rerun)
         if remedy:
             result["remedy"] = remedy.words
+        if remedy and not remedy.finishes and spec.workload == "script":
+            yield from find_cures(context, result, ran, rerun, run_trial)
 
 
 def _rerun(context: Context, result: Result) -> Steps[Result | None]:
@@ -53,6 +56,8 @@ def _rerun(context: Context, result: Result) -> Steps[Result | None]:
         context.notes.append(f"the {_RERUN} never made the request that failed, so it is not the same job")
         return None
     oom["uncapped"] = {"peak_live_bytes": peak, "perfect_allocator_finishes": peak <= result["cap_bytes"]}
+    if "est_step_s" in rerun:
+        oom["uncapped"]["est_step_s"] = rerun["est_step_s"]
     return rerun
 
 

@@ -22,7 +22,7 @@ _CHEAPEST_FIRST = ("expandable", "caching", "remap", "arena", "rmm", "planned")
 _VARIABLES = {"expandable": "expandable_segments:True", "caching": "expandable_segments:False"}
 # A replay's card is as large as its cap. Under a cap below the card, expandable segments lose up to three pages of
 # 20 MiB: we hold PyTorch one short, and it counts a whole request though the pages at its two ends may be mapped.
-_LOST_UNDER_A_CAP = {"expandable": 60 * MIB}
+LOST_UNDER_A_CAP = {"expandable": 60 * MIB}
 _FOLDER = "remedies"
 
 
@@ -62,7 +62,7 @@ def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: 
         unusable_bytes = GROWTH_BYTES if change.allocator.is_pool else 0
         limit = min(card_bytes - unusable_bytes, card_bytes if change.raises_the_cap else cap_bytes)
         if limit < card_bytes:
-            limit -= _LOST_UNDER_A_CAP.get(change.allocator.name, 0)
+            limit -= LOST_UNDER_A_CAP.get(change.allocator.name, 0)
         folder = context.folder / _FOLDER / change.allocator.name
         replayed = yield from replay(context, trace, change.allocator, folder, limit)
         if replayed["status"] == "ok":
@@ -101,7 +101,7 @@ def _words(change: _Change, spec: TrialSpec, result: Result, context_bytes: int,
     name, least_bytes = change.allocator.name, replayed["min_budget_bytes"]
     modelled = " (a model of its policy)" if replayed["allocator_source"] == "model" else ""
     needs = f"in a replay of the whole job it needs {format_bytes(least_bytes)}"
-    budget_mib = math.ceil((least_bytes + _LOST_UNDER_A_CAP.get(name, 0) + context_bytes) / MIB)
+    budget_mib = math.ceil((least_bytes + LOST_UNDER_A_CAP.get(name, 0) + context_bytes) / MIB)
     budget = f"{min(budget_mib, result['device_bytes'] // MIB)}MiB"
     has_own_cap = spec.budget_bytes == result["device_bytes"]  # no key set it, so the script did
     raising = "remove the script's memory fraction" if has_own_cap else f"budget={budget}"

@@ -28,7 +28,7 @@ def _stages(context: Context) -> Steps[Result]:
     if not context.interrupted:
         yield from try_other_side(context, result)
     if not context.interrupted:
-        yield from follow_up(context, result)
+        yield from follow_up(context, result, _stages)
     result.pop("guesses", None)
     _note_other_allocator(context, result)
     known = remarks_of(result)

@@ -1,0 +1,1 @@
+"""What is said of levers and cures."""

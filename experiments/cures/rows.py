@@ -1,0 +1,83 @@
+"""The rows of a summary that tell of levers and cures. Each is a label and a text; lines to paste have no label."""
+
+from __future__ import annotations
+
+from ...devices.units import format_bytes
+from ...trials.records.cure import Cure, LeverUse
+from ...trials.records.result import Result
+from .lines import edit_of, side_effect_of, why_unchanged
+
+Rows = list[tuple[str, str]]
+
+_NO_CURE = (
+    "no lever is enough. `fit` finds the largest batch or the fewest cards that fit: put {} in the command where "
+    "that number goes"
+)
+
+
+def lever_rows(result: Result) -> Rows:
+    """Of a trial that ran with `levers=`."""
+    return _edit_rows(result.get("levers", {}), "lever")
+
+
+def idle_lever_rows(result: Result) -> Rows:
+    return _edit_rows({lever: use for lever, use in result.get("levers", {}).items() if not use.get("changed")}, "")
+
+
+def cure_rows(result: Result) -> Rows:
+    if not (cures := result.get("cures")):
+        return []
+    step_s = result.get("oom", {}).get("uncapped", {}).get("est_step_s")
+    fitting = [cure for cure in cures if cure["fits"]]
+    shown = fitting or [cure for cure in cures[:1] if "peak_live_bytes" in cure and not _is_idle(cure)]
+    rows = []
+    for cure in shown:
+        rows += [("cure" if fitting else "best", _outcome(cure, step_s)), *_edit_rows(cure["used"], "write")]
+        if allocator := cure.get("allocator"):
+            rows += [("write", f"for allocator={allocator}, before the job starts")]
+            rows += [("", "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True")]
+    rows += [("tried", _outcome(cure, step_s)) for cure in cures if cure not in shown]
+    doubts = dict.fromkeys(doubt for cure in fitting for doubt in cure.get("doubts", ()))
+    rows += [("doubt", f"with a cure, {doubt}") for doubt in doubts]
+    return rows if fitting else [*rows, ("next", _NO_CURE)]
+
+
+def _is_idle(cure: Cure) -> bool:
+    return not any(use.get("changed") for use in cure["used"].values())
+
+
+def _outcome(cure: Cure, step_s: float | None) -> str:
+    name = f"levers={cure['levers']}"
+    if "reason" in cure:
+        return f"{name}: {cure['reason']}"
+    if _is_idle(cure):
+        return f"{name} changed nothing: {'; '.join(map(why_unchanged, cure['used'].values()))}"
+    peak = f"live {format_bytes(cure['peak_live_bytes'])} (virtual GPU)"
+    results = "changes the results" if cure["changes_results"] else "same results"
+    return f"{name} {_verdict(cure)}: {peak}; {_cost(cure, step_s)}; {results}"
+
+
+def _verdict(cure: Cure) -> str:
+    if not cure["fits"]:
+        return "does not fit"
+    seen = f" for the first {cure['steps']} steps" if "steps" in cure else ""
+    return f"fits{seen}" + (", with doubts" if "doubts" in cure else "")
+
+
+def _cost(cure: Cure, step_s: float | None) -> str:
+    if "est_step_s" not in cure:
+        return "no estimate of its time"
+    change = f" ({cure['est_step_s'] / step_s - 1:+.0%})" if step_s else ""
+    return f"{cure['est_step_s']:.3g} s a step{change}, estimated"
+
+
+def _edit_rows(used: dict[str, LeverUse], label: str) -> Rows:
+    rows = []
+    for lever, use in used.items():
+        if use.get("changed"):
+            where, lines = edit_of(lever, use)
+            rows += [(label, f"for {lever}, {where}:"), *(("", f"  {line}") for line in lines)]
+            rows += [("note", f"with {lever}, {effect}")] if (effect := side_effect_of(use)) else []
+        else:
+            rows.append(("note", f"{lever} changed nothing: {why_unchanged(use)}"))
+    return rows

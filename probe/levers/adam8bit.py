@@ -1,0 +1,67 @@
+"""bitsandbytes' Adam, which keeps its state in 8 bits, stands in for PyTorch's."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import inspect
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Adam, AdamW, Optimizer
+from torch.utils._pytree import tree_leaves
+
+from ...devices.torch_names import current, patch
+from .job import Job, Use
+
+_CARRIED_OVER = ("lr", "betas", "eps", "weight_decay")
+
+
+def install(job: Job, use: Use) -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        use.left_alone("no_bitsandbytes")
+        return
+
+    def under_trainer(arguments: Any) -> None:
+        if arguments.optim in ("adamw_torch", "adamw_torch_fused"):
+            arguments.optim = type(arguments.optim)("adamw_bnb_8bit")
+            use.changed("replaced", name="AdamW", trainer=True)
+
+    def note_others(optimizer: Optimizer) -> None:
+        if getattr(getattr(optimizer, "args", None), "optim_bits", 0) == 8 or "8bit" in type(optimizer).__name__:
+            use.left_alone("already")
+        elif type(optimizer) not in (Adam, AdamW):
+            use.left_alone("other_optimizer", name=type(optimizer).__name__)
+
+    job.on_trainers_optimizer.append(under_trainer)
+    job.on_optimizer.append(note_others)
+    for kind in (Adam, AdamW):
+        _replace(kind, use)
+
+
+def _replace(kind: type[Optimizer], use: Use) -> None:
+    initialize = current(name := f"torch.optim:{kind.__name__}.__init__")
+
+    @functools.wraps(initialize)
+    def become_8bit(optimizer: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+        if type(optimizer) is not kind:
+            return initialize(optimizer, params, *args, **kwargs)
+        params = list(params)
+        if _has_dtensors(params):
+            use.left_alone("dtensors")
+            return initialize(optimizer, params, *args, **kwargs)
+        given = inspect.signature(initialize).bind(optimizer, params, *args, **kwargs).arguments
+        optimizer.__class__ = getattr(importlib.import_module("bitsandbytes.optim"), f"{kind.__name__}8bit")
+        optimizer.__init__(params, **{key: given[key] for key in _CARRIED_OVER if key in given})
+        use.changed("replaced", name=kind.__name__)
+
+    patch(name, become_8bit)
+
+
+def _has_dtensors(params: list[Any]) -> bool:
+    """Each is a parameter, a name with its parameter, or a group, whose own parameters may be a generator."""
+    for each in params:
+        if isinstance(each, dict) and not isinstance(each["params"], Tensor):
+            each["params"] = list(each["params"])
+    return any(hasattr(each, "device_mesh") for each in tree_leaves(params))

@@ -1,0 +1,80 @@
+"""The forward pass runs under bfloat16 autocast."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ...devices.torch_names import current, patch
+from .job import Job, Use, class_of
+
+
+def install(job: Job, use: Use) -> None:
+    decided_by_trainer, has_its_own, ours = [], [], []
+
+    def under_trainer(model: nn.Module, arguments: Any) -> None:
+        decided_by_trainer.append(True)
+        if arguments.bf16 or arguments.fp16:
+            use.left_alone("already")
+        elif why := _why_not(model):
+            use.left_alone(why)
+        else:
+            arguments.bf16 = True
+            # What TrainingArguments makes of that: the first from transformers 5 on, the second before.
+            arguments.mixed_precision = os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16"
+            use.changed("forward", trainer=True)
+
+    def cast(model: nn.Module) -> None:
+        if decided_by_trainer or has_its_own:
+            return
+        if why := _why_not(model):
+            use.left_alone(why)
+            return
+        method = "training_step" if hasattr(model, "configure_optimizers") else "forward"  # Lightning calls only that
+        is_container = method == "forward" and class_of(model).forward is nn.Module.forward
+        for part in model.children() if is_container else [model]:
+            ours.append((part, method, getattr(part, method)))
+            setattr(part, method, torch.autocast("cuda", dtype=torch.bfloat16)(getattr(part, method)))
+        use.changed("children" if is_container else "forward", name=method, model=class_of(model).__name__)
+
+    def yield_to_the_job() -> None:
+        if not decided_by_trainer:
+            has_its_own.append(True)
+            use.taken_back("already")
+            while ours:
+                setattr(*ours.pop())
+
+    job.on_trainer.append(under_trainer)
+    job.on_model.append(cast)
+    _when_the_job_autocasts(yield_to_the_job)
+
+
+def _when_the_job_autocasts(then: Callable[[], None]) -> None:
+    initialize = current("torch:autocast.__init__")
+
+    @functools.wraps(initialize)
+    def initialize_then_tell(context: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(context, *args, **kwargs)
+        # Checkpoints and compiled graphs make one too, to restore what was in force.
+        maker = sys._getframe(1).f_globals.get("__name__", "")
+        is_the_jobs = maker == "torch.cuda.amp.autocast_mode" or not maker.startswith(("torch.", __name__))
+        if is_the_jobs and context.device == "cuda" and context._enabled:
+            then()
+
+    patch("torch:autocast.__init__", initialize_then_tell)
+
+
+def _why_not(model: nn.Module) -> str | None:
+    sizes: Counter[torch.dtype] = Counter()
+    for each in model.parameters():
+        sizes[each.dtype] += each.numel()
+    if max(sizes, key=sizes.__getitem__, default=None) in (torch.float16, torch.bfloat16):
+        return "half_weights"
+    return "no_bfloat16" if torch.cuda.get_device_capability() < (8, 0) else None

@@ -1,0 +1,127 @@
+"""Computes each block again in the backward pass, and keeps only its inputs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from .job import Job, Use, class_of, is_wrapper, path_in
+
+# A library's own switch: the method, its arguments, and what says that it is on.
+_SWITCHES = {
+    "activation_checkpointing_enable": ((), "is_activation_checkpointing"),  # transformers
+    "gradient_checkpointing_enable": (({"use_reentrant": False},), "is_gradient_checkpointing"),  # its older name
+    "enable_gradient_checkpointing": ((), "is_gradient_checkpointing"),  # diffusers
+    "set_grad_checkpointing": ((), "grad_checkpointing"),  # timm
+}
+_NEARLY_ALL = 0.9  # of the parameters in the largest set of blocks
+# Dynamo passes over the probe's frames, and does not start at `checkpoint` itself. A compiled block would run eagerly.
+_LEVER_FILE = "<lever>"
+_CHECKPOINTED = compile(
+    "lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)", _LEVER_FILE, "eval"
+)
+
+
+def install(job: Job, use: Use) -> None:
+    decided_by_trainer = []
+
+    def under_trainer(model: nn.Module, arguments: Any) -> None:
+        name = (_switch_of(model) or "").removesuffix("_enable")
+        if not hasattr(arguments, name):
+            return
+        decided_by_trainer.append(True)
+        by_fsdp = (arguments.fsdp_config or {}).get("activation_checkpointing")
+        if by_fsdp or getattr(arguments, name) or getattr(model, _SWITCHES[f"{name}_enable"][1], False):
+            use.left_alone("already")
+            return
+        setattr(arguments, name, True)
+        if name == "gradient_checkpointing":
+            arguments.gradient_checkpointing_kwargs = {"use_reentrant": False}
+        use.changed("switch", name=name, trainer=True, **_side_effects([model]))
+
+    def add_checkpoints(model: nn.Module) -> None:
+        if decided_by_trainer:
+            return
+        if switched := _outermost_with_a_switch(model):
+            _switch_on(model, switched, use)
+        elif blocks := _largest_equal_blocks(model):
+            _wrap(model, blocks, use)
+        else:
+            use.left_alone("no_blocks", model=class_of(model).__name__)
+
+    job.on_trainer.append(under_trainer)
+    job.on_model.append(add_checkpoints)
+
+
+def _switch_of(module: nn.Module) -> str | None:
+    supports = ("supports_gradient_checkpointing", "_supports_gradient_checkpointing")
+    if is_wrapper(module) or not all(getattr(module, name, True) for name in supports):
+        return None
+    return next((name for name in _SWITCHES if hasattr(module, name)), None)
+
+
+def _outermost_with_a_switch(module: nn.Module) -> list[tuple[nn.Module, str]]:
+    """Frozen parts are left out."""
+    if not any(each.requires_grad for each in module.parameters()):
+        return []
+    if switch := _switch_of(module):
+        return [(module, switch)]
+    return [found for child in module.children() for found in _outermost_with_a_switch(child)]
+
+
+def _switch_on(model: nn.Module, switched: list[tuple[nn.Module, str]], use: Use) -> None:
+    """transformers loads a model in evaluation mode, in which its switch does nothing."""
+    switch = switched[0][1]
+    arguments, is_on = _SWITCHES[switch]
+    parts = [part for part, name in switched if name == switch and not getattr(part, is_on, False)]
+    if not parts:
+        use.left_alone("already")
+        return
+    was_evaluating = switch.endswith("_enable") and not all(part.training for part in parts)
+    for part in parts:
+        getattr(part, switch)(*arguments)
+        if was_evaluating:
+            part.train()
+    paths = [path_in(model, part) for part in parts]
+    details = {"name": switch, "model": class_of(model).__name__, "paths": paths, "was_evaluating": was_evaluating}
+    use.changed("switch", **details, **_side_effects(parts))
+
+
+def _largest_equal_blocks(model: nn.Module) -> list[nn.Module]:
+    """Blocks are equal if they have one class. Those of `Sequential` must have the same layers too."""
+    equals = defaultdict(list)
+    for module in model.modules():
+        kind, layers = class_of(module), tuple(class_of(each) for each in module.children())
+        is_container = kind.forward is nn.Module.forward
+        is_one_layer = not layers and kind.__module__.startswith("torch.")
+        if not (is_container or is_one_layer or module is model):
+            equals[kind, layers if kind is nn.Sequential else ()].append(module)
+    sets = [blocks for blocks in equals.values() if len(blocks) > 1]
+    sizes = [sum(each.numel() for block in blocks for each in block.parameters()) for blocks in sets]
+    # Blocks are preferred to the stages that hold them.
+    large = [blocks for blocks, size in zip(sets, sizes, strict=True) if size and size >= _NEARLY_ALL * max(sizes)]
+    return max(large, key=len, default=[])
+
+
+def _side_effects(parts: list[nn.Module]) -> dict[str, bool]:
+    """A batch norm that runs twice updates its running statistics twice."""
+    has_statistics = any(getattr(each, "track_running_stats", False) for part in parts for each in part.modules())
+    return {"updates_statistics": True} if has_statistics else {}
+
+
+def _wrap(model: nn.Module, blocks: list[nn.Module], use: Use) -> None:
+    kind: Any = class_of(blocks[0])
+    details = {"name": kind.__name__, "count": len(blocks), "model": class_of(model).__name__, **_side_effects(blocks)}
+    if kind is nn.Sequential:
+        for block in blocks:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        use.changed("listed_blocks", paths=[path_in(model, block) for block in blocks], **details)
+        return
+    if kind.forward.__code__.co_filename != _LEVER_FILE:  # two models may have the same blocks
+        kind.forward = eval(_CHECKPOINTED, {"checkpoint": checkpoint, "forward": kind.forward})
+    is_importable = kind.__module__ not in ("__main__", "__mp_main__") and kind.__qualname__ == kind.__name__
+    use.changed("blocks", **details, **({"module": kind.__module__} if is_importable else {}))

@@ -1,0 +1,120 @@
+"""The moments at which a lever can act: when a job makes its Trainer, and when it makes an optimizer.
+
+By then its model exists, has not been trained or compiled, and can be found from the optimizer's parameters.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import inspect
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ...devices.torch_names import current, patch
+from ..torch_import import once_imported
+
+_WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.")  # the modules that define them
+
+
+class Use:
+    """What one lever found, as the fields of a `LeverUse`."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
+        self.left_alone("no_optimizer")
+
+    @property
+    def has_changed(self) -> bool:
+        return self.fields.get("changed", False)
+
+    def changed(self, how: str, **details: Any) -> None:
+        self.fields.clear()
+        self.fields.update(changed=True, how=how, **details)
+
+    def left_alone(self, why: str, **details: Any) -> None:
+        if not self.has_changed:
+            self.taken_back(why, **details)
+
+    def taken_back(self, why: str, **details: Any) -> None:
+        self.fields.clear()
+        self.fields.update(changed=False, how=why, **details)
+
+
+class Job:
+    def __init__(self) -> None:
+        self.on_trainer: list[Callable[[Any, Any], None]] = []  # called with its model and its TrainingArguments
+        self.on_trainers_optimizer: list[Callable[[Any], None]] = []  # with those arguments, if they will decide it
+        self.on_optimizer: list[Callable[[Optimizer], None]] = []
+        self.on_model: list[Callable[[nn.Module], None]] = []  # once for each that an optimizer trains
+        self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._watch_optimizers()
+        once_imported("transformers.trainer", self._watch_trainers)
+
+    def _watch_optimizers(self) -> None:
+        initialize = current("torch.optim:Optimizer.__init__")
+
+        def initialize_then_tell(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            initialize(optimizer, *args, **kwargs)
+            for call in self.on_optimizer:
+                call(optimizer)
+            for model in self._new_models(optimizer) if self.on_model else ():
+                for call in self.on_model:
+                    call(model)
+
+        patch("torch.optim:Optimizer.__init__", initialize_then_tell)
+
+    def _watch_trainers(self) -> None:
+        trainer = sys.modules["transformers.trainer"].Trainer
+        initialize = trainer.__init__
+
+        @functools.wraps(initialize)
+        def tell_then_initialize(*args: Any, **kwargs: Any) -> None:
+            given = inspect.signature(initialize).bind_partial(*args, **kwargs).arguments
+            if (arguments := given.get("args")) is not None:
+                for call in self.on_trainer if given.get("model") is not None else ():
+                    call(given["model"], arguments)
+                if given.get("optimizers", (None,))[0] is None and not given.get("optimizer_cls_and_kwargs"):
+                    for choose in self.on_trainers_optimizer:
+                        choose(arguments)
+            initialize(*args, **kwargs)
+
+        trainer.__init__ = tell_then_initialize
+
+    def _new_models(self, optimizer: Optimizer) -> list[nn.Module]:
+        trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
+        trained -= {id(each) for model in self._seen for each in model.parameters()}
+        if not trained:
+            return []
+        # A module that is still being built, or whose building failed, may have no parameters to ask for.
+        modules = [each for each in gc.get_objects() if issubclass(type(each), nn.Module) and "_modules" in vars(each)]
+        models = [each for each in modules if not is_wrapper(each) and trained & set(map(id, each.parameters()))]
+        parts = {id(part) for model in models for part in model.modules() if part is not model}
+        found = [model for model in models if id(model) not in parts and model not in self._seen]
+        self._seen.update(found)
+        return found
+
+
+def class_of(module: nn.Module) -> type:
+    """As the job wrote it. `fully_shard` gives a module a new class."""
+    return next(each for each in type(module).__mro__ if not each.__module__.startswith(_WRAPPERS))
+
+
+def is_wrapper(module: nn.Module) -> bool:
+    """Whether DDP, FSDP or the compiler made it, to hold one of the job's."""
+    return class_of(module) is nn.Module and type(module) is not nn.Module
+
+
+def path_in(model: nn.Module, part: nn.Module) -> str:
+    """The names that lead to it, as they were before anything was wrapped."""
+    names, module = [], model
+    path = next(name for name, each in model.named_modules() if each is part)
+    for name in filter(None, path.split(".")):
+        names += [] if is_wrapper(module) else [name]
+        module = module.get_submodule(name)
+    return ".".join(names)
