@@ -4,20 +4,8 @@ import random
 
 from alloclab.devices.units import MIB
 from alloclab.traces.builder import Builder
-
-
-def any_size(rng):
-    return rng.randint(1, rng.choice([600, 70_000, 3 * MIB, 40 * MIB]))
-
-
-def random_requests(seed, count, most_live=120):
-    rng, live = random.Random(seed), []
-    for name in range(1, count + 1):
-        if len(live) > rng.randrange(most_live):
-            yield live.pop(rng.randrange(len(live))), 0
-        else:
-            live.append(name)
-            yield name, any_size(rng)
+from alloclab.trials.contract.requests import any_size
+from alloclab.trials.contract.requests import random_requests as random_requests
 
 
 def training_requests(steps=4, layers=12):

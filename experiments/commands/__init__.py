@@ -1,3 +1,3 @@
 """One module for each command of the command line. They run in the parent."""
 
-COMMANDS = ("explain", "fit", "diff", "check", "report", "ui")  # without one, `run` takes the arguments
+COMMANDS = ("explain", "fit", "diff", "check", "contract", "report", "ui")  # without one, `run` takes the arguments

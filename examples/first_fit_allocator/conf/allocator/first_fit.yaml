@@ -1,0 +1,2 @@
+backend: first_fit.FirstFit
+alignment: 256
