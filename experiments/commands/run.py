@@ -13,11 +13,12 @@ from ...trials.errors import BadInput
 from ...trials.records.files import LOG, RESULT
 from ...trials.records.result import Result
 from ...trials.records.secrets import hidden
+from ...trials.records.spec import INTERRUPTED
 from ..config.compose import compose_all
 from ..config.hydra_flags import answer_flags
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet, check_trials
-from ..config.user_command import SEPARATOR, split_command, without_secrets
+from ..config.user_command import SEPARATOR, split_command, with_overrides, without_secrets
 from ..reports.build import build_report, sweep_answer
 from ..reports.sweep_data import write_manifest
 from ..reports.terminal import device_of, print_line, print_summary, program, row, say, versions_of
@@ -37,9 +38,11 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     for composed in configs:
         composed.remote = bool(launcher)
-    if launcher and not configs[0].sweep_folder:
-        raise BadInput("hydra/launcher is for sweeps: add -m")
-    runner = launched_by_hydra([*here, *launcher, *suffix]) if launcher else run_trials
+    runner: Runner = run_trials
+    if launcher:
+        if not (sweep_folder := configs[0].sweep_folder):
+            raise BadInput("hydra/launcher is for sweeps: add -m")
+        runner = launched_by_hydra([*with_overrides(here, launcher), *suffix], sweep_folder)
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         trial_set = check_trials(configs)
         code, results = execute(trial_set, command_line([*here, *hidden(launcher), *suffix]), runner)
@@ -87,12 +90,17 @@ def execute(
             status = "KILLED" if stop else "FINISHED"
         finally:
             tracker.close(status, reports)
-        if not stop and not tracker.error:
+        if not (stop or tracker.error or _were_cut_short(results)):
             ledger.forget()
     _print_ending(trial_set, results, tracker)
     if stop:
         return 128 + stop[0], results
     return int(any(result["status"] not in ("ok", "oom") for result in results.values())), results
+
+
+def _were_cut_short(results: dict[Path, Result]) -> bool:
+    """Whether any was, as by a cluster's scheduler."""
+    return any(result.get("reason") == INTERRUPTED for result in results.values())
 
 
 def _print_ending(trial_set: TrialSet, results: dict[Path, Result], tracker: Tracker) -> None:
@@ -111,6 +119,8 @@ def _print_ending(trial_set: TrialSet, results: dict[Path, Result], tracker: Tra
             row("note", note)
         for refused in dict.fromkeys(line for each in results.values() for line in each.get("refused_connections", ())):
             row("refused", refused)
+        if _were_cut_short(results):
+            row("note", "the same command runs the trials that have no verdict, and keeps the others")
         row("results", str(trial_set.sweep_folder))
     else:
         for folder, result in results.items():

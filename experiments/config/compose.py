@@ -8,6 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 from unittest import mock
@@ -115,7 +116,7 @@ def _sweeps_trials(launcher: Any, trials: Sequence[Sequence[str]], first_number:
             ours.append("hydra.mode=RUN")  # or the experiment would make a sweep of this trial's command
         config.hydra.job.id = config.hydra.job.num = number
         folder = sweep_folder / str(number if is_numbered else config.hydra.sweep.subdir)
-        yield _composed(config, config.hydra.runtime.choices, ours, folder, sweep_folder)
+        yield replace(_composed(config, config.hydra.runtime.choices, ours, folder, sweep_folder), number=number)
 
 
 def _require_plain_sweep(config: DictConfig) -> None:

@@ -25,6 +25,7 @@ class Composed:
     folder: Path
     sweep_folder: Path | None
     overrides: list[str] = field(default_factory=list)  # as a single trial's command line would have them
+    number: int = 0  # its place in Hydra's sweep
     remote: bool = False  # it will run on another machine, which may have a GPU though this one has none
     declared: set[str] = field(default_factory=set)  # the options that its choices have
     stray: set[str] = field(default_factory=set)  # options that were given and that they lack

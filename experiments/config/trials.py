@@ -25,6 +25,7 @@ class Trial:
     config: dict[str, Any]  # resolved
     params: dict[str, Any]  # the config, flat, with each group's choice under the group's name
     overrides: list[str]  # that run it alone
+    number: int = 0  # its place in Hydra's sweep
 
 
 @dataclass
@@ -93,6 +94,7 @@ def check_trials(configs: Sequence[Composed], *, need_by_default: bool = True) -
                 composed.config,
                 flat,
                 [*overrides, *command_suffix(composed)],
+                composed.number,
             )
         )
     first = resolved[0].config

@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from ...devices.whole_file import whole_file
 from ...traces.format import Trace, TraceError
+from ...trials.records.figures import has_verdict
 from ...trials.records.files import ENDED, INPUTS, TRACE, read_json, read_result, write_json
 from ...trials.records.fingerprint import fingerprint, spec_fingerprint
 from ...trials.records.result import Result
@@ -91,9 +92,11 @@ class Ledger:
                 continue
             if (result := read_result(folder)) is None or _has_damaged_trace(folder):
                 self.warnings.append(f"the result or trace in {folder} is damaged, so {trial.name} is run again")
+            elif not has_verdict(result):
+                continue
             elif trial.spec.workload == "script" and (changed := changed_input(folder / INPUTS)):
                 self.warnings.append(f"{changed} has changed since {trial.name} ran, so it is run again")
-            elif result["status"] in ("ok", "oom"):
+            else:
                 if folder.resolve() != trial.folder.resolve():
                     shutil.copytree(folder, trial.folder, dirs_exist_ok=True)
                 self.finished.append((trial, result))

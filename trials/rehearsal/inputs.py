@@ -59,14 +59,29 @@ def _stamps(paths: Iterable[str], since_ns: int | None = None) -> dict[str, str]
 
 
 def save_inputs(file: Path, paths: Iterable[str], since_ns: int) -> None:
-    file.write_bytes(gzip.compress(json.dumps(_stamps(paths, since_ns)).encode(), compresslevel=1))
+    _save(file, _stamps(paths, since_ns))
+
+
+def _save(file: Path, stamps: dict[str, str]) -> None:
+    file.write_bytes(gzip.compress(json.dumps(stamps).encode(), compresslevel=1))
+
+
+def _saved(file: Path) -> dict[str, str] | None:
+    try:
+        return dict(json.loads(gzip.decompress(file.read_bytes())))
+    except (OSError, EOFError, zlib.error, TypeError, ValueError):
+        return None
+
+
+def save_variables_of_this_shell(file: Path) -> None:
+    """For a job that it submitted, to which a cluster's node has added variables of its own."""
+    if saved := _saved(file):
+        _save(file, {name: stamp for name, stamp in saved.items() if name[0] != "$"} | _stamps([]))
 
 
 def changed_input(file: Path) -> str | None:
     """The name of one that is no longer as the job found it."""
-    try:
-        before = dict(json.loads(gzip.decompress(file.read_bytes())))
-    except (OSError, EOFError, zlib.error, TypeError, ValueError):
+    if (before := _saved(file)) is None:
         return "the record of what it read"
     now = _stamps(before)
     changed = [name for name in before | now if before.get(name) != now.get(name)]
