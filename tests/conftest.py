@@ -28,6 +28,7 @@ def _one_blank_store(tmp_path_factory):
 def pytest_addoption(parser):
     parser.addoption("--environment", type=Path, help="a venv or conda environment with a CUDA build of torch")
     parser.addoption("--snapshots", type=Path, help="a folder of real PyTorch snapshots with an INDEX.tsv")
+    parser.addoption("--write-notebooks", action="store_true", help="keep the outputs of the notebooks that are run")
 
 
 @pytest.fixture

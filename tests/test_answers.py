@@ -1,12 +1,15 @@
 """Estimates, named experiments and notebooks."""
 
 import ast
-import importlib
 import json
+import pkgutil
+import re
 
 import pytest
 from command_line import ROOT
 from sizes import FOUR_LAYERS
+
+from alloclab.experiments import api
 
 NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
@@ -53,26 +56,52 @@ def test_named_experiments_compose(plan_of, name, trials):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_imports_names_from_where_they_are_today(path):
-    cells = ["".join(cell["source"]) for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
-    imports = [node for node in ast.walk(ast.parse("\n".join(cells))) if isinstance(node, ast.ImportFrom)]
-    names = [(node.module, each.name) for node in imports for each in node.names if node.module.startswith("alloclab")]
-    assert names
-    for module, name in names:
-        place = ROOT.joinpath(*module.split(".")[1:])
-        if not (place / f"{name}.py").exists():
-            assert getattr(importlib.import_module(module), name).__module__ == module
+def test_a_notebook_uses_the_api_and_has_its_outputs(path):
+    cells = [cell for cell in json.loads(path.read_text())["cells"] if cell["cell_type"] == "code"]
+    nodes = ast.walk(ast.parse("\n".join("".join(cell["source"]) for cell in cells)))
+    ours = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom) and "alloclab" in ast.unparse(node)]
+    assert {getattr(node, "module", None) for node in ours} == {"alloclab.experiments.api"}
+    assert {each.name for node in ours for each in node.names} <= set(api.__all__)
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    assert all(cell["outputs"] for cell in cells)
+    printed = "".join("".join(output.get("text", ())) for cell in cells for output in cell["outputs"])
+    assert re.findall(r"(?<!\S)/\w+/\S*", printed) == []  # a path of the machine that ran it
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "commands.explain.main",
+        "commands.run.main",
+        "reports.terminal.print_line",
+        "reports.terminal.print_summary",
+        "reports.trial_picture.draw_trial",
+        "sweeps.mlflow_store.open_store",
+        "sweeps.mlflow_store.tracking_uri",
+    ],
+)
+def test_a_name_that_released_notebooks_use_is_still_there(name):
+    assert callable(pkgutil.resolve_name(f"alloclab.experiments.{name}"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_notebook(tmp_path, monkeypatch, path):
+def test_notebook(tmp_path, monkeypatch, request, path):
     import nbformat
     from nbclient import NotebookClient
 
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    notebook = nbformat.read(path, 4)
-    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": str(tmp_path)}}).execute()
+    monkeypatch.setenv("COLUMNS", "100")
+    (folder := tmp_path / "notebooks").mkdir()
+    notebook, place = nbformat.read(path, 4), {"metadata": {"path": str(folder)}}
+    NotebookClient(notebook, timeout=600, resources=place, record_timing=False, coalesce_streams=True).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
+    assert not any("\u2501" in output.get("text", "") for output in outputs)  # of the progress bar
+    if request.config.getoption("--write-notebooks"):
+        for output in (each for each in outputs if "text" in each):
+            output.text = re.sub(r"\x1b\[[\d;]*m", "", output.text).replace(f"{folder}/", "")
+        for cell in (each for each in notebook.cells if "outputs" in each):  # libraries' warnings name their files
+            cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+        nbformat.write(notebook, path)

@@ -48,12 +48,12 @@ def say(*parts: str | tuple[str, str], stderr: bool = False) -> None:
     """Each part is text, or text and a style."""
     text = Text.assemble(*parts)
     text.plain = _UNPRINTABLE.sub("?", text.plain)
-    Console(stderr=stderr, soft_wrap=True, highlight=False).print(text)
+    Console(stderr=stderr, soft_wrap=True, highlight=False, force_jupyter=False).print(text)
 
 
 def wrapped(text: str, indent: int = 0) -> str:
     """Broken at spaces to the terminal's width, with the lines after the first indented. A pipe gets it whole."""
-    console = Console()
+    console = Console(force_jupyter=False)
     if not (console.is_terminal or "COLUMNS" in os.environ):
         return text
     width, hanging = max(console.width, indent + _NARROWEST), " " * indent

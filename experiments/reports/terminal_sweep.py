@@ -66,7 +66,7 @@ def _print_effects(sweep: Sweep) -> None:
 
 def _first_that_fits(layouts: Iterator[list[Block]]) -> list[Block]:
     """Or else the last."""
-    width, blocks = Console().width, []
+    width, blocks = Console(force_jupyter=False).width, []
     for blocks in layouts:
         if all(cell_len(line) <= width for _, lines in blocks for line in lines):
             break

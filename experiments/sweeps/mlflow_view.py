@@ -2,7 +2,7 @@
 
 A view is JSON in a tag of the experiment, as the UI's Share button saves it. MLflow leaves out the columns for which no
 run has a value, so one view serves every workload. On a first visit MLflow's assistant takes a quarter of the window,
-which at 1440 by 900 leaves the table 14 rows and 820 pixels. So columns are narrow, and the first link is the report's.
+which at 1440 by 900 leaves the table 15 rows and 820 pixels. So columns are narrow, and the first link is the report's.
 """
 
 from __future__ import annotations

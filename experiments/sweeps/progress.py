@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Sequence
 from typing import Self
 
@@ -14,7 +15,7 @@ from ..reports.terminal import printable
 
 class ProgressLine:
     def __init__(self, trials: int) -> None:
-        console, self._trials = Console(stderr=True), trials
+        console, self._trials = Console(stderr=True, force_jupyter=False), trials
         words = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True, ratio=1))
         self._progress = Progress(
             BarColumn(12),
@@ -24,7 +25,7 @@ class ProgressLine:
             transient=True,
             expand=True,
             redirect_stdout=False,
-            disable=not console.is_terminal or console.is_dumb_terminal,
+            disable=not sys.stderr.isatty() or console.is_dumb_terminal,  # rich takes FORCE_COLOR for a terminal
         )
         self._task, self._is_shown = self._progress.add_task("", total=trials), False
 

@@ -162,6 +162,7 @@ class Result(TypedDict, total=False):
     versions: dict[str, str]
 
     # Only from `api.run`.
+    name: str
     params: dict[str, Any]
     folder: str
 
