@@ -117,8 +117,9 @@ def test_prefill_and_decode_can_favour_different_trials(new_tokens):
     assert second.row.params["chunk"] == faster_at(turn) != faster_at(beyond)
 
 
-def test_a_lossy_trial_says_so_and_is_recommended_only_if_no_exact_one_fits(capsys):
-    lossy = FITS | {"est_prefill_s": 1, "lossy": ["kv_format=k4v4"]}
+@pytest.mark.parametrize("change", [{"lossy": ["kv_format=k4v4"]}, {"levers": {"autocast": {"changed": True}}}])
+def test_a_lossy_trial_says_so_and_is_recommended_only_if_no_exact_one_fits(capsys, change):
+    lossy = FITS | {"est_prefill_s": 1} | change
     for exact, chosen in ((FITS | {"est_prefill_s": 2}, "exact"), (OOM, "k4v4")):
         results = {"exact": exact, "k4v4": lossy}
         sweep = sweep_of({"kv_format": list(results)}, lambda params, results=results: results[params["kv_format"]])

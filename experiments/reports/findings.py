@@ -68,7 +68,7 @@ def surest(rows: Sequence[Row]) -> list[Row]:
 
 
 def _eligible(rows: Sequence[Row]) -> list[Row]:
-    """The surest of those that fit. A lossy format is never chosen for the user while an exact one would do."""
+    """The surest of those that fit. A lossy trial is never chosen for the user while an exact one would do."""
     sure = surest([row for row in rows if row.fits])
     return [row for row in sure if not row.is_lossy] or sure
 
@@ -88,7 +88,7 @@ def recommend(job: str, rows: Sequence[Row]) -> Recommendation:
     if best.is_lossy:
         fits += ", and is lossy"
     elif any(row.is_lossy for row in fitting):
-        fits += " with no lossy format"
+        fits += " with nothing lossy"
     merit = "the fastest" if best.seconds else "the least memory"
     return Recommendation(job, f"{merit} that {fits}: {_figures(best)}", best)
 

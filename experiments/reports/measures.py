@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from ...devices.units import GIB, MIB, format_bytes
 from ...trials.records import figures
+from ...trials.records.cure import CHANGE_RESULTS
 from ...trials.records.result import Result
 
 SAME = 1.01  # figures within this factor of each other count as equal
@@ -36,6 +37,12 @@ DECODE = Time(
 )
 STEP = Time("step", "s", "", 1, figures.step_s, lambda _: 0)
 TIMES = (PREFILL, DECODE, STEP)
+
+
+def is_lossy(result: Result) -> bool:
+    """Whether a rounded format or a lever changes what the job computes."""
+    levers = result.get("levers", {})
+    return bool(result.get("lossy")) or any(levers[name].get("changed") for name in CHANGE_RESULTS if name in levers)
 
 
 def times_of(result: Result) -> str:

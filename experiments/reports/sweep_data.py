@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ...trials.errors import BadInput
-from ...trials.records.figures import is_estimated, is_lossy, whole_s
+from ...trials.records.figures import is_estimated, whole_s
 from ...trials.records.files import RESULT, SWEEP, read_json, read_result, write_json
 from ...trials.records.result import Result
 from ...trials.records.result_shape import is_sentences
 from ..config.quoting import override_for
 from ..config.trials import TrialSet
+from .measures import is_lossy
 
 VERSION = 1
 BASES = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from statistics import median
 
 from ...devices.units import format_bytes
-from ...trials.records.figures import has_verdict, is_lossy
+from ...trials.records.figures import has_verdict
 from ...trials.records.result import Result, has_doubts
-from .measures import SAME, TIMES, Time, least_budget_of
+from .measures import SAME, TIMES, Time, is_lossy, least_budget_of
 from .sweep_data import Row, Sweep, grouped
 from .terminal import VERSION_NAMES, fits_words
 

@@ -12,10 +12,10 @@ from rich.console import Console
 from rich.text import Text
 
 from ...devices.units import format_bytes
-from ...trials.records.figures import has_verdict, is_estimated, is_lossy
+from ...trials.records.figures import has_verdict, is_estimated
 from ...trials.records.result import Result, has_doubts
 from ..cures.rows import cure_rows, idle_lever_rows, lever_rows
-from .measures import least_budget_of, times_of
+from .measures import is_lossy, least_budget_of, times_of
 from .terminal_oom import diagnosis_rows, holder_lines, kinds_line
 
 _HEADLINES = {
@@ -162,7 +162,7 @@ def versions_of(result: Result) -> str:
     """Those that the job ran under, and for a user's job where they are installed."""
     versions = result.get("versions", {})
     text = ", ".join(f"{name} {versions[key]}" for key, name in VERSION_NAMES.items() if key in versions)
-    folder = dict(result).get("environment")
+    folder = result.get("environment")
     return f"{text}, in {folder}" if text and folder else text
 
 

@@ -14,7 +14,8 @@ import numpy as np
 
 from ...traces.format import Trace
 from ...traces.kinds import bytes_by_kind, peak_event
-from .key import CHANGE_RESULTS, LEVERS
+from ..records.cure import CHANGE_RESULTS
+from .key import LEVERS
 
 Levers = frozenset[str]
 

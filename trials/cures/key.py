@@ -8,7 +8,6 @@ from ..records.spec import TrialSpec
 
 # Least intrusive first, which is the order in which they are shown.
 LEVERS = ("lean_optimizer", "checkpointing", "offload_activations", "autocast", "adam8bit")
-CHANGE_RESULTS = ("autocast", "adam8bit")
 
 
 def levers_of(keys: Keys, spec: TrialSpec) -> list[str]:

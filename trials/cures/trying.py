@@ -13,7 +13,7 @@ from pathlib import Path
 from ...devices.units import format_bytes
 from ...traces.format import Trace
 from ..analysis.peak import growth_of
-from ..records.cure import Cure
+from ..records.cure import CHANGE_RESULTS, Cure
 from ..records.files import TRACE
 from ..records.options import ScriptOptions
 from ..records.result import Result
@@ -24,7 +24,7 @@ from ..stages.replay import replay
 from ..stages.uncapped import run_shared, uncapped_twin
 from .causes import causes_in
 from .choice import Choice, Levers, intrusion, moments_of
-from .key import CHANGE_RESULTS, LEVERS
+from .key import LEVERS
 
 RunTrial = Callable[[Context], Steps[Result]]  # with all its stages
 

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing_extensions import TypedDict  # pydantic takes no other before Python 3.12
 
+CHANGE_RESULTS = ("autocast", "adam8bit")  # the levers that do
+
 
 class LeverUse(TypedDict, total=False):
     """What one lever found in a job."""

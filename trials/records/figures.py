@@ -18,11 +18,6 @@ def is_estimated(result: Result) -> bool:
     return "est_prefill_s" in result or "est_step_s" in result
 
 
-def is_lossy(result: Result) -> bool:
-    """Whether KV or weights were rounded, which changes what the model says."""
-    return bool(dict(result).get("lossy"))
-
-
 def prefill_s(result: Result) -> float | None:
     if result["status"] != "ok":
         return None
