@@ -11,6 +11,7 @@ from torch import Tensor
 from .attention import Attention
 from .kv_layout import KVLayout
 from .model import Model
+from .rounding import twins
 from .rounding.choice import random_numbers
 from .rounding.formats import kv_roundings
 from .rounding.rounded import Kernels, Rounded
@@ -69,6 +70,8 @@ class RoundedKV(ExactKV):
         self._rotation = _hadamard(math.gcd(shapes.head_size, 256)).to(model.device, model.dtype)
         self._centres = self._rotation.new_empty(shapes.layers, shapes.kv_heads, shapes.head_size)
         self.kernels = self._kernels = model.choose_kernels(self._sample)
+        # The twin widens all that it is given, and the kernel nothing.
+        self._attended_tokens = layout.widened_tokens if self.kernels is twins else layout.max_tokens
 
     def view(self, memory: Tensor) -> Tensor:
         return memory.view(len(memory) // self._token_bytes, self._token_bytes)
@@ -90,7 +93,8 @@ class RoundedKV(ExactKV):
 
     def read(self, attention: Attention, stored: Tensor, first_position: int) -> None:
         if len(attention.q) == 1:
-            attention.merge(*self._kernels.attend(attention.q, *self._matrices(stored, self._kernels)))
+            for part in stored.split(self._attended_tokens):
+                attention.merge(*self._kernels.attend(attention.q, *self._matrices(part, self._kernels)))
             return
         for start in range(0, len(stored), self._widened_tokens):  # many queries share the cost of widening
             attention.add(self._widen(stored[start : start + self._widened_tokens]), first_position + start)

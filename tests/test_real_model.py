@@ -39,6 +39,8 @@ def test_the_needle_is_found(trials):
     line = f"model=smollm2_135m tokens={tokens} chunk={tokens * 3 // 8} block_size=256 num_gpu_blocks=1 new_tokens=8"
     (result,) = trials(line)
     assert (result["tokens"], result["needle_found"]) == (tokens, True)
+    (rounded,) = trials(line, "device=cpu", "dtype=float32", "repeats=0", "kv_format=k8v8", "weight_format=int8")
+    assert rounded["needle_found"]
 
 
 @pytest.mark.slow
@@ -60,6 +62,8 @@ def test_compile_with_shapes_only_fuses_kernels_on_the_virtual_gpu(tmp_path, tri
     eager, first = trials(line, "runtime.compile=false,true")
     (cached,) = trials(line, "runtime.compile=true")
     assert first["status"] == "ok", first["reason"]
+    (rounded,) = trials(line, "runtime.compile=true", "weight_format=int8", "kv_format=k8v8")
+    assert rounded["status"] == "ok", rounded["reason"]
     assert first["peak_live_bytes"] == cached["peak_live_bytes"]
     assert 0 < cached["prefill_launches"] < eager["prefill_launches"]
 

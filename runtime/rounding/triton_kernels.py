@@ -79,7 +79,7 @@ def attend(q: Tensor, keys: Rounded, values: Rounded) -> tuple[Tensor, Tensor]:
 
 
 def _launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> None:
-    with torch.cuda.device_of(arguments[0]):  # Triton launches on the current card
+    with torch.cuda.device(arguments[0].get_device()):  # Triton launches on the current card
         kernel[grid](*arguments, **options)
 
 
