@@ -138,6 +138,9 @@ def test_fit_gives_settings_that_fit(tmp_path):
     done = alloclab(tmp_path, f"fit {SMALL} tokens=16384 device.memory=2GiB")
     (result,) = alloclab(tmp_path, "", *commands_in(done.out)[-1]).results
     assert result["status"] == "ok"
+    assert "lossy" not in result
+    gains = done.out.partition("Lossy formats change the model's answers")[2]
+    assert all(keys in gains for keys in ("kv_format=k8v8", "kv_format=k4v4", "weight_format=int8", "x the speed"))
 
 
 @pytest.mark.slow

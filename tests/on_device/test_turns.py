@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sizes import sized
+from transformers import DynamicCache
 
 from alloclab.runtime import Engine, Settings, load_model
 from alloclab.runtime.rounding.formats import KV_BITS
@@ -137,3 +138,13 @@ def test_an_append_that_is_refused_loses_nothing(saved):
                 engine.append(ids)
         seen = [([1, 2, 3, *answer, 4, 5, 6], engine.append([4, 5, 6]).cpu())]
     assert error_of(seen, theirs) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["llama_dynamic", "llama_longrope"])
+def test_a_rope_that_follows_the_length_appends_as_transformers_does_with_its_cache(saved, name):
+    folder, theirs = saved(name)
+    calls, cache = [("prefill", list(range(20))), ("append", list(range(40))), ("append", [7])], DynamicCache()
+    for (_, ids), (_, logits) in zip(calls, play(folder, calls, {"chunk": 16}), strict=True):
+        with torch.no_grad():
+            output = theirs(torch.tensor([ids]), None, None, cache)  # by place, since its name differs by release
+        torch.testing.assert_close(logits, output.logits[0, -1], atol=1e-4, rtol=0)

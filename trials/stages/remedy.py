@@ -84,7 +84,7 @@ def _without_an_allocator(context: Context, missing_bytes: int, uncapped: Result
     if leaner := leaner_than(context.spec):
         run = yield from context.wait(context.start(leaner.spec, context.folder / _FOLDER / "settings"), "remedy")
         if run["status"] == "ok":
-            sentence = f"no allocator finishes the job with these settings{largest}. {_other_settings(leaner, run)}"
+            sentence = f"no allocator finishes the job as it is set{largest}. {_other_settings(leaner, run)}"
             return Remedy(f"{sentence}:\n{' '.join(leaner.keys)}", True)
     missing = format_bytes(missing_bytes)
     return Remedy(f"no allocator finishes the job on this card: {missing} is missing{largest}", False)
@@ -94,7 +94,7 @@ def _other_settings(leaner: Leaner, run: Result) -> str:
     host = format_bytes(leaner.sizing.host_weight_bytes + leaner.sizing.host_kv_bytes)
     step_s = run.get("est_decode_s_per_token")
     speed = f", and decode in an estimated {1000 * step_s:,.0f} ms a token" if step_s else ""
-    return f"Others finished it on the virtual GPU, at no loss of quality. They keep {host} in host RAM{speed}"
+    return f"These settings, which are not lossy, finished it on the virtual GPU. They keep {host} in host RAM{speed}"
 
 
 def _words(change: _Change, spec: TrialSpec, result: Result, context_bytes: int, replayed: Result) -> str:
