@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import tempfile
 from pathlib import Path
 
 from tables import show
 
 from alloclab.experiments.api import run
+from alloclab.runtime.rounding.formats import KV_FORMATS, WEIGHT_FORMATS
 from alloclab.trials.records.result import Result
 
 CARDS = ("rtx3090", "rtx4090", "a100_40gb", "a100_80gb", "h100_80gb")
@@ -45,7 +47,7 @@ def prefill_s(result: Result) -> str:
 
 
 def decode_ms(result: Result) -> str:
-    return f"{1000 * result['est_decode_s_per_token']:.0f}" if result["status"] == "ok" else result["status"].upper()
+    return f"{1000 * result['est_decode_s_per_token']:.1f}" if result["status"] == "ok" else result["status"].upper()
 
 
 def published() -> None:
@@ -69,33 +71,39 @@ def steps() -> None:
 
 
 def knobs() -> None:
+    usual, rows = {"chunk": 1024, "num_kv_buffers": 2, "utilization": 0.9}, []
+    changes = {"chunk": (4096, 1024, 256, 64), "num_kv_buffers": (1, 4), "utilization": (0.75,)}
+    for settings in (usual | {key: value} for key, values in changes.items() for value in values):
+        (result,) = run("device=rtx3090", *(f"{key}={value}" for key, value in settings.items()), *UNRECORDED)
+        rows.append([*map(str, (*settings.values(), result["num_gpu_blocks"])), prefill_s(result), decode_ms(result)])
+    columns = [*(f"`{key}`" for key in usual), "Resident blocks", "Prefill, s", "Decode, ms a token"]
+    show("knobs (docs/experiments.md)", columns, rows)
+
+
+def by_length(title: str, columns: list[str], jobs: list[tuple[list[str], list[str]]]) -> None:
+    """A row for each job, which is its first cells and its keys."""
     rows = []
-    for key, values, others in (
-        ("chunk", "4096,1024,256,64", "num_kv_buffers=2 utilization=0.9"),
-        ("num_kv_buffers", "1,2,4", "chunk=1024 utilization=0.9"),
-        ("utilization", "0.75,0.9", "chunk=1024 num_kv_buffers=2"),
-    ):
-        results = run("-m", "device=rtx3090", f"{key}={values}", *others.split(), *UNRECORDED)
-        times = (", ".join(map(cell, results)) for cell in (prefill_s, decode_ms))
-        rows.append([f"`{key}` {values.replace(',', ', ')}", f"`{others}`", *times])
-    show("knobs (docs/experiments.md)", ["Change", "Others", "Prefill, s", "Decode, ms a token"], rows)
+    for cells, keys in jobs:
+        results = run("-m", *keys, f"tokens={','.join(map(str, LENGTHS))}", *UNRECORDED)
+        rows.append([*(f"`{cell}`" for cell in cells), *map(prefill_s, results), *map(decode_ms, results)])
+    times = [f"{phase} {length}" for phase in ("Prefill", "Decode") for length in LENGTHS.values()]
+    show(f"{title}: prefill in s, decode in ms a token (docs/experiments.md)", [*columns, *times], rows)
 
 
 def cards() -> None:
-    runtimes, rows = ("gpu_only", "layerwise"), []
-    jobs = f"runtime={','.join(runtimes)}", f"tokens={','.join(map(str, LENGTHS))}"
-    for card in CARDS:
-        results = run("-m", f"device={card}", *jobs, *UNRECORDED)
-        cells = [
-            f"{prefill_s(each)}, {decode_ms(each)}" if each["status"] == "ok" else prefill_s(each) for each in results
-        ]
-        rows.append([f"`{card}`", *cells])
-    columns = ["Card", *(f"{length}, `{runtime}`" for runtime in runtimes for length in LENGTHS.values())]
-    show("cards: prefill in s, then decode in ms a token (docs/experiments.md)", columns, rows)
+    by_length("cards", ["Card"], [([card], [f"device={card}"]) for card in CARDS])
+
+
+def formats() -> None:
+    jobs = [
+        ([weights, kv], ["device=rtx3090", f"weight_format={weights}", f"kv_format={kv}"])
+        for weights, kv in itertools.product(WEIGHT_FORMATS, KV_FORMATS)
+    ]
+    by_length("formats", ["`weight_format`", "`kv_format`"], jobs)
 
 
 def main() -> None:
-    tables = {table.__name__: table for table in (published, steps, knobs, cards)}
+    tables = {table.__name__: table for table in (published, steps, knobs, cards, formats)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=tables)
     options = parser.parse_args()

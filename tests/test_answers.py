@@ -47,6 +47,7 @@ def test_the_estimate_follows_utilization(trials):
             pytest.param(*case, marks=pytest.mark.slow)
             for case in {"oom_64k_tried": 12, "oom_64k_cures": 15, "allocators": 12, "knobs": 24, "cards": 30}.items()
         ),
+        pytest.param("formats", 24, marks=pytest.mark.slow),
     ],
 )
 def test_named_experiments_compose(plan_of, name, trials):
