@@ -145,12 +145,18 @@ def test_levers_reach_a_model_that_is_wrapped(job, wrapping):
 
 @pytest.mark.slow
 def test_an_oom_ends_in_the_cures_that_were_tried(job):
-    result = job(PLAIN.format(tokens=98304, **UNEDITED), "device=rtx3060")
+    """Its passes run inside the optimizer's step, as under Lightning. Reading the loss back calls for a whole trial."""
+    loop = "optimizer.step(lambda: (loss := model(batch).mean()).backward() or loss.item()); optimizer.zero_grad()"
+    program = PLAIN.partition("{around}")[0] + 'batch = torch.ones(98304, 8, device="cuda")\n' + f"{loop}\n" * 2
+    result = job(program.format(**UNEDITED), "device=rtx3060")
     best, *others = result["cures"]
     assert (result["status"], best["levers"], best["fits"]) == ("oom", "checkpointing", True)
-    assert len(others) <= 3 and "With levers=checkpointing it fits" in result["remedy"]
+    assert len(list(result["folder"].glob("cures/*/trial/result.json"))) == sum(
+        each["fits"] for each in result["cures"]
+    )
+    assert len(others) <= 1 and "With levers=checkpointing it fits" in result["remedy"]
     assert 1.1 < best["est_step_s"] / result["oom"]["uncapped"]["est_step_s"] < 1.4  # one more forward pass in three
-    edited = PLAIN.format(tokens=98304, **UNEDITED | written_in("checkpointing", best["used"]["checkpointing"]))
+    edited = program.format(**UNEDITED | written_in("checkpointing", best["used"]["checkpointing"]))
     by_hand = job(edited, "device=rtx3060")
     assert (by_hand["status"], by_hand["peak_live_bytes"]) == ("ok", pytest.approx(best["peak_live_bytes"], rel=0.02))
 
@@ -226,10 +232,11 @@ def test_where_nothing_fits_the_best_is_shown_and_fit_is_named():
     used = {"autocast": {"changed": True, "trainer": True}}
     best = {"levers": "autocast", "fits": False, "peak_live_bytes": 30 * GIB, "changes_results": True, "used": used}
     broken = {"levers": "adam8bit", "fits": False, "reason": "the run ended as failed: KeyError", "used": {}}
-    rows = cure_rows({"cures": [best | {"est_step_s": 1.0}, broken], "oom": {"uncapped": {"est_step_s": 2.0}}})
+    rows = cure_rows([best | {"est_step_s": 1.0}, broken], 2.0)
     assert [label for label, _ in rows] == ["best", "write", "", "tried", "next"]
     assert "not fit: live 30.00 GiB (virtual GPU); 1 s a step (-50%), estimated; changes the results" in rows[0][1]
     assert "`fit`" in rows[-1][1]
+    assert (cure_rows([], None), cure_rows(None, None)) == (rows[-1:], [])
 
 
 NET = """

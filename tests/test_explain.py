@@ -356,6 +356,10 @@ def test_a_result_shows_its_remedy_and_what_holds_its_peak(explained):
     result |= {"remedy": "Use this:\nA=1", "peak_by_kind": {"optimizer": GIB}}
     _, printed = explained(json.dumps(result | {"peak_holders": [{"line": "a.py:3", "bytes": MIB, "tensors": 2}]}))
     assert "at peak optimizer 1.00 GiB lines 1 MiB 2x a.py:3 remedy Use this: A=1" in printed
+    used = {"lean_optimizer": {"changed": True, "how": "fused", "name": "Adam"}}
+    cure = {"levers": "lean_optimizer", "fits": True, "peak_live_bytes": GIB, "changes_results": False, "used": used}
+    _, printed = explained(json.dumps(result | {"cures": [cure]}))
+    assert "cure levers=lean_optimizer fits: live 1.00 GiB" in printed and "fused=True" in printed
 
 
 @pytest.mark.parametrize("filler", [" ", "ab ", "[x]", "\n"])

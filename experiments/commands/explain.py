@@ -134,7 +134,7 @@ def _of_result(text: str) -> dict[str, Any]:
     if "allocator" in result:
         source += f", under {result['allocator']} ({result.get('allocator_source')})"
     answer = {"source": source, **_caveats(result)}
-    answer |= {key: result.get(key) for key in ("peak_by_kind", "peak_holders", "remedy")}
+    answer |= {key: result.get(key) for key in ("peak_by_kind", "peak_holders", "remedy", "cures")}
     if result["status"] == "oom":
         oom = OomRecord(**result["oom"])
         if "device_bytes" in result:

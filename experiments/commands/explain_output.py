@@ -8,6 +8,7 @@ from ...devices.units import format_bytes
 from ...traces.formats.programs import ROWS
 from ...traces.oom_record import oom_record
 from ...traces.verdict import Verdict
+from ..cures.rows import cure_rows
 from ..reports.terminal import row, say
 from ..reports.terminal_oom import diagnosis_rows, holder_lines, kinds_line
 
@@ -44,6 +45,7 @@ def print_answer(answer: dict[str, Any]) -> None:
         sentence, *to_paste = answer["remedy"].split("\n")
         is_cure = answer.get("verdict", "unknown") != "unknown"
         rows += [("remedy" if is_cure else "next", sentence), *(("", line) for line in to_paste)]
+    rows += cure_rows(answer.get("cures"), answer.get("uncapped", {}).get("est_step_s"))
     if "command" in answer:
         rows += [("next", "to compare allocators:"), ("", answer["command"])]
     for label, text in rows:

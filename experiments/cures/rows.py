@@ -24,10 +24,10 @@ def idle_lever_rows(result: Result) -> Rows:
     return _edit_rows({lever: use for lever, use in result.get("levers", {}).items() if not use.get("changed")}, "")
 
 
-def cure_rows(result: Result) -> Rows:
-    if not (cures := result.get("cures")):
+def cure_rows(cures: list[Cure] | None, step_s: float | None) -> Rows:
+    """`step_s` is the job's own, without levers."""
+    if cures is None:
         return []
-    step_s = result.get("oom", {}).get("uncapped", {}).get("est_step_s")
     fitting = [cure for cure in cures if cure["fits"]]
     shown = fitting or [cure for cure in cures[:1] if "peak_live_bytes" in cure and not _is_idle(cure)]
     rows = []

@@ -154,7 +154,8 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     remarks = [(label, text) for label, key in lists for text in result.get(key, ())]
     diagnosis = diagnosis_rows(result["oom"]) if "oom" in result else []
     doubts = [("doubt", text) for text in result.get("doubts", ())]
-    changes = lever_rows(result) + diagnosis + _remedy(result) + cure_rows(result)
+    cures = cure_rows(result.get("cures"), result.get("oom", {}).get("uncapped", {}).get("est_step_s"))
+    changes = lever_rows(result) + diagnosis + _remedy(result) + cures
     return doubts + [(label, text) for label, text in rows.items() if text] + changes + remarks
 
 

@@ -6,6 +6,7 @@ import functools
 import importlib
 import importlib.util
 import inspect
+import os
 from typing import Any
 
 from torch import Tensor
@@ -22,9 +23,14 @@ def install(job: Job, use: Use) -> None:
     if importlib.util.find_spec("bitsandbytes") is None:
         use.left_alone("no_bitsandbytes")
         return
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true" and os.environ.get("FSDP_VERSION") == "2":
+        use.left_alone("dtensors")  # accelerate shards the parameters only after their optimizer is made
+        return
 
     def under_trainer(arguments: Any) -> None:
-        if arguments.optim in ("adamw_torch", "adamw_torch_fused"):
+        if (getattr(arguments, "fsdp_plugin_args", None) or {}).get("fsdp_version") == 2:
+            use.left_alone("dtensors")
+        elif arguments.optim in ("adamw_torch", "adamw_torch_fused"):
             arguments.optim = type(arguments.optim)("adamw_bnb_8bit")
             use.changed("replaced", name="AdamW", trainer=True)
 
@@ -45,7 +51,7 @@ def _replace(kind: type[Optimizer], use: Use) -> None:
 
     @functools.wraps(initialize)
     def become_8bit(optimizer: Any, params: Any, *args: Any, **kwargs: Any) -> None:
-        if type(optimizer) is not kind:
+        if type(optimizer) is not kind or use.fields["how"] == "dtensors":
             return initialize(optimizer, params, *args, **kwargs)
         params = list(params)
         if _has_dtensors(params):

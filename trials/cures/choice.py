@@ -7,13 +7,14 @@ below, so sets that cannot fit are never run.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...traces.format import Trace
-from ...traces.kinds import bytes_by_kind, peak_event
+from ...traces.events import ACTIVATIONS
+from ...traces.format import Kind, Trace
+from ...traces.kinds import bytes_by_kind, kinds_of_blocks, peak_event
 from ..records.cure import CHANGE_RESULTS
 from .key import LEVERS
 
@@ -45,15 +46,21 @@ class Moment:
         return self.live_bytes - saved
 
 
+def _updates(trace: Trace) -> Iterator[tuple[int, int]]:
+    """The events of each optimizer step, less any closure: Lightning runs the forward and backward passes in one."""
+    is_activation = (trace.events["kind"] == Kind.ALLOC) & (kinds_of_blocks(trace) == ACTIVATIONS)
+    ends = [start for start, _ in trace.phases[1:]] + [len(trace)]
+    for (start, name), end in zip(trace.phases, ends, strict=False):
+        if name.startswith(_OPTIMIZER_PHASE):
+            after_closure = start + int(np.flatnonzero(is_activation[start:end]).max(initial=-1)) + 1
+            if after_closure < end:
+                yield after_closure, end
+
+
 def moments_of(trace: Trace, beyond_levers_bytes: int = 0) -> list[Moment]:
     """`beyond_levers_bytes` of the activations at the peak belong to no training step."""
     live, peak = trace.live_bytes(), peak_event(trace)
-    ends = [start for start, _ in trace.phases[1:]] + [len(trace)]
-    steps = [
-        (start + int(live[start:end].argmax()) + 1, end)
-        for (start, name), end in zip(trace.phases, ends, strict=False)
-        if name.startswith(_OPTIMIZER_PHASE) and start < end
-    ]
+    steps = [(start + int(live[start:end].argmax()) + 1, end) for start, end in _updates(trace)]
     moments = []
     highest, end = max(steps, key=lambda step: live[step[0] - 1], default=(0, 0))
     if steps:

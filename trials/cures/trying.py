@@ -40,25 +40,30 @@ def find_cures(
     causes = causes_in(trace)
     result["remedy"] = ". ".join([result["remedy"], *(cause.words for cause in causes)])
     beyond_levers_bytes = sum(cause.bytes for cause in causes if not cause.yields_to_levers)
-    causes_are_enough = beyond_levers_bytes and trace.peak_live_bytes - beyond_levers_bytes <= result["cap_bytes"]
-    if not uncapped.get("steps") or causes_are_enough:
+    if beyond_levers_bytes and trace.peak_live_bytes - beyond_levers_bytes <= result["cap_bytes"]:
+        return
+    result["cures"] = cures = []
+    if not uncapped.get("steps"):
         return
 
     runs = _Runs(context, result, ran, run_trial)
     choice = Choice(result["cap_bytes"], {runs.own: moments_of(trace, beyond_levers_bytes)})
     runs_a_cure = 1 if _is_settled_by_replay(uncapped, trace) else 2
-    cures = []
     while runs.left >= runs_a_cure and (levers := choice.next_levers(is_last=runs.left == runs_a_cure)):
         cures.append(cure := (yield from runs.try_levers(levers)))
         if context.interrupted or (cure["fits"] and context.one_of_many):
             break
         _learn(choice, levers - runs.own, cure, runs.folder_of(levers))
-    if cures:
-        result["cures"] = sorted(cures, key=_rank)
-        if (best := result["cures"][0])["fits"]:
-            allocator = f" and allocator={best['allocator']}" if "allocator" in best else ""
-            peak = format_bytes(best["peak_live_bytes"])
-            result["remedy"] += f". With levers={best['levers']}{allocator} it fits, at {peak}"
+    cures.sort(key=_rank)
+    if cures and cures[0]["fits"]:
+        result["remedy"] += f". {_in_a_sentence(cures[0])}"
+
+
+def _in_a_sentence(cure: Cure) -> str:
+    allocator = f" and allocator={cure['allocator']}" if "allocator" in cure else ""
+    limit = f" for the first {cure['steps']} steps" if "steps" in cure else ""
+    limit += ", with doubts" if "doubts" in cure else ""
+    return f"With levers={cure['levers']}{allocator} it fits{limit}, at {format_bytes(cure['peak_live_bytes'])}"
 
 
 def _is_settled_by_replay(run: Result, trace: Trace) -> bool:
@@ -135,6 +140,7 @@ class _Runs:
         context.interrupted = inner.interrupted
         if trial["status"] == "ok":
             cure.pop("doubts", None)
+            cure.pop("steps", None)
             return cure | _figures_of(trial)
         if trial["status"] == "oom":
             return cure | {"fits": False}

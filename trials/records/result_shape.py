@@ -33,6 +33,8 @@ def is_result(data: Any) -> TypeGuard[Result]:
         needed.append("oom")
     if data["status"] == "ok" and "host_pinned_bytes" in data:
         needed += _KV_FIELDS
+    if not all(map(_is_whole_cure, data.get("cures", ()))):
+        return False
     return all(key in data for key in needed) and ("oom" not in data or _is_whole_oom(data["oom"]))
 
 
@@ -42,6 +44,11 @@ def is_sample(data: Any) -> TypeGuard[Sample]:
 
 def is_sentences(value: Any) -> TypeGuard[list[str]]:
     return isinstance(value, list) and all(isinstance(each, str) for each in value)
+
+
+def _is_whole_cure(cure: dict[str, Any]) -> bool:
+    has_outcome = "peak_live_bytes" in cure or "reason" in cure
+    return has_outcome and {"levers", "fits", "changes_results", "used"} <= cure.keys()
 
 
 def _is_whole_oom(oom: dict[str, Any]) -> bool:
