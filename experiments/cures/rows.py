@@ -59,7 +59,7 @@ def _outcome(cure: Cure, step_s: float | None) -> str:
 
 def _verdict(cure: Cure) -> str:
     if not cure["fits"]:
-        return "does not fit"
+        return "does not fit, for fragmentation" if cure.get("fragments") else "does not fit"
     seen = f" for the first {cure['steps']} steps" if "steps" in cure else ""
     return f"fits{seen}" + (", with doubts" if "doubts" in cure else "")
 

@@ -119,6 +119,7 @@ class _Runs:
                 cure["reason"] = _ending("its replay", replayed)
             if replayed["status"] != "oom":
                 return
+        cure["fragments"] = True
 
     def _confirmed(self, cure: Cure, folder: Path) -> Steps[Cure]:
         """By the trial that `levers=` would give, on a virtual card."""

@@ -31,6 +31,7 @@ class Cure(TypedDict, total=False):
     peak_live_bytes: int
     est_step_s: float
     allocator: str  # that it needs as well, if the trial's own is not enough
+    fragments: bool  # its live bytes would fit, and no allocator that was tried managed
     changes_results: bool
     used: dict[str, LeverUse]
     steps: int  # after which the run was stopped, if it did not come to the job's end
