@@ -58,7 +58,7 @@ def published() -> None:
         times = (f"{s:.3g} s" if phase == "prefill" else f"{1000 * s:.3g} ms" for s in (real_s, estimate_s))
         rows.append([f"`{card}`", f"{phase}, `{settings}`", *times, f"{estimate_s / real_s - 1:+.0%}", source])
     columns = ["Card", "What", "Real", "Estimate", "Error", "Published by"]
-    show("Estimates beside published times (docs/virtual-gpu.md)", columns, rows)
+    show("Estimates beside published times (docs/timing.md)", columns, rows)
 
 
 def steps() -> None:
@@ -67,7 +67,7 @@ def steps() -> None:
         (result,) = run("device=a100_40gb", *UNRECORDED, "--", "python", str(GPT2), str(level))
         real_s, estimate_s = tokens / tokens_per_s, result["est_step_s"]
         rows.append([what, f"{real_s:.3f} s", f"{estimate_s:.3f} s", f"{estimate_s / real_s - 1:+.0%}"])
-    show("Training steps (docs/virtual-gpu.md)", ["Job", "Real", "Estimate", "Error"], rows)
+    show("Training steps (docs/timing.md)", ["Job", "Real", "Estimate", "Error"], rows)
 
 
 def knobs() -> None:

@@ -1,6 +1,7 @@
-"""Memory figures that others measured on real cards, beside the virtual GPU's: `fidelity.py [WORD ...]`.
+"""Memory that others measured on real cards, beside the virtual GPU's: `fidelity.py [WORD ...] [KEY=VALUE ...]`.
 
-Words choose the rows whose program has one of them. The CNN rows need timm.
+Words choose the rows whose program has one of them. Some need timm, diffusers or deepspeed: give their environment,
+or one with the source's own torch, as `workload.environment=FOLDER`.
 """
 
 from __future__ import annotations
@@ -24,38 +25,48 @@ def published_rows() -> list[dict[str, str]]:
         return list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
 
 
-def run_row(row: dict[str, str], folder: Path) -> Result:
+def run_row(row: dict[str, str], folder: Path, *keys: str) -> Result:
     program, *arguments = row["program"].split()
     launcher = ["python"] if row["ranks"] == "1" else ["torchrun", f"--nproc_per_node={row['ranks']}"]
-    settings = [*row["device"].split(), "steps=null", "trace=false", "rerun_uncapped=false", f"hydra.run.dir={folder}"]
-    (result,) = run(*settings, "--", *launcher, str(PUBLISHED / program), *arguments)
+    settings = [
+        *row["device"].split(),
+        "steps=null",
+        "rank=0",
+        "trace=false",
+        "rerun_uncapped=false",
+        f"hydra.run.dir={folder}",
+    ]
+    (result,) = run(*settings, *keys, "--", *launcher, str(PUBLISHED / program), *arguments)
     return result
 
 
-def figure_gib(result: Result) -> float:
-    """The statistic that the program printed, as it would on a card."""
+def figures_gib(result: Result) -> list[float]:
+    """The statistics that the program printed, as it would on a card."""
     log = Path(result["folder"], "trial.log").read_text()
     if not (printed := re.findall(r"^figure (\S+)$", log, re.MULTILINE)):
         raise SystemExit(f"the job ended as {result['status']}: {result.get('reason')}\n{log[-2000:]}")
-    return float(printed[-1])
+    return list(map(float, printed))
 
 
 def compared(row: dict[str, str], result: Result) -> list[str]:
     """The published figure, ours, and the difference."""
     if row["statistic"] != "fits":
-        real, ours = float(row["published"]), figure_gib(result)
+        published = list(map(float, row["published"].split()))
+        pairs = zip(published, figures_gib(result)[-len(published) :], strict=True)
+        real, ours = max(pairs, key=lambda pair: abs(pair[1] / pair[0] - 1))
         return [f"{real:.2f} GiB", f"{ours:.2f} GiB", f"{ours / real - 1:+.2%}"]
     verdict = {"ok": "with doubts" if result.get("doubts") else "yes", "oom": "no"}
     return [row["published"], verdict.get(result["status"], result["status"]), ""]
 
 
 def main() -> None:
-    rows = [row for row in published_rows() if any(word in row["program"] for word in sys.argv[1:] or [""])]
+    keys, words = ([each for each in sys.argv[1:] if ("=" in each) == is_key] for is_key in (True, False))
+    rows = [row for row in published_rows() if any(word in row["program"] for word in words or [""])]
     credits = list(dict.fromkeys(row["credit"] for row in published_rows()))
     table = []
     for row in rows:
         with tempfile.TemporaryDirectory() as folder:
-            figures = compared(row, run_row(row, Path(folder)))
+            figures = compared(row, run_row(row, Path(folder), *keys))
         card = row["card"] if row["ranks"] == "1" else f"{row['ranks']} x {row['card']}"
         table.append([row["job"], card, row["statistic"], *figures, str(credits.index(row["credit"]) + 1)])
         print(*table[-1], sep="; ", file=sys.stderr)

@@ -20,9 +20,9 @@ weight_format: exact  # or int8, which is lossy
 utilization: 0.9  # the share of the card this process may hold, context included; 1 for a script
 budget: null  # the same in bytes, such as 20GiB
 
-steps: auto  # optimizer steps after which a job is stopped; auto: 3 for a command after --, else null, to its end
+steps: auto  # after which a job is stopped; null: none; auto: a command after -- is shortened, or with real numbers stopped after 3
 value: null  # stands for {} in a job's command
-rank: 0  # the one rank of a distributed job that the virtual GPU runs
+rank: auto  # of a distributed job, the one that the virtual GPU runs; auto: the first, the last and each stage of a pipeline
 levers: none  # changes to try on a rehearsed job, joined by +: lean_optimizer, checkpointing, offload_activations, autocast, adam8bit
 
 batch: 1  # sequences at once, for workload=transformers

@@ -51,6 +51,7 @@ _MEASURING = {
     "torch:_VF.rnn_tanh": "the same",
     "torch:_VF.rnn_relu": "the same",
     "torch.nn:RNNBase.flatten_parameters": "the same",
+    "torch:ctc_loss": "fails under a dispatch mode when its lengths are on the host",
     "torch:Tensor.__bool__": "in a second run, a placeholder gets its other answer",
     "torch:Tensor.__int__": "the same",
     "torch:Tensor.item": "the same",
@@ -63,6 +64,14 @@ _MEASURING = {
     "torch.multiprocessing.spawn:start_processes": "the same",
     "torch.multiprocessing:start_processes": "the same",
     "torch.nn:DataParallel.__init__": "over several cards it is refused",
+    "torch.autograd:_engine_run_backward": "optimizers that step inside a backward pass count once",
+    "torch.nn:Module.train": "shows that an evaluation begins",
+    "torch:save": "shows that the job saves",
+    "torch.distributed.checkpoint:save": "the same",
+    "torch.utils.data:DataLoader.__init__": "a loader that is never read is work that was not seen",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter.__init__": "an epoch begins",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter._reset": "the same",
+    "torch.utils.data.dataloader:_BaseDataLoaderIter.__next__": "an epoch is shortened to its largest batches",
     "torch.nn.init:_no_grad_trunc_normal_": "it reads the numbers that it draws, so it is put off as a whole",
     "torch:Tensor.numpy": "it reads a weight's memory without an operator",
     "torch:Tensor.tolist": "the same",
@@ -152,6 +161,10 @@ _RANKS = {
         "learns the rank, and gives the group a store that waits for no one"
     ),
     "torch.distributed.distributed_c10d:ProcessGroupGloo": "would connect to the other ranks",
+    "torch.distributed.pipelining.stage:PipelineStage._warmup_forward_vote": "later stages have not run yet",
+    "torch.distributed.pipelining.stage:PipelineStage._warmup_backward_result": "the same",
+    "torch.distributed.pipelining.stage:PipelineStage._recv_meta": "the same",
+    "torch.distributed.pipelining.stage:PipelineStage._send_meta": "the same",
     "torch.distributed.rpc:init_rpc": "is refused",
     "torch.distributed:TCPStore": "would wait for the other ranks",
     "torch.distributed.rendezvous:TCPStore": "the same",
@@ -189,6 +202,7 @@ _IN_NEWER_RELEASES = (
     "torch._C:_accelerator_setDeviceIndex",
     "torch._C:_cuda_getMemoryFraction",
     "torch.autograd.function:BackwardCFunction.apply_boxed",
+    *(name for name in _RANKS if "PipelineStage" in name),
 )
 
 _lacking: dict[str, str] = {}  # a name that was asked for and is missing -> its feature

@@ -39,6 +39,7 @@ def load_library() -> ctypes.CDLL:
     os.environ.update(
         CUDA_VISIBLE_DEVICES="0",
         TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC="0",
+        TORCH_LINALG_PREFER_CUSOLVER="1",  # MAGMA does part of its work on the host, with what the card gave it
         TORCH_DISABLE_NATIVE_JIT="1",  # these operator overrides compile for, and launch on, a real driver
     )
     library = ctypes.CDLL(str(library_path(f"virtual_gpu_{cuda_major(torch_build())}")), mode=ctypes.RTLD_GLOBAL)
@@ -86,6 +87,14 @@ class VirtualGPU:
     def knows_cudnn_workspaces(self) -> bool:
         """Whether the cuDNN that torch has loaded can size them without a card."""
         return bool(self.library.vgpu_knows_cudnn_workspaces())
+
+    def take_cudnn_fallbacks(self) -> list[tuple[int, int]]:
+        """Each workspace that cuDNN asked for, with the least that another of its engines would take."""
+        pairs, size, least = [], c_uint64(), c_uint64()
+        while self.library.vgpu_take_cudnn_fallback(ctypes.byref(size), ctypes.byref(least)):
+            if least.value < size.value:
+                pairs.append((size.value, least.value))
+        return pairs
 
     @property
     def missing_card(self) -> int | None:

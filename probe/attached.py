@@ -124,10 +124,15 @@ class AttachedProcess:
         self._measurement.follow_values(foreign_code=True)
 
     def _adapt_the_job(self) -> None:
-        from . import compiling, levers, ranks, training, weights
+        from . import compiling, levers, ranks, training, weights, whole_job
+        from .training.steps import StepCounter
 
-        for part in (compiling, ranks, weights, training, levers):
+        for part in (compiling, ranks, weights):
             part.install(self._hooks)
+        counter = StepCounter(self._hooks)
+        training.install(self._hooks, counter)
+        levers.install(self._hooks)
+        whole_job.install(self._hooks, counter)  # last, since it may end the process when a step is over
 
     def _cuda_has_started(self) -> None:
         import torch
@@ -198,6 +203,7 @@ class AttachedProcess:
             self._end_now()
 
     def _end_early(self) -> NoReturn:
+        self._capture.was_stopped = True
         with contextlib.suppress(ValueError):  # only the main thread may
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a data loader raises when its workers die
         kill_descendants(os.getpid())
@@ -209,6 +215,7 @@ class AttachedProcess:
         self._end_now(code=0)
 
     def _end_now(self, code: int = 1) -> NoReturn:
+        self._capture.was_stopped = True
         self._finish()
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):  # the job may have closed it, or be in the middle of a write
@@ -223,13 +230,15 @@ class AttachedProcess:
         if capture.cuda_started_s is not None and measurement.allocator:
             measurement.report(capture.phase, 1)
         measurement.end_measuring()
+        if error := self._error or getattr(sys, "last_value", None):  # Python keeps an uncaught error there
+            capture.failure = failure_of(error)
         self._running_last_calls = True
         for call in self._hooks.at_end:
             with contextlib.suppress(Refusal):  # which is now this process's error
                 call()
         self._running_last_calls = False
-        if error := self._error or getattr(sys, "last_value", None):  # Python keeps an uncaught error there
-            capture.failure = failure_of(error)
+        if isinstance(self._error, Refusal):
+            capture.failure = failure_of(self._error)
         if measurement.allocator:
             capture.card = self._card(measurement.allocator)
         peak_host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

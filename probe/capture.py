@@ -66,12 +66,14 @@ class Capture:
     ended_s: float | None = None
     card: str = ""  # processes with the same one compete for memory
     phase: str = "start"
+    was_stopped: bool = False  # it did not come to its own end
     figures: dict[str, Any] = field(default_factory=dict)  # by the names of a result's fields
     findings: list[Finding] = field(default_factory=list)
     failure: Failure | None = None
     last_oom: dict[str, Any] | None = None  # the allocator's figures at the latest request that failed
     ooms_raised: int = 0  # that reached Python; PyTorch's own code catches others
     card_bytes: int | None = None  # that the allocator could have had
+    fallbacks: list[tuple[int, int]] = field(default_factory=list)  # as in a trace
 
     def found(self, code: str, **data: Any) -> None:
         if (finding := {"code": code, **data}) not in self.findings:

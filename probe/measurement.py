@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -44,6 +45,8 @@ class Measurement:
     def load_virtual_gpu(self) -> None:
         """Before torch is imported."""
         if self.device.kind == "virtual":
+            # PyTorch compiles some kernels as it runs. A rehearsal would hold them back, and so compile them each time.
+            os.environ["PYTORCH_KERNEL_CACHE_PATH"] = os.path.join(self.settings.cache_folder, "kernels")
             self.gpu = VirtualGPU(self.device, real_numbers=self.settings.real_numbers)
 
     def follow_values(self, *, foreign_code: bool) -> None:
@@ -129,6 +132,7 @@ class Measurement:
             self.note_last_oom()
         if self.gpu:
             figures["launches"] = self.gpu.counters.launches
+            self.capture.fallbacks = self.gpu.take_cudnn_fallbacks()
         if self.recorder:
             self.label(self.kinds_at_the_end())
             self.recording, self.recorder = self.recorder.finish(), None

@@ -30,7 +30,11 @@ class Settings:
     own_allocator: bool = False
     own_fraction: bool = False
     steps: int | None = None
+    whole_job: bool = False
     rank: int = 0
+    every_rank: bool = False
+    ranks_before: list[int] = field(default_factory=list)
+    mail_folder: str = ""  # where the ranks that run in turn leave what they send
     other_side_but: list[str] | None = None
     levers: list[str] = field(default_factory=list)
     native_folder: str = ""  # has lib/, with the native libraries

@@ -43,16 +43,16 @@ def peak_of_attention(masked):
     return torch.cuda.max_memory_allocated()
 
 for masked in (False, True):
-    own = peak_of_attention(masked)
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        own = peak_of_attention(masked)
     with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
         assert abs(peak_of_attention(masked) / own - 1) < 0.01
 """
 
 
-def test_cudnns_attention_takes_the_memory_of_its_stand_ins(job):
+def test_cudnns_attention_takes_the_memory_of_pytorchs_own_kernels(job):
     result = job(ATTENTION, "device=h100_80gb")
-    assert result["status"] == "ok", result["reason"]
-    assert [("stood in" in note, "backward" in note) for note in result["inexact"]] == [(False, True), (True, False)]
+    assert (result["status"], result["inexact"]) == ("ok", []), result.get("reason")
 
 
 COMPILED = """

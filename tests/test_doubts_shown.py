@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 from typing import get_args
@@ -15,6 +16,8 @@ from alloclab.experiments.reports.measures import PREFILL
 from alloclab.experiments.reports.sweep_data import Row
 from alloclab.experiments.reports.tables import verdict_of
 from alloclab.experiments.reports.terminal import headline_of
+from alloclab.trials.analysis import wording
+from alloclab.trials.analysis.weighing import WEIGHED
 from alloclab.trials.records.result import DoubtCode, add_doubt
 
 DOUBT = "The job caught an <OOM>."
@@ -101,3 +104,11 @@ def test_every_code_is_documented():
 def test_escape_codes_stay_out_of_the_report(sweep_with):
     for path in build_report(sweep_with(status="failed", reason="\x1b[1;31mValueError\x1b[0m: \x07no")):
         assert "ValueError: ?no" in path.read_text() and "\x1b" not in path.read_text()
+
+
+def test_every_finding_and_refusal_of_the_probe_has_its_wording():
+    source = "".join(path.read_text() for path in (Path(__file__).parents[1] / "probe").rglob("*.py"))
+    found, refused = (set(re.findall(rf'\b{call}\(\s*"(\w+)"', source)) for call in ("found", "_?refuse"))
+    assert len(found) > 30 and len(refused) > 15
+    assert found - {*wording.NOTES, *wording.INEXACT, *wording.DOUBTS, *WEIGHED} == set()
+    assert refused - set(wording.REFUSALS) == set()

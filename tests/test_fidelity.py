@@ -16,5 +16,5 @@ def test_a_published_figure_is_met_within_1_percent(tmp_path, monkeypatch, progr
     fidelity = importlib.import_module("fidelity")
     (row,) = [row for row in fidelity.published_rows() if row["program"] == program]
     result = fidelity.run_row(row, tmp_path / "trial")
-    assert fidelity.figure_gib(result) == pytest.approx(float(row["published"]), rel=0.01)
+    assert fidelity.figures_gib(result)[-1] == pytest.approx(float(row["published"]), rel=0.01)
     assert "doubts" not in result

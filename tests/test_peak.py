@@ -38,12 +38,12 @@ def test_a_training_loop_is_stopped_and_its_peak_and_growth_are_explained(job, a
 
 
 @pytest.mark.slow
-def test_gpt2s_kinds_equal_the_arithmetic_and_the_example_has_no_other_doubt(trials):
+def test_gpt2s_kinds_equal_the_arithmetic_and_the_example_has_no_doubt(trials):
     (result,) = trials("-- python", ROOT / "examples/train_gpt2.py")
     kinds, parameters = result["peak_by_kind"], 124_439_808
     assert (kinds["parameters"], kinds["optimizer"]) == (4 * parameters, 8 * parameters)
     assert sum(kinds.values()) == result["peak_live_bytes"]
-    assert result["doubt_codes"] == ["stopped_early"]
+    assert "doubts" not in result
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""Distributed jobs: one rank stands for all on the virtual GPU, and on real cards each is measured on its own."""
+"""Distributed jobs: one rank runs at a time on the virtual GPU, and on real cards each is measured on its own."""
 
 import json
 import re
@@ -58,7 +58,7 @@ def test_torchrun_runs_the_chosen_rank_alone_and_opens_no_socket(trials):
 @pytest.mark.slow
 def test_sharded_jobs_hold_their_share_and_the_same_peak_under_every_allocator(trials):
     results = trials(
-        "-m device=h100_80gb steps=null allocator=caching,expandable,rmm,arena -- torchrun --nproc_per_node=8",
+        "-m device=h100_80gb steps=null rank=0 allocator=caching,expandable,rmm,arena -- torchrun --nproc_per_node=8",
         *(RANK, "ddp", "fsdp1", "fsdp2_over_tensor_parallel"),
     )
     for result in results:
@@ -74,10 +74,10 @@ def test_sharded_jobs_hold_their_share_and_the_same_peak_under_every_allocator(t
 def test_a_shell_scripts_ranks_that_differ_are_doubted_and_steps_end_the_whole_script(tmp_path, trials):
     launch = f"CUDA_VISIBLE_DEVICES=4,5,6 python -m torch.distributed.run --nproc_per_node=gpu {RANK} differ ddp"
     (tmp_path / "go.sh").write_text(f"{launch}\nexit 3\n")
-    (result,) = trials("steps=2 -- sh go.sh")
+    (result,) = trials("steps=2 rank=0 -- sh go.sh")
     assert (result["status"], result["world_size"], result["steps"]) == ("ok", 3, 2)
     assert result["peak_host_bytes"] > 300 * MIB  # the rank's, though its launcher never waited for it
-    assert ["pipeline" in result["doubts"][0], "loads a model" in result["doubts"][1]] == [True, True]
+    assert sorted(result["doubt_codes"]) == ["ranks_differ", "stopped_early"]  # its broadcast is too small to matter
 
 
 @pytest.mark.slow
@@ -201,6 +201,6 @@ def test_a_barrier_holds_what_it_did_on_eight_h200s(tmp_path, trials, backend, r
         "import torch, torch.distributed as dist\ntorch.ones(1, device=0)\n"
         f"dist.init_process_group({backend!r}, device_id=torch.device(0))\ndist.barrier()"
     )
-    (result,) = trials("device=h200 -- torchrun --nproc_per_node=8 job.py")
+    (result,) = trials("device=h200 rank=0 -- torchrun --nproc_per_node=8 job.py")
     assert result["status"] == "ok", (result["folder"] / "trial.log").read_text()
     assert result["outside_allocator_bytes"] == pytest.approx(real_gib * GIB, rel=0.01)

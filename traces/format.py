@@ -48,6 +48,8 @@ class Trace:
     card_bytes: int | None = None  # what that allocator could have had of the card
     cap_bytes: int | None = None  # and of its budget
     notes: list[str] = field(default_factory=list)
+    # The size of a workspace of cuDNN's, and the least that the same operator can run with.
+    fallbacks: list[tuple[int, int]] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.events)
@@ -80,6 +82,24 @@ class Trace:
     @functools.cached_property
     def peak_live_bytes(self) -> int:
         return int(self.live_bytes().max(initial=0))
+
+    @functools.cached_property
+    def workspaces(self) -> dict[int, int]:
+        """The ALLOC event of each that can be smaller, and its least size. A workspace is freed by the next event."""
+        if not (least := dict(self.fallbacks)):
+            return {}
+        sized = np.flatnonzero(np.isin(self.events["bytes"], list(least)) & (self.events["kind"] == Kind.ALLOC))
+        brief = sized[(self.ends[sized] == sized + 1) & (sized + 1 < len(self))]
+        return {index: least[int(self.events["bytes"][index])] for index in brief.tolist()}
+
+    @functools.cached_property
+    def least_peak_bytes(self) -> int:
+        """With each workspace at its least."""
+        if not self.workspaces:
+            return self.peak_live_bytes
+        live, events = self.live_bytes(), list(self.workspaces)
+        live[events] += np.array(list(self.workspaces.values())) - self.events["bytes"][events].astype(np.int64)
+        return int(live.max())
 
     def live_before(self, index: int) -> np.ndarray:
         """The ALLOC events whose blocks are live just before this event."""
@@ -139,6 +159,7 @@ class Trace:
         meta["sites"] = [[(str(file), int(line), str(name)) for file, line, name in site] for site in meta["sites"]]
         meta["phases"] = [(int(start), str(name)) for start, name in meta["phases"]]
         meta["notes"], meta["allocator_options"] = list(map(str, meta["notes"])), dict(meta["allocator_options"])
+        meta["fallbacks"] = [(int(size), int(least)) for size, least in meta.get("fallbacks", ())]
         return cls(events, **meta)
 
     def _check(self) -> None:
@@ -149,6 +170,8 @@ class Trace:
         for value in (self.card_bytes or 0, self.cap_bytes or 0, self.start_events):
             if type(value) is not int or not 0 <= value <= MOST_BYTES or self.start_events > len(self):
                 raise TraceError("its meta.json has a size out of range")
+        if not all(0 <= least < size <= MOST_BYTES for size, least in self.fallbacks):
+            raise TraceError("its meta.json has a workspace out of range")
         if not isinstance(self.source, str) or not isinstance(self.allocator, str | None):
             raise TraceError("its meta.json has a source or an allocator that is not text")
         _ = self.ends

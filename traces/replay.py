@@ -55,6 +55,18 @@ def _run(target: _Target, trace: Trace, addresses: np.ndarray, first: int, last:
     return native().replay_run(ctypes.byref(target), events, ends, out, first, last)
 
 
+def _run_with_fallbacks(target: _Target, trace: Trace, addresses: np.ndarray, first: int, last: int) -> int:
+    """Where a workspace does not fit, PyTorch takes another of cuDNN's engines. That one is replayed in its place."""
+    while (done := _run(target, trace, addresses, first, last)) < last and done in trace.workspaces:
+        if least_bytes := trace.workspaces[done]:
+            pair = trace.events[done : done + 2].copy()
+            pair["bytes"] = least_bytes
+            if not _run(target, Trace(pair), np.zeros(3, np.uint64), 0, 2):
+                break
+        first = done + 2
+    return max(done, first)
+
+
 class Replayer:
     """One to a process, made before torch is imported. It runs on a virtual card exactly as large as the cap."""
 
@@ -95,11 +107,11 @@ class Replayer:
         if as_recorded:
             done = self._restore(target, demand, addresses, cap_bytes)
             native().replay_follow_ties(ctypes.byref(target), ctypes.c_size_t(done))
-        done = _run(target, demand, addresses, done, max(done, warm_up_events))
+        done = _run_with_fallbacks(target, demand, addresses, done, max(done, warm_up_events))
         cuts = np.unique(np.linspace(done, len(demand), _SLICES + 1 if progress else 2).astype(int)).tolist()
         start = time.thread_time()
         for first, last in itertools.pairwise(cuts):
-            done = _run(target, demand, addresses, first, last)
+            done = _run_with_fallbacks(target, demand, addresses, max(first, done), last)
             if progress:
                 progress(done / len(demand))
             if done < last:
@@ -141,9 +153,9 @@ class Replayer:
         def fits(cap_bytes: int) -> bool:
             return self.run(demand, cap_bytes).failed_at is None
 
-        if not demand.peak_live_bytes:
+        if not demand.least_peak_bytes:
             return 0
-        fails, step = whole_pages(demand.peak_live_bytes - 1), PAGE_BYTES
+        fails, step = whole_pages(demand.least_peak_bytes - 1), PAGE_BYTES
         while (works := min(fails + step, MOST_VIRTUAL_BYTES)) > fails and not fits(works):
             fails, step = works, step * 4
         if works <= fails:

@@ -153,4 +153,21 @@ EACH_TYPE(LAUNCH, getrsBatched)
 EACH_TYPE(LAUNCH, trsm_v2)
 EACH_TYPE(LAUNCH, trsmBatched)
 
+// What MAGMA adds for its factorizations. The real library would crash on a made-up handle.
+EACH_TYPE(LAUNCH, axpy_v2)
+EACH_TYPE(LAUNCH, copy_v2)
+EACH_TYPE(LAUNCH, gemmBatched)
+EACH_TYPE(LAUNCH, scal_v2)
+EACH_TYPE(LAUNCH, swap_v2)
+EACH_TYPE(LAUNCH, syrk_v2)
+EACH_TYPE(LAUNCH, trmm_v2)
+EACH_TYPE(LAUNCH, trmv_v2)
+EACH_TYPE(LAUNCH, trsv_v2)
+LAUNCH(cublasCherk_v2)
+LAUNCH(cublasZherk_v2)
+ACCEPT(cublasGetMatrixAsync)
+ACCEPT(cublasGetVectorAsync)
+ACCEPT(cublasSetMatrixAsync)
+ACCEPT(cublasSetVectorAsync)
+
 }  // extern "C"

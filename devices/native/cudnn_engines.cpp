@@ -5,8 +5,12 @@
 // for nothing.
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <array>
+#include <map>
 #include <string>
 #include <unordered_map>
+#include <utility>
 
 #include "state.hpp"
 
@@ -15,9 +19,12 @@ using namespace vgpu;
 namespace {
 
 // From cudnn_graph.h.
-enum Kind { kEngine = 2, kHeuristic = 4, kCardProperties = 38 };
-enum Type { kHandle = 0, kInt64 = 3, kDescriptor = 15, kInt32 = 23, kChar = 24 };
+enum Kind { kEngine = 2, kConfig = 3, kHeuristic = 4, kCardProperties = 38 };
+enum Type { kHandle = 0, kInt64 = 3, kMode = 8, kDescriptor = 15, kInt32 = 23, kChar = 24 };
 enum Attribute {
+  kHeuristicsMode = 200,
+  kHeuristicsGraph = 201,
+  kHeuristicsConfigs = 202,
   kHeuristicsCard = 204,
   kConfigsWorkspace = 303,
   kPlansConfig = 401,
@@ -98,9 +105,33 @@ const Cudnn* real() {
 struct Plans {
   std::recursive_mutex mutex;  // cuDNN calls these functions itself
   std::unordered_map<void*, int64_t> workspace_bytes;
+  int64_t least_bytes = INT64_MAX;       // of the operation that is being planned
+  std::map<int64_t, int64_t> fallbacks;  // a workspace, and the least with which its operation can run
 };
 
 Plans& plans = *new Plans;
+
+// Among the engines that PyTorch turns to when none of those that cuDNN prefers fits.
+int64_t least_workspace(void* graph) {
+  const int mode = 2;  // CUDNN_HEUR_MODE_FALLBACK
+  void* heuristic;
+  std::array<void*, 16> configs;
+  int64_t least_bytes = INT64_MAX, count = 0, bytes, found;
+  real()->create(kHeuristic, &heuristic);
+  for (void*& config : configs) real()->create(kConfig, &config);
+  const bool failed = real()->set(heuristic, kHeuristicsCard, kDescriptor, 1, &real()->card) ||
+                      real()->set(heuristic, kHeuristicsGraph, kDescriptor, 1, &graph) ||
+                      real()->set(heuristic, kHeuristicsMode, kMode, 1, &mode) || real()->finalize(heuristic) ||
+                      real()->get(heuristic, kHeuristicsConfigs, kDescriptor, configs.size(), &count, configs.data());
+  for (int64_t index = 0; !failed && index < std::min<int64_t>(count, configs.size()); ++index) {
+    if (!real()->get(configs[index], kConfigsWorkspace, kInt64, 1, &found, &bytes)) {
+      least_bytes = std::min(least_bytes, bytes);
+    }
+  }
+  for (void* config : configs) real()->destroy(config);
+  real()->destroy(heuristic);
+  return least_bytes;
+}
 
 int answer_for_one_engine(int type, int64_t room, int64_t* count, void* values) {
   if (count) *count = room <= 1 && (type == kInt64 || type == kInt32 || type == kDescriptor);
@@ -115,6 +146,15 @@ extern "C" {
 
 int vgpu_knows_cudnn_workspaces() { return real() != nullptr; }
 
+// Takes one pair of `fallbacks` away. Returns 0 when none is left.
+int vgpu_take_cudnn_fallback(int64_t* bytes, int64_t* least_bytes) {
+  std::lock_guard lock(plans.mutex);
+  if (plans.fallbacks.empty()) return 0;
+  const auto pair = plans.fallbacks.extract(plans.fallbacks.begin());
+  *bytes = pair.key(), *least_bytes = pair.mapped();
+  return 1;
+}
+
 int cudnnBackendCreateDescriptor(int kind, void** descriptor) {
   if (!real()) return *descriptor = new_handle<void*>(), 0;
   const int status = real()->create(kind, descriptor);
@@ -124,10 +164,18 @@ int cudnnBackendCreateDescriptor(int kind, void** descriptor) {
 
 int cudnnBackendSetAttribute(void* descriptor, int attribute, int type, int64_t count, const void* values) {
   if (!real() || type == kHandle) return 0;
-  if (attribute != kPlansConfig) return real()->set(descriptor, attribute, type, count, values);
   std::lock_guard lock(plans.mutex);
+  static bool is_asking = false;  // cuDNN's own calls can come back here
+  if (attribute == kHeuristicsGraph && !std::exchange(is_asking, true)) {
+    plans.least_bytes = least_workspace(*static_cast<void* const*>(values));
+    is_asking = false;
+  }
+  if (attribute != kPlansConfig) return real()->set(descriptor, attribute, type, count, values);
   void* config = *static_cast<void* const*>(values);
-  return real()->get(config, kConfigsWorkspace, kInt64, 1, &count, &plans.workspace_bytes[descriptor]);
+  int64_t& bytes = plans.workspace_bytes[descriptor];
+  const int status = real()->get(config, kConfigsWorkspace, kInt64, 1, &count, &bytes);
+  if (!status) plans.fallbacks[bytes] = std::max(plans.fallbacks[bytes], std::min(plans.least_bytes, bytes));
+  return status;
 }
 
 int cudnnBackendGetAttribute(void* descriptor, int attribute, int type, int64_t room, int64_t* count, void* values) {

@@ -1,6 +1,8 @@
 // The few driver calls that PyTorch makes beside the memory ones: contexts, and kernels compiled at run time.
 #include <dlfcn.h>
 
+#include <cstring>
+
 #include "state.hpp"
 
 using namespace vgpu;
@@ -36,6 +38,15 @@ cudaError_t cudaGetDriverEntryPoint(const char* name, void** function, unsigned 
 CUresult cuGetProcAddress(const char*, void** function, int, cuuint64_t, CUdriverProcAddressQueryResult* result) {
   *function = nullptr;
   if (result) *result = CU_GET_PROC_ADDRESS_SYMBOL_NOT_FOUND;
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
+// NVRTC looks for the driver's private calls, and does without them. For anything else they are a gap.
+CUresult cuGetExportTable(const void**, const CUuuid*) {
+  Dl_info caller;
+  if (!dladdr(__builtin_return_address(0), &caller) || !std::strstr(caller.dli_fname, "libnvrtc")) {
+    report_unknown("cuGetExportTable");
+  }
   return CUDA_ERROR_NOT_SUPPORTED;
 }
 

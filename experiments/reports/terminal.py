@@ -25,6 +25,8 @@ _HEADLINES = {
     "timeout": ("timeout", "yellow"),
     "failed": ("failed", "red"),
 }
+_SEEN = {"largest_batch": "the largest batch", "evaluation": "an evaluation", "save": "a save", "end": "the job's end"}
+_PHASES = {"script": "start-up or step 1", "evaluation": "an evaluation", "saving": "a save"}
 _KINDS = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}
 _INDENT, _NARROWEST = " " * 13, 30
 _LEFT_WHOLE = ("", "result", "results", "report", "table", "log", "MLflow")
@@ -133,7 +135,8 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         "allocator": "allocator" in result and f"{result['allocator']} ({modelled})",
         "versions": versions_of(result),
         "memory": _memory(result),
-        "ranks": "world_size" in result and f"rank {result.get('rank', 0)} of {result['world_size']}",
+        "ranks": "world_size" in result and _ranks(result),
+        "seen": "steps" in result and _seen(result),
         "at peak": kinds_line(result.get("peak_by_kind", {})),
         "lines": "oom" not in result and holder_lines(result.get("peak_holders", [])[:_LINES_SHOWN]),
         "managed": "managed_bytes" in result and f"{format_bytes(result['managed_bytes'])}, outside the allocator",
@@ -165,6 +168,23 @@ def versions_of(result: Result) -> str:
     text = ", ".join(f"{name} {versions[key]}" for key, name in VERSION_NAMES.items() if key in versions)
     folder = result.get("environment")
     return f"{text}, in {folder}" if text and folder else text
+
+
+def _ranks(result: Result) -> str:
+    text, peaks = f"rank {result.get('rank', 0)} of {result['world_size']}", result.get("rank_peaks", {})
+    if len(peaks) < 2:
+        return text
+    listed = ", ".join(
+        f"rank {rank} {format_bytes(peaks[rank])}" for rank in sorted(peaks, key=lambda each: (len(each), each))
+    )
+    return f"{text} {'ran out' if result['status'] == 'oom' else 'is the fullest'}. Peaks of those that ran: {listed}"
+
+
+def _seen(result: Result) -> str:
+    steps = f"{result['steps']:,} step{'s' * (result['steps'] != 1)}"
+    text = ", ".join([steps, *(words for code, words in _SEEN.items() if code in result.get("seen", ()))])
+    phase = result.get("peak_phase")
+    return f"{text}; the peak fell in {_PHASES.get(phase, phase)}" if phase else text
 
 
 def _remedy(result: Result) -> list[tuple[str, str]]:

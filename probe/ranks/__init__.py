@@ -1,7 +1,8 @@
-"""Distributed jobs. On the virtual GPU one rank runs and stands for all; on a real one every rank runs."""
+"""Distributed jobs. On the virtual GPU one rank runs at a time; on a real one every rank runs."""
 
 from ..hooks import Hooks
 from .ddp_buckets import free_old_buckets_in_time
+from .deepspeed import adapt_deepspeed
 from .groups import mirror_groups, record_real_rank
 from .launchers import start_one_rank
 from .libraries import adapt_libraries
@@ -17,5 +18,6 @@ def install(hooks: Hooks) -> None:
         return
     start_one_rank(hooks, gpu)
     adapt_libraries(hooks, gpu)
+    adapt_deepspeed(hooks, gpu)
     mirror_groups(hooks, gpu)
     free_old_buckets_in_time()

@@ -1,62 +1,73 @@
-"""Signs that the other ranks do not hold what this one holds. Each is a doubt, or a refusal if the job cannot go on."""
+"""Signs that other ranks do not hold what this one holds: ranks that must run too, or else doubts."""
 
 from __future__ import annotations
 
-import functools
+import sys
 import traceback
-from collections.abc import Callable
-from typing import Any
+from collections import Counter
 
 import torch.distributed as dist
 
-from ...devices.torch_names import current, patch
 from ...devices.units import MIB
 from ..hooks import Hooks
-from ..torch_import import on_import
 from ..values.collectives import Collective
 from ..values.operators import tensors_in
 from ..values.source_lines import caller, shortened, users_line
-
-_MODULES = ("torch.distributed", "torch.distributed.distributed_c10d")
-_OBJECT_CALLS = ("broadcast_object_list", "scatter_object_list", "recv_object_list")
-_CHECK_PLAN = "torch.distributed.checkpoint.default_planner:_validate_global_plan"
+from . import pipelines
+from .mail import Mail
 
 _LARGE_BYTES = MIB  # smaller messages are seeds, flags and metrics
 # These send from one rank only to make equal what every rank already holds.
 _EQUALIZERS = ("torch.nn.parallel.distributed", "torch.distributed.tensor._api")
-_ONE_SIDED = ("broadcast", "scatter", "gather")
+_COPIES_OF_A_PARAMETER = 4  # that its owner may hold: its own, the optimizer's two, and one in float32
 
 
-def watch_for_differences(hooks: Hooks) -> Callable[[Collective], None]:
-    """Returns an observer of collectives."""
-    doubted: set[str] = set()
+class Differences:
+    def __init__(self, hooks: Hooks, mail: Mail) -> None:
+        self._hooks, self._mail = hooks, mail
+        self._before_training: Counter[int] = Counter()  # bytes that each root has broadcast
+        self._stakes: dict[str, tuple[int, dict[str, object]]] = {}  # by code, the most that another rank may add
+        hooks.at_end.append(self._report)
 
-    def doubt(code: str, call: Collective) -> None:
-        if code not in doubted:
-            doubted.add(code)
-            hooks.found(code, line=_line(), rank=dist.get_rank(), collective=call.kind)
-
-    def observe(call: Collective) -> None:
+    def observe(self, call: Collective) -> None:
+        size_bytes = sum(tensor.nbytes for tensor in tensors_in(call.outputs) or tensors_in(call.inputs))
         if call.group.size() == 1:
             return
         if call.kind in ("send", "recv"):
-            doubt("ranks_send", call)
-        elif call.kind in _ONE_SIDED and _is_large(call) and not _only_equalizes():
-            doubt("large_root", call)
+            if not self._hooks.settings.every_rank and not self._hooks.measurement.capture.has_found("ranks_send"):
+                self._hooks.found("ranks_send", line=_line(), rank=dist.get_rank())
+        elif size_bytes < _LARGE_BYTES:
+            return
+        elif call.kind in ("broadcast", "scatter", "gather"):
+            self._observe_root(call, size_bytes)
         elif _is_uneven(call):
-            doubt("uneven_shares", call)
+            self._note("uneven_shares", size_bytes * call.group.size(), call)
 
-    _answer_object_calls(hooks)
-    on_import(_CHECK_PLAN.partition(":")[0], _accept_partial_checkpoints)
-    return observe
+    def _observe_root(self, call: Collective, size_bytes: int) -> None:
+        root = dist.get_global_rank(call.group, call.root or 0)
+        runs_too = self._hooks.settings.every_rank and root in (0, dist.get_world_size() - 1)
+        if root == dist.get_rank() or runs_too or _only_equalizes():
+            return
+        if not self._hooks.figures.get("steps"):  # it may have loaded the whole model
+            self._before_training[root] += size_bytes
+        copies = _COPIES_OF_A_PARAMETER if call.kind == "broadcast" else call.group.size()
+        self._note("large_root", max(size_bytes * copies, self._before_training[root]), call)
+
+    def _note(self, code: str, size_bytes: int, call: Collective) -> None:
+        if size_bytes > self._stakes.get(code, (0,))[0]:
+            self._stakes[code] = size_bytes, {"line": _line(), "collective": call.kind}
+
+    def _report(self) -> None:
+        for code, (size_bytes, where) in self._stakes.items():
+            self._hooks.found("other_ranks", sign=code, size_bytes=size_bytes, **where)
+        if self._mail.peers:
+            # The last rank of all may be a stage of another pipeline, whose earlier stages do not run.
+            last = [] if pipelines.MODULE in sys.modules else [self._hooks.figures["world_size"] - 1]
+            self._hooks.figures["ranks_to_run"] = sorted({*self._mail.peers, *last})
 
 
 def _line() -> str:
     return shortened(users_line() or caller())
-
-
-def _is_large(call: Collective) -> bool:
-    return sum(tensor.nbytes for tensor in tensors_in(call.outputs) or tensors_in(call.inputs)) >= _LARGE_BYTES
 
 
 def _only_equalizes() -> bool:
@@ -64,51 +75,9 @@ def _only_equalizes() -> bool:
 
 
 def _is_uneven(call: Collective) -> bool:
-    if call.kind not in ("all_to_all", "all_gather") or not _is_large(call):
+    if call.kind not in ("all_to_all", "all_gather"):
         return False
     shares = call.arguments.get("output_split_sizes") or []
     if len(outputs := tensors_in(call.outputs)) == call.group.size() and "output_tensors" in call.arguments:
         shares = [tensor.numel() for tensor in outputs]
     return len(set(shares)) > 1
-
-
-def _answer_object_calls(hooks: Hooks) -> None:
-    broadcast = current("torch.distributed:broadcast_object_list")
-
-    def refuse(*_: Any, **__: Any) -> None:
-        hooks.refuse("waits_for_objects", rank=dist.get_rank(), line=_line())
-
-    @functools.wraps(broadcast)
-    def broadcast_own(object_list: list[Any], src: int | None = None, group: Any = None, *args: Any, **kw: Any) -> None:
-        if _is_source(src, group, kw.get("group_src")):
-            broadcast(object_list, src, group, *args, **kw)
-        elif any(each is None for each in object_list):
-            hooks.found("kept_own_none", rank=dist.get_rank(), line=_line())
-
-    def scatter_own(
-        scatter_object_output_list: list[Any],
-        scatter_object_input_list: Any = None,
-        src: int | None = None,
-        group: Any = None,
-        group_src: int | None = None,
-        **_: Any,
-    ) -> None:
-        if not _is_source(src, group, group_src):
-            refuse()
-        scatter_object_output_list[0] = scatter_object_input_list[dist.get_rank(group)]
-
-    for module in _MODULES:
-        for call, answer in zip(_OBJECT_CALLS, (broadcast_own, scatter_own, refuse), strict=True):
-            patch(f"{module}:{call}", answer)
-
-
-def _is_source(source: int | None, group: Any, source_in_group: int | None) -> bool:
-    return dist.get_rank() == (source or 0) if source_in_group is None else dist.get_rank(group) == source_in_group
-
-
-def _accept_partial_checkpoints() -> None:
-    """The other ranks' plans repeat this one's, so the shards do not cover their tensors. No plan has no faults."""
-    from torch.distributed.checkpoint.metadata import Metadata
-
-    check = current(_CHECK_PLAN)
-    patch(_CHECK_PLAN, lambda *_: check([], Metadata({})))

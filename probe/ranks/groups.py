@@ -13,16 +13,21 @@ from torch._C import _distributed_c10d
 from ...devices.torch_names import RANKS, current, patch
 from ...devices.virtual import VirtualGPU
 from ..hooks import Hooks
+from ..torch_import import on_import
 from ..values.host_values import host_values
-from .differences import watch_for_differences
+from .differences import Differences
 from .lone_store import LoneStore
+from .mail import Mail
 from .nccl_buffers import NcclBuffers
+from .objects import answer_object_calls
+from .pipelines import adapt_pipelines
 
 _NEW_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
 _GLOO = "torch.distributed.distributed_c10d:ProcessGroupGloo"
 _STORES = ("torch.distributed:TCPStore", "torch.distributed.rendezvous:TCPStore")
 _FILE_STORE = "torch.distributed.rendezvous:FileStore"
 _CAN_RENAME = hasattr(dist.ProcessGroup, "_set_default_backend")
+_CHECK_PLAN = "torch.distributed.checkpoint.default_planner:_validate_global_plan"
 _RPC = "torch.distributed.rpc:init_rpc"
 
 # NCCL's watchers for hung ranks poll the store from threads of their own, and record a stack for each collective.
@@ -41,8 +46,13 @@ _NO_WATCHERS: dict[str, str] = dict.fromkeys(
 def _lone_gloo() -> type:
     fake = current("torch._C._distributed_c10d:FakeProcessGroup")
     if hasattr(fake, "_create_internal"):
+        fake._set_sequence_number_for_group = lambda self: None
 
-        class LoneGloo:
+        class OfFakes(type):
+            def __instancecheck__(cls, backend: object) -> bool:
+                return isinstance(backend, fake)
+
+        class LoneGloo(metaclass=OfFakes):
             def __new__(cls, _store: Any, rank: int, size: int, *_: Any, **__: Any) -> Any:
                 return fake._create_internal(rank, size, fake.Options())
 
@@ -104,12 +114,25 @@ def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
         return group, store
 
     patch(_NEW_GROUP, create_alone)
+    on_import(_CHECK_PLAN.partition(":")[0], _accept_partial_checkpoints)
+    adapt_pipelines()
     if values := host_values():
+        mail = Mail(hooks, values.store)
+        answer_object_calls(hooks, mail)
+        values.collectives.deliver = mail.pass_on
         values.collectives.observers += [
             lambda call: gpu.library.vgpu_announce_group(call.group.size()),
             buffers.count,
-            watch_for_differences(hooks),
+            Differences(hooks, mail).observe,
         ]
+
+
+def _accept_partial_checkpoints() -> None:
+    """The other ranks' plans repeat this one's, so the shards do not cover their tensors. No plan has no faults."""
+    from torch.distributed.checkpoint.metadata import Metadata
+
+    check = current(_CHECK_PLAN)
+    patch(_CHECK_PLAN, lambda *_: check([], Metadata({})))
 
 
 def _become_rank(hooks: Hooks, gpu: VirtualGPU, rank: int, world_size: int) -> None:

@@ -58,7 +58,7 @@ def _launch(hooks: Hooks, config: Any, entrypoint: Callable[..., Any] | str, arg
     args = macros.substitute(args, variables["LOCAL_RANK"])
     if isinstance(entrypoint, str):
         if code := subprocess.run([entrypoint, *args], env=os.environ | variables, check=False).returncode:
-            _end_as_the_rank_did(code)
+            end_as_the_rank_did(code)
         return {}
     os.environ.update(variables)
     _this_process[0][1].show_cards(config.nproc_per_node)
@@ -72,7 +72,7 @@ def _remove_empty_log_folder(config: Any) -> None:
             os.rmdir(folder)
 
 
-def _end_as_the_rank_did(code: int) -> NoReturn:
+def end_as_the_rank_did(code: int) -> NoReturn:
     if code < 0:
         faulthandler.disable()  # the rank has printed the stack that matters
         os.kill(os.getpid(), -code)
@@ -153,6 +153,7 @@ def _may_wait_for_each_other(hooks: Hooks, function: Any, args: Any) -> bool:
     if "lightning" in getattr(function, "__module__", ""):  # its parent waits for rank 0 alone
         if hooks.settings.rank:
             hooks.refuse("ddp_spawn_rank")
+        hooks.figures["ranks_to_run"] = []
         return False
     return any(map(_is_shared, args))
 

@@ -1,4 +1,4 @@
-"""The launchers of Accelerate, Lightning and DeepSpeed."""
+"""The launchers of Accelerate and Lightning."""
 
 from __future__ import annotations
 
@@ -24,7 +24,6 @@ def adapt_libraries(hooks: Hooks, gpu: VirtualGPU) -> None:
 
     _show_accelerate_its_cards(gpu)
     replace("accelerate.utils.launch", "is_port_in_use", lambda _: lambda *_: False)  # it would connect to the port
-    replace("deepspeed.launcher.runner", "main", lambda _: functools.partial(_refuse_deepspeed, hooks))
     for package in _LIGHTNING_FABRICS:
         replace(f"{package}.utilities.device_parser", "_sanitize_gpu_ids", functools.partial(_with_enough_cards, gpu))
     for package in (*_LIGHTNING_FABRICS, *_LIGHTNING_TRAINERS):
@@ -52,10 +51,6 @@ def _show_accelerate_its_cards(gpu: VirtualGPU) -> None:
         count = parser.parse_known_args(sys.orig_argv)[0].num_processes or ""
         if count.isdigit():
             gpu.show_cards(max(int(count), gpu.cards))
-
-
-def _refuse_deepspeed(hooks: Hooks, *_: Any) -> NoReturn:
-    hooks.refuse("deepspeed_launcher")
 
 
 def _with_enough_cards(gpu: VirtualGPU, check_ids: Any) -> Any:

@@ -5,14 +5,15 @@ from ..hooks import Hooks
 from ..timing import step_time
 from . import backward_lines, signs
 from .census import Census
+from .phases import TRAINING
 from .steps import StepCounter
 
 _STEPS_MARKED = 64  # each mark costs a little time, and a peak nearly always comes sooner
 _STEPS_SEARCHED = 2  # models and optimizers exist by then
 
 
-def install(hooks: Hooks) -> None:
-    measurement, counter, census = hooks.measurement, StepCounter(hooks), Census()
+def install(hooks: Hooks, counter: StepCounter) -> None:
+    measurement, census = hooks.measurement, Census()
     step_time.install(hooks, counter)
     if not hooks.settings.trace:
         return
@@ -32,6 +33,8 @@ def install(hooks: Hooks) -> None:
         if number <= _STEPS_MARKED and measurement.recorder:
             measurement.report(f"{STEP_PHASE} {number + 1}")
             measurement.label(census.kinds())
+        elif measurement.recorder and measurement.capture.phase != TRAINING:
+            measurement.report(TRAINING)
 
     def kinds_at_the_end() -> dict[int, int]:
         census.search()

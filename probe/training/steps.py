@@ -1,47 +1,83 @@
-"""Counts optimizer steps, and ends the job after as many as were asked for."""
+"""Counts a job's iterations by its optimizers' steps."""
 
 from __future__ import annotations
 
+import functools
+import sys
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ...devices.torch_names import current, patch
 from ..hooks import Hooks
+from ..torch_import import once_imported
+
+_BACKWARD = "torch.autograd:_engine_run_backward"
+_DEEPSPEED = "deepspeed.runtime.engine"
 
 
 class StepCounter:
-    """A job may have several optimizers. A step is over when each that has ever stepped has stepped again."""
+    """A job may have several optimizers. A step is over when each that has ever stepped has stepped again.
+
+    Inside a backward pass, or inside DeepSpeed's step, optimizers step for one parameter or one shard at a time. All of
+    that counts once, when it is over.
+    """
 
     def __init__(self, hooks: Hooks) -> None:
-        self._hooks, self._limit = hooks, hooks.settings.steps
+        self._figures = hooks.figures
         self._counts: weakref.WeakKeyDictionary[Optimizer, int] = weakref.WeakKeyDictionary()
-        self._begun = self._done = 0
+        self._begun = self.done = 0
+        self._depth = 0  # of the calls that count once
+        self._put_off: weakref.WeakSet[Optimizer] = weakref.WeakSet()
         self.before_each: list[Callable[[int], None]] = []  # called with the number of the step that begins
         self.after_each: list[Callable[[int], None]] = []  # called with the number of steps that are over
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
+        patch(_BACKWARD, self._counting_once(current(_BACKWARD)))
+        once_imported(_DEEPSPEED, self._adapt_deepspeed)
+
+    def _adapt_deepspeed(self) -> None:
+        engine = sys.modules[_DEEPSPEED].DeepSpeedEngine
+        engine.step = self._counting_once(engine.step)
+
+    def _counting_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            self._depth += 1
+            try:
+                value = function(*args, **kwargs)
+            finally:
+                self._depth -= 1
+            if not self._depth and self._put_off:
+                optimizers, self._put_off = list(self._put_off), weakref.WeakSet()
+                self._have_stepped(optimizers)
+            return value
+
+        return call
 
     def _before(self, optimizer: Optimizer, *_: object) -> None:
-        if (count := self._counts.setdefault(optimizer, 0)) > self._done:  # another one steps less often
+        if (count := self._counts.setdefault(optimizer, 0)) > self.done:  # another one steps less often
             self._completed(count)
-        if self._begun == self._done:
+        if self._begun == self.done:
             self._begun += 1
             for call in self.before_each:
                 call(self._begun)
 
     def _after(self, optimizer: Optimizer, *_: object) -> None:
-        self._counts[optimizer] += 1
-        if (count := min(self._counts.values())) > self._done:
+        if self._depth:
+            self._put_off.add(optimizer)
+        else:
+            self._have_stepped([optimizer])
+
+    def _have_stepped(self, optimizers: list[Optimizer]) -> None:
+        for optimizer in optimizers:
+            self._counts[optimizer] = max(self._counts[optimizer], self.done - 1) + 1
+        if (count := min(self._counts.values())) > self.done:
             self._completed(count)
 
     def _completed(self, count: int) -> None:
-        self._begun = self._done = self._hooks.figures["steps"] = count
+        self._begun = self.done = self._figures["steps"] = count
         for call in self.after_each:
             call(count)
-        if self._limit is None or count < self._limit:
-            return
-        self._hooks.found("stopped_early", steps=count)
-        if count == 1:
-            self._hooks.found("one_step")
-        self._hooks.end_early()

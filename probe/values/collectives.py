@@ -54,6 +54,7 @@ class Collectives:
     def __init__(self, mode: OperatorMode, store: ValueStore) -> None:
         self._mode, self._store = mode, store
         self.observers: list[Callable[[Collective], None]] = []  # called before each runs
+        self.deliver: Callable[[Collective], None] = lambda _: None  # after it, gives what a rank that has run sent
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """For an operator of one of `NAMESPACES`."""
@@ -71,6 +72,7 @@ class Collectives:
             return None
         results = operator(*args, **kwargs)
         self._mirror(call, name)
+        self.deliver(call)
         # DDP reads the work's result, which a fake one lacks.
         if name == "allreduce_" and group._get_backend(results[0][0].device).name() == "fake":
             return results[0], _finished_work(results[0])

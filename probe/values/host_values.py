@@ -18,8 +18,10 @@ from torch import Tensor
 from . import value_store as values
 from .collectives import NAMESPACES, Collectives
 from .guesses import Guesses
+from .huge_copies import copy_to_untouched_pages, is_huge_copy
 from .operators import OperatorMode, active_modes, map_tensors, tensors_in, written_by
 from .real_numbers import compute_on_host, expand_masks, has_dynamic_shape, refuse_dynamic_out
+from .self_reading import mode_of_long_rows, reads_its_own_results, run_in_sight
 from .source_lines import Site, caller, is_in_compiled_code, users_line, users_own_call
 from .value_rules import Call, ValueRules, traits_of
 from .value_store import Certainty, Limits, ValueStore, certainty_of
@@ -28,6 +30,8 @@ aten = torch.ops.aten
 
 UNKNOWN, GUESSED, EXACT = Certainty.UNKNOWN, Certainty.GUESSED, Certainty.EXACT
 _GATHERS = ("index", "index_select")
+_PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::mv", "aten::addmv")
+_NMS = "torchvision::nms"
 _INDEX_BYTES = 8
 _FEW_CHOICES = 4096  # a library's mask this small picks the experts of a few tokens, which all cost the same
 
@@ -68,8 +72,14 @@ class HostValues(OperatorMode):
         if not (any(tensor.is_cuda for tensor in inputs) or getattr(kwargs.get("device"), "type", "") == "cuda"):
             return operator(*args, **kwargs)
         self.operators.add(name := operator._schema.name)
+        if name in _PRODUCTS and any(tensor.layout != torch.strided for tensor in inputs):
+            self.operators.add("aten::sparse_mm")
         for observe in self.before.get(name, ()):
             observe(operator, args, kwargs)
+        if any(tensor.is_nested for tensor in inputs):  # their sizes are on the host, and they get no values
+            return operator(*args, **kwargs)
+        if name == _NMS:
+            return self._suppress_no_boxes(operator, args, kwargs)
         if traits_of(operator).returns_python_value:
             return self._run_for_python_value(operator, args, kwargs, inputs)
         if has_dynamic_shape(operator):
@@ -77,9 +87,26 @@ class HostValues(OperatorMode):
         expanded = expand_masks(operator, args, self._nonzero)
         if expanded is not args:
             args, inputs = expanded, tensors_in(expanded)
-        outputs = operator(*args, **kwargs)
-        self._follow(operator, args, kwargs, inputs, outputs)
+        if reads_its_own_results(operator):
+            outputs = run_in_sight(self, operator, args, kwargs)
+        elif operator is aten.mode.default:
+            outputs = tuple(mode_of_long_rows(*args, **kwargs))
+        elif is_huge_copy(operator, args, kwargs):
+            outputs = copy_to_untouched_pages(args[0], kwargs.get("dtype"))
+        else:
+            outputs = operator(*args, **kwargs)
+        if not getattr(outputs, "is_nested", False):
+            self._follow(operator, args, kwargs, inputs, outputs)
         return outputs
+
+    def _suppress_no_boxes(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Of unknown boxes all are kept, which needs the most memory."""
+        operator(*args, **kwargs)
+        if min(map(certainty_of, args[:2])) > GUESSED:
+            kept = compute_on_host(operator, map_tensors(lambda each: values.read(each).float(), args), kwargs)
+        else:
+            kept = torch.arange(len(args[0]), device="cpu")
+        return self._put_on_card(kept, args[0].device, Certainty.HEALTHY)
 
     def _follow(self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], outputs: Any) -> None:
         traits, changed = traits_of(operator), written_by(operator, args, kwargs)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...devices import DeviceError
 from .operators import OperatorMode, map_tensors, tensors_in
 
 aten = torch.ops.aten
@@ -137,7 +138,7 @@ def has_dynamic_shape(operator: Any) -> bool:
 
 def refuse_dynamic_out(operator: Any) -> None:
     if operator._schema.is_mutable:
-        raise NotImplementedError(f"the virtual GPU does not support {operator}: call it without out=")
+        raise DeviceError(f"alloclab's virtual GPU does not support {operator}: call it without out=")
 
 
 def run_dynamic_shape(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:

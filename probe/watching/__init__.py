@@ -16,7 +16,7 @@ from ..values.guesses import Guesses
 from ..values.host_values import HostValues
 from ..values.source_lines import shortened
 from .cycles import CycleWatch
-from .stand_ins import recurrent_layers_without_cudnn
+from .stand_ins import ctc_with_lengths_as_numbers, recurrent_layers_without_cudnn
 from .thread_modes import following_threads
 
 
@@ -35,6 +35,7 @@ def watching(gpu: VirtualGPU, settings: Settings, capture: Capture, stats: Calla
     try:
         with ExitStack() as stack:
             stack.enter_context(recurrent_layers_without_cudnn(capture.found))
+            stack.enter_context(ctc_with_lengths_as_numbers())
             stack.enter_context(cycles.watching())
             if not settings.real_numbers:
                 stack.enter_context(values)

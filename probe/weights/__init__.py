@@ -14,19 +14,21 @@ from ..values.source_lines import caller, shortened, users_line
 from .lazy_weights import LazyWeights
 
 # A library's module, and the module here that adapts it once the job has imported it.
-_ADAPTERS = {
-    "transformers.modeling_utils": "transformers_models",
-    "diffusers.models.modeling_utils": "diffusers_models",
-    "diffusers.pipelines.pipeline_utils": "diffusers_pipelines",
-    "vllm.envs": "vllm_start",
-}
+_ADAPTERS = (
+    ("transformers.modeling_utils", "transformers_models"),
+    ("transformers.modeling_utils", "flash_attention"),
+    ("diffusers.models.modeling_utils", "diffusers_models"),
+    ("diffusers.pipelines.pipeline_utils", "diffusers_pipelines"),
+    ("torchvision.models.detection._utils", "detectors"),
+    ("vllm.envs", "vllm_start"),
+)
 
 
 def install(hooks: Hooks) -> None:
     if not (values := host_values()):
         return
     LazyWeights(values, functools.partial(_note_invented_read, hooks, set()))
-    for library, adapter in _ADAPTERS.items():
+    for library, adapter in _ADAPTERS:
         once_imported(library, functools.partial(_adapt, adapter, hooks))
     hooks.at_end.append(functools.partial(_record_managed_memory, hooks))
 

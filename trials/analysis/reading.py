@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ from ..records.spec import TrialSpec
 from .peak import describe_peak, report_growth
 from .weighing import add_findings
 from .wording import REFUSALS, worded
+
+_LIBRARY_STATUS = re.compile(
+    r"CU(BLAS|DNN|SOLVER|SPARSE|RAND)_STATUS_|CUFFT_[A-Z]|when calling `cu(sparse|solver|blas)"
+)
 
 
 def trace_of(recording: Recording, **meta: Any) -> Trace:
@@ -40,9 +45,14 @@ class Reading:
         result.update(fields_of(capture.figures))
         if "cap_bytes" in result:
             result["outside_allocator_bytes"] = spec.device.context_bytes
+        if "steps" in result and not (capture.was_stopped or capture.failure):
+            result["seen"] = [*result.get("seen", ()), "end"]
         if recording:
             self._read_trace(recording)
         add_findings(capture, result)
+        if self.trace is not None:
+            shortened_at = next((each["step"] for each in capture.findings if each["code"] == "shortened"), None)
+            report_growth(self.trace, result, was_stopped=capture.was_stopped, shortened_at=shortened_at)
 
     def _read_trace(self, recording: Recording) -> None:
         spec, result, has_allocator = self._spec, self._result, "cap_bytes" in self._result
@@ -54,6 +64,7 @@ class Reading:
                 "allocator_options": result.get("allocator_options", spec.allocator.options),
                 "card_bytes": self._capture.card_bytes,
                 "cap_bytes": result["cap_bytes"],
+                "fallbacks": [(size, least) for size, least in self._capture.fallbacks],
             }
         trace = trace_of(recording, **meta)
         # A trace of PyTorch's own history can lack a free that another thread made.
@@ -64,10 +75,11 @@ class Reading:
             trace.notes.append(f"the trace lacks {lost} allocations that other threads made")
         result["notes"] += trace.notes
         result.setdefault("peak_live_bytes", trace.peak_live_bytes)
+        if trace.least_peak_bytes < trace.peak_live_bytes:
+            result["least_peak_bytes"] = trace.least_peak_bytes
         for event, kinds in recording.labels:
             label_blocks(trace, trace.start_events + event, dict(kinds))
         describe_peak(trace, result, generates=spec.generation is not None)
-        report_growth(trace, result, was_stopped=self._capture.has_found("stopped_early"))
         self.trace = trace
 
     def save_trace(self, path: Path) -> None:
@@ -82,7 +94,19 @@ class Reading:
             unknown = {"verdict": "unknown", "phase": self._capture.phase}
             oom = self.last_oom() or oom_record(unknown | next(iter(diagnose_messages(failure.oom_text)), {}))
             return {"status": "oom", "reason": failure.text.partition("\n")[0], "oom": oom}
+        if self._is_the_virtual_gpus(failure):
+            error = failure.text.strip().partition("\n")[0][:300]
+            reason = (
+                f"this is a gap in alloclab's virtual GPU, and no fault of the job's. trial.log names the call: {error}"
+            )
+            return {"status": "unsupported", "reason": reason}
         return {"status": "failed", "reason": f"{failure.kind}: {failure.text}"[:2000]}
+
+    def _is_the_virtual_gpus(self, failure: Failure) -> bool:
+        """It gives errors of its own only where a card would, as for a launch that is too large."""
+        met_unknown_call = self._capture.has_found("unknown_calls") and "cuda" in failure.text.lower()
+        is_ours = met_unknown_call or _LIBRARY_STATUS.search(failure.text) is not None
+        return self._spec.device.kind == "virtual" and is_ours
 
     def last_oom(self) -> OomRecord | None:
         """The latest request that failed, as a result's `oom` field."""

@@ -133,6 +133,19 @@ class _Scales:
                 f"they may take more than the estimated {estimate}",
             )
 
+    def other_ranks(self, sign: str, size_bytes: int, line: str, collective: str) -> None:
+        """`size_bytes` is the most that one of them may hold beyond this one."""
+        if size_bytes <= self._result.get("cap_bytes", 0) - self._peak_bytes or self._capture.failure:
+            return
+        signs = {
+            "large_root": f"a rank that did not run is the root of a large {collective} at {line}, so it",
+            "uneven_shares": f"ranks have uneven shares of an {collective} at {line}, so one that did not run",
+        }
+        text = (
+            f"{signs[sign]} may hold up to {format_bytes(size_bytes)} more, for which there is no room: try other rank="
+        )
+        add_doubt(self._result, "ranks_differ", text)
+
     def managed_memory(self, size_bytes: int, room_bytes: int) -> None:
         """It cannot run out on the card, so it is no part of the verdict."""
         self._result["managed_bytes"] = size_bytes

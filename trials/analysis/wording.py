@@ -9,13 +9,13 @@ from ...devices.units import format_bytes
 from ...probe.capture import Finding
 from ..records.result import DoubtCode
 
-_ONE_RANK = "only rank {rank} was measured, so try other rank="
 _SEVERAL = (
     "several cards in one process (a device_map over two, DataParallel, tensors on two indices) are not supported"
 )
 _NOTHING = "compute nothing on the virtual GPU: use model.weights=random, or device=cuda"
 
 NOTES = {
+    "shortened": "the job was shortened from step {step:,} on; steps=null runs all of it",
     "no_events": "{allocator} records no trace, and its cap bounds live bytes only",
     "too_many_events": "no trace was kept: the program made more events than one can hold",
     "no_step_time": "a step's time is not estimated: that needs torch.library.get_kernel, which torch {torch} lacks",
@@ -32,6 +32,9 @@ NOTES = {
         "torchrun started one rank. For --nproc_per_node=gpu or auto, list the machine's cards at the start of "
         "the command, as in CUDA_VISIBLE_DEVICES=0,1,2,3"
     ),
+    "deepspeed_one_rank": "deepspeed started one rank: give it --num_gpus, as many as the real machine has",
+    "own_flash_attention": "flash-attn is not installed, so flash_attention_2 ran on PyTorch's own flash kernels",
+    "trained_detector": "a detector's heads were given as many regions as a trained model would send them",
     "all_workers_ran": "mp.spawn's {workers} workers share a queue or a lock, so all of them ran",
     "data_parallel_alone": "DataParallel found one card, so it took the whole batch",
     "weights_absent": (
@@ -71,6 +74,25 @@ DOUBTS: dict[str, tuple[DoubtCode, str]] = {
         "the job was stopped after steps={steps}, so later work such as evaluation or saving was not seen; "
         "steps=null runs it to its end",
     ),
+    "long_loop": (
+        "stopped_early",
+        "the job was stopped after {steps:,} steps of a loop that has no epochs to shorten, so later work such as "
+        "evaluation or saving may not have been seen; steps=null runs it to its end",
+    ),
+    "long_loader": (
+        "stopped_early",
+        "only the first {batches:,} batches of the loader at {line} could be read ahead, and a later one may be "
+        "larger; steps=null runs the job to its end",
+    ),
+    "unread_loader": (
+        "stopped_early",
+        "the job was shortened, and never read the loader at {line}; steps=null runs it to its end",
+    ),
+    "long_evaluation": (
+        "growth",
+        "the evaluation over the loader at {line} keeps {size_bytes:bytes} of each batch, and was stopped after "
+        "{batches:,}; steps=null runs it to its end",
+    ),
     "one_step": ("one_step", "only one step ran, and most jobs peak in their second, once the optimizer has its state"),
     "late_fraction": (
         "late_fraction",
@@ -79,17 +101,8 @@ DOUBTS: dict[str, tuple[DoubtCode, str]] = {
     ),
     "ranks_send": (
         "ranks_differ",
-        "ranks send to each other at {line}, so they may hold different things, as a pipeline's stages do: "
-        + _ONE_RANK,
-    ),
-    "large_root": (
-        "ranks_differ",
-        "one rank is the root of a large {collective} at {line}, so it may hold more, as when it alone loads a model: "
-        + _ONE_RANK,
-    ),
-    "uneven_shares": (
-        "ranks_differ",
-        "ranks have uneven shares of an {collective} at {line}, so some may hold more: " + _ONE_RANK,
+        "ranks send to each other at {line}, so they may hold different things, as a pipeline's stages do. Only rank "
+        "{rank} was measured, and rank=auto runs them all",
     ),
     "kept_own_none": ("ranks_differ", "rank {rank} kept its own None at {line}, where another rank sends it an object"),
     "lone_worker": (
@@ -137,7 +150,7 @@ REFUSALS = {
     "kernels_compute_nothing": "the kernels of torch.compile and Triton " + _NOTHING,
     "needs_binaries": "AOTInductor and cpp_wrapper need kernels' binaries, which the virtual GPU does not make",
     "waits_for_objects": (
-        "rank {rank} waits at {line} for Python objects that only another rank has, and one rank runs at a time"
+        "rank {rank} waits at {line} for Python objects that only another rank has. rank=auto runs earlier ranks first"
     ),
     "waits_for_key": "the job waits for another rank to put {key!r} in its store, and only one rank runs",
     "rpc": "torch.distributed.rpc needs its other processes, and one rank runs",
@@ -148,9 +161,6 @@ REFUSALS = {
     "too_many_cards": "rank={rank} would use cuda:{card}, and PyTorch supports {most} cards a machine",
     "too_many_workers": "mp.spawn's {workers} workers share a queue or a lock, so all must run; {most} can",
     "ddp_spawn_rank": "Lightning's ddp_spawn waits for rank 0's results: use rank=0, or strategy=ddp",
-    "deepspeed_launcher": (
-        "the deepspeed launcher starts every rank, on other machines too: launch the script with torchrun"
-    ),
     "data_parallel": "the job uses DataParallel over {cards} cards: " + _SEVERAL + ". Use DistributedDataParallel",
     "missing_card": (
         "the job asked for cuda:{card}, and " + _SEVERAL + ". If each of its processes keeps to one card, list the "

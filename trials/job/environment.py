@@ -15,6 +15,7 @@ from pathlib import Path
 from ...devices.torch_build import OLDEST_TORCH, Build, release_of, why_it_cannot_host
 from ..errors import BadInput
 from ..records.options import Environment
+from .slurm import SUBMITTING
 
 _PYTHON = re.compile(r"python[\d.]*")
 _OLDEST_PYTHON = (3, 10)
@@ -129,7 +130,7 @@ def find_environment(choice: str, command: list[str], device_kind: str) -> Envir
             Environment() if python.prefix == sys.prefix else Environment(why_own=why, is_doubtful=bool(python.torch))
         )
     found = python.as_environment(activate=False)
-    return found if shutil.which(command[0]) else replace(found, activate=True)
+    return found if command[0] in SUBMITTING or shutil.which(command[0]) else replace(found, activate=True)
 
 
 def _bin_of(environment: Environment) -> str:

@@ -39,8 +39,14 @@ def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> R
             trace.replace(folder / TRACE)
     if guesses := [guess for report in ending.reports for guess in report.result.get("guesses", ())]:
         result["guesses"] = guesses
+    if outcome["status"] == "failed" and culprit and culprit.was_shortened and not culprit.ended_of_refusal:
+        text = "the job failed after it was shortened, so its end was not seen; steps=null runs all of it"
+        add_doubt(result, "stopped_early", f"{text}. {outcome['reason']}")
+        outcome = Result(status="ok")
+        for report in ending.reports:  # its launcher failed with it
+            report.error = None
     _add_environment(spec.options_as(ScriptOptions).environment, result)
-    _add_rank(ending.reports, spec, result)
+    _add_rank(ending.reports, result)
     wanted_rank = spec.options_as(ScriptOptions).rank
     if spec.device.kind == "virtual" and outcome["status"] == "ok" and wanted_rank >= result.get("world_size", 1):
         reason = f"rank={wanted_rank} is outside the job, whose world size is {result.get('world_size', 1)}"
@@ -81,13 +87,14 @@ def _add_environment(started_in: Environment, result: Result) -> None:
         result["versions"]["alloclab"] = versions()["alloclab"]
         if release_of(torch := result["versions"]["torch"]) > NEWEST_TORCH:
             known = ".".join(map(str, NEWEST_TORCH))
-            result["notes"].append(f"torch {torch} is newer than {known}, the last that alloclab has been run under")
+            text = f"torch {torch} is newer than {known}, the last that alloclab has been run under"
+            result.setdefault("notes", []).append(text)
     if result.setdefault("environment", started_in.folder or sys.prefix) == sys.prefix and started_in.why_own:
         text = f"the job ran in alloclab's own environment, with torch {versions()['torch']}: {started_in.why_own}"
         if started_in.is_doubtful:
             add_doubt(result, "other_environment", text)
         else:
-            result["notes"].append(text)
+            result.setdefault("notes", []).append(text)
 
 
 def _add_refusals(layer: Layer, outcome: Result, culprit: ProcessReport | None, result: Result) -> None:
@@ -104,16 +111,18 @@ def _add_refusals(layer: Layer, outcome: Result, culprit: ProcessReport | None, 
         )
 
 
-def _add_rank(reports: list[ProcessReport], spec: TrialSpec, result: Result) -> None:
+def _add_rank(reports: list[ProcessReport], result: Result) -> None:
     """A job that forms no process group has its rank only from its launcher."""
     for report in reports:
         if "world_size" in report.result and "world_size" not in result:
             result.update({"world_size": report.result["world_size"], "rank": report.result["rank"]})
-    ranks_that_ran = {report.result["rank"] for report in reports if "rank" in report.result}
-    if spec.device.kind == "virtual" and len(ranks_that_ran) == 1 and result["world_size"] > 1:
-        result["notes"].append(
-            f"rank {result['rank']} of {result['world_size']} ran, and every other is taken to hold what it holds"
+        if "ranks_to_run" in report.result:
+            result["ranks_to_run"] = report.result["ranks_to_run"]
+    if result.get("world_size", 1) > 1:
+        peaks = sorted(
+            (each.result.get("peak_live_bytes", 0), each.result["rank"]) for each in reports if "rank" in each.result
         )
+        result["rank_peaks"] = {str(rank): peak for peak, rank in peaks}
 
 
 def _largest(reports: list[ProcessReport]) -> ProcessReport | None:

@@ -23,6 +23,7 @@ class ProcessReport:
     error: Result | None = None  # the status and reason of an error that it did not catch
     is_overlap: bool = False  # that error is the allocator's, and overturns whatever else happened
     ended_of_refusal: bool | None = None  # None for a library's own error, which may hide its cause
+    was_shortened: bool = False
     last_oom: OomRecord | None = None  # if a request failed, and no later one succeeded
 
     @property
@@ -42,7 +43,7 @@ def report_of(capture: Capture, spec: TrialSpec, folder: Path) -> ProcessReport:
     if (path := capture.recording_path(folder)).exists():
         with path.open("rb") as file:
             recording = Recording.read(file)
-    report.result["notes"] = []
+    report.result["notes"], report.was_shortened = [], capture.has_found("shortened")
     reading = Reading(capture, recording, spec, report.result)
     reading.save_trace(report.trace_path(folder))
     if capture.failure:

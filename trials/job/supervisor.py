@@ -21,12 +21,13 @@ from ...probe.processes import STOP_SIGNAL, descendants, kill_descendants
 from ...probe.settings import Settings
 from ...probe.torch_import import BYTECODE_VARIABLE, CUPY_VARIABLE, NO_CARD_FOLDER, followed
 from ..child import adopt_orphans, signal_on_parents_death
-from ..records.files import cache_folder
+from ..records.files import cache_folder, shared_by_ranks
 from ..records.options import ScriptOptions
 from ..records.secrets import Scrubber, revealed, without_stand_ins
 from ..records.spec import TrialSpec
 from .environment import activated
 from .process_report import ProcessReport, report_of
+from .slurm import with_stand_ins
 
 _LINGER_S = 3  # for helpers, such as data loaders and compile workers, to notice that the job has ended
 _STOP_S = 12  # for a process that is asked to stop, to save its peak and its trace
@@ -43,7 +44,10 @@ class Ending:
 
 
 def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folder: Path) -> Ending:
-    environment = _prepare(spec, settings, folder)
+    rank = settings.rank if spec.device.kind == "virtual" else None
+    environment = with_stand_ins(
+        _prepare(spec, settings, folder), command, (folder / PROCESSES / "slurm").absolute(), rank
+    )
     asked_to_stop: list[int] = []
     signal.signal(STOP_SIGNAL, lambda number, _: asked_to_stop.append(number))
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -93,6 +97,9 @@ def _prepare(spec: TrialSpec, settings: Settings, folder: Path) -> dict[str, str
     """Returns the job's environment."""
     native_folder, plug_in_folder = str(library_path("no_card").parents[1]), _plug_in_folder(settings.backend)
     settings = replace(settings, native_folder=native_folder, plug_in_folder=plug_in_folder, own_python=sys.executable)
+    if settings.every_rank:
+        (shared := shared_by_ranks(folder, settings.ranks_before)).mkdir(parents=True, exist_ok=True)
+        settings = replace(settings, mail_folder=str(shared.absolute()))
     settings.save(folder / PROCESSES)
     if spec.device.kind != "cuda":
         (folder / NO_CARD_FOLDER).mkdir()

@@ -16,6 +16,8 @@ SPEC, RESULT, CONFIG, LOG = "spec.json", "result.json", "config.yaml", "trial.lo
 TRACE, PLAN, PICTURE = "trace.zip", "plan.zip", "memory.png"
 INPUTS = ".inputs"  # what a user's job read, and how it found each
 ENDED = ".ended"  # holds the trial's fingerprint, once its result is final
+RANKS = "ranks"  # has a folder for each rank but the fullest
+SHARED_BY_RANKS = ".shared"  # in it while they run: their mail, and the files that the first one wrote
 SWEEP, REPORT, TABLE = "sweep.json", "report.html", "report.csv"  # in a sweep's folder
 
 
@@ -66,3 +68,8 @@ def read_progress(folder: Path, offset: int = 0) -> tuple[list[Sample], int]:
     except OSError:
         return [], offset
     return list(filter(is_sample, map(parse_json, whole.splitlines()))), offset + len(whole) + len(line_end)
+
+
+def shared_by_ranks(folder: Path, ranks_before: list[int]) -> Path:
+    """From the folder of any one of them."""
+    return (folder.parent if ranks_before else folder / RANKS) / SHARED_BY_RANKS

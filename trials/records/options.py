@@ -59,7 +59,11 @@ class ScriptOptions(Options):
     own_fraction: bool = False  # no key set a budget, so the job's memory fraction does
     command: list[str] = field(default_factory=list)  # given after --, with its program's whole path
     steps: int | None = None  # optimizer steps after which it is stopped; None runs it to its end
+    whole_job: bool = False  # instead of `steps`: it is shortened, to meet its largest batch, an evaluation and a save
     rank: int = 0  # of a distributed job on the virtual GPU: the one that runs
+    every_rank: bool = False  # those that may differ from it run after it
+    ranks_before: list[int] = field(default_factory=list)  # set for such a one: those that have run
+    sees_first_ranks_files: bool = False  # set for such a one that failed without them
     environment: Environment = Environment()
     levers: list[str] = field(default_factory=list)  # changes made from outside, to show what an edit would give
     other_side_but: list[str] | None = None  # set in a second run: the lines whose placeholders stay as they were

@@ -91,6 +91,7 @@ class Result(TypedDict, total=False):
     budget_bytes: int
     cap_bytes: int
     peak_live_bytes: int
+    least_peak_bytes: int  # if cuDNN's leanest engines would lower the peak
     peak_reserved_bytes: int
     min_budget_bytes: int
     need: float
@@ -108,7 +109,11 @@ class Result(TypedDict, total=False):
     cures: list[Cure]  # after an OOM, what was tried, best first
     world_size: int
     rank: int
+    rank_peaks: dict[str, int]  # the peak live bytes of each rank that ran
+    ranks_to_run: list[int]  # only between stages
     steps: int
+    seen: list[str]  # of largest_batch, evaluation, save and end: what the job came to beside its steps
+    peak_phase: str
     refused_connections: list[str]
     guesses: list[Guess]  # only between stages
     est_step_s: float

@@ -79,6 +79,15 @@ def save_variables_of_this_shell(file: Path) -> None:
         _save(file, {name: stamp for name, stamp in saved.items() if name[0] != "$"} | _stamps([]))
 
 
+def add_inputs(file: Path, other: Path) -> None:
+    """Without the other's record the first is not whole, and goes."""
+    if file.exists() and other.exists():
+        both = json.loads(gzip.decompress(other.read_bytes())) | json.loads(gzip.decompress(file.read_bytes()))
+        file.write_bytes(gzip.compress(json.dumps(both).encode(), compresslevel=1))
+    else:
+        file.unlink(missing_ok=True)
+
+
 def changed_input(file: Path) -> str | None:
     """The name of one that is no longer as the job found it."""
     if (before := _saved(file)) is None:

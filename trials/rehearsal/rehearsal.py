@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import filecmp
 import os
@@ -65,6 +66,16 @@ class Rehearsal:
         preload = f"{self._preloadable_library()}:{inherited.get('LD_PRELOAD', '')}".rstrip(":")
         offline = _OFFLINE if self._guards_network else {"WANDB_MODE": "disabled"} if self._guards_files else {}
         return {**inherited, **offline, "LD_PRELOAD": preload, "ALLOCLAB_REHEARSAL": str(self._layer.root)}
+
+    def leave_for_others(self, folder: Path) -> None:
+        """What the job wrote, as links, for `start_from`."""
+        with contextlib.suppress(shutil.Error):  # a socket or the like, which another rank cannot use
+            shutil.copytree(self._layer.root / "upper", folder / "upper", symlinks=True, copy_function=os.link)
+
+    def start_from(self, folder: Path) -> None:
+        shutil.copytree(
+            folder / "upper", self._layer.root / "upper", symlinks=True, copy_function=os.link, dirs_exist_ok=True
+        )
 
     def why_disk_is_full(self) -> str | None:
         """Set once the job must be ended, before it takes the room that the user's other work needs."""

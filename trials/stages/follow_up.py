@@ -55,6 +55,7 @@ def _rerun(context: Context, result: Result) -> Steps[Result | None]:
     if peak < _LEAST_SHARE * (oom.get("live_bytes", 0) + oom.get("requested_bytes", 0)):
         context.notes.append(f"the {_RERUN} never made the request that failed, so it is not the same job")
         return None
+    peak = rerun.get("least_peak_bytes", peak)
     oom["uncapped"] = {"peak_live_bytes": peak, "perfect_allocator_finishes": peak <= result["cap_bytes"]}
     if "est_step_s" in rerun:
         oom["uncapped"]["est_step_s"] = rerun["est_step_s"]

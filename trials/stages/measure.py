@@ -13,6 +13,7 @@ from ..records.result import Result
 from ..records.spec import INTERRUPTED, UNCAPPED, TrialSpec
 from .context import Context, Steps
 from .plan_cache import CachedPlan
+from .ranks import run_ranks
 from .uncapped import run_uncapped, uncapped_twin
 
 _LEAST_HIT_RATE = 0.9  # below it a plan is for another job: the script's data or config has changed
@@ -46,7 +47,7 @@ def measure(context: Context) -> Steps[Result]:
 
 
 def _run(context: Context) -> Steps[Result]:
-    return (yield from context.wait(context.start(context.spec, context.folder)))
+    return (yield from run_ranks(context, context.spec, context.folder))
 
 
 def _needs_plan(spec: TrialSpec) -> Planned | None:

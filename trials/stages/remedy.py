@@ -45,7 +45,7 @@ def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: 
     if ran.is_pool:
         cap_bytes += GROWTH_BYTES if cap_bytes == card_bytes else 0
         card_bytes += GROWTH_BYTES
-    peak = uncapped["peak_live_bytes"]
+    peak = uncapped.get("least_peak_bytes", uncapped["peak_live_bytes"])
     if peak > card_bytes:
         return (yield from _without_an_allocator(context, peak - card_bytes, uncapped))
     trace = context.folder / UNCAPPED / TRACE

@@ -16,6 +16,7 @@ from ..records.options import ScriptOptions
 from ..records.result import Result
 from ..records.spec import INTERRUPTED, UNCAPPED, AllocatorSpec, TrialSpec
 from .context import Context, Interrupted, Steps
+from .ranks import run_ranks
 
 _ARENA = AllocatorSpec("arena", "alloclab.allocators.arena.Arena", {})
 _CACHING = AllocatorSpec("caching", "alloclab.allocators.caching.Caching", {})
@@ -70,7 +71,7 @@ def run_shared(context: Context, twin: TrialSpec, folder: Path, stage: str, dead
 
     runs[key] = None
     try:
-        result = yield from context.wait(context.start(twin, folder), stage, deadline)
+        result = yield from run_ranks(context, twin, folder, stage, deadline)
     except BadInput as error:  # the script's files cannot be protected here
         result = Result(status="unsupported", reason=str(error))
     finally:

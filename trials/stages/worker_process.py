@@ -24,6 +24,7 @@ from ..records.files import (
     cache_folder,
     read_progress,
     read_result,
+    shared_by_ranks,
     write_json,
     write_result,
 )
@@ -103,7 +104,11 @@ class WorkerProcess:
         self._rehearsal = None
         if isinstance(spec.options, ScriptOptions):
             guards = {"guards_files": spec.guards_files, "guards_network": spec.guards_network}
-            self._rehearsal = Rehearsal(folder, Path(spec.options.cwd), untouched=[cache_folder()], **guards)
+            self._shared = shared_by_ranks(folder, spec.options.ranks_before)
+            untouched = [cache_folder(), self._shared] if spec.options.ranks_before else [cache_folder()]
+            self._rehearsal = Rehearsal(folder, Path(spec.options.cwd), untouched=untouched, **guards)
+            if spec.options.sees_first_ranks_files:
+                self._rehearsal.start_from(self._shared)
             variables = self._rehearsal.environment(variables)
         # A script must do its own imports, and a real driver does not survive a fork.
         forks = one_of_many and spec.device.kind == "virtual" and _imports_torch_itself(spec)
@@ -156,6 +161,10 @@ class WorkerProcess:
         if result.get("reason") == INTERRUPTED or "status" not in result:
             result.update({"status": status, "reason": reason})
         if self._rehearsal:
-            result["notes"] += self._rehearsal.finish(Scrubber(), keeps_changes=self._spec.measured)
+            options = self._spec.options_as(ScriptOptions)
+            if options.every_rank and not options.ranks_before and result.get("world_size", 1) > 1:
+                self._rehearsal.leave_for_others(self._shared)
+            keeps_changes = self._spec.measured and not options.ranks_before
+            result["notes"] += self._rehearsal.finish(Scrubber(), keeps_changes=keeps_changes)
             self._rehearsal = None
         return write_result(self._folder, result)

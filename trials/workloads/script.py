@@ -16,6 +16,7 @@ from ..cures.key import levers_of
 from ..errors import BadInput, Unsupported
 from ..job.environment import find_environment, in_environment
 from ..job.outcome import conclude
+from ..job.slurm import SUBMITTING
 from ..job.supervisor import clear_away, supervise
 from ..keys import PLACEHOLDER, Keys, filled
 from ..records.options import Environment, ScriptOptions
@@ -51,12 +52,13 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
     if (cupy := keys.get("workload.cupy")) not in ("auto", True, False):
         raise keys.refuse("workload.cupy", "auto, true or false")
     has_whole_card = spec.budget_bytes == spec.device.total_bytes
+    files, rank = keys.choice("workload.files", ("safe", "direct")), keys.whole_or_auto("rank", 0, _MOST_RANKS - 1)
     options = ScriptOptions(
         path=str(path or ""),
         args=arguments,
         cwd=os.getcwd(),
         cupy=bool(path and _IMPORTS_CUPY.search(path.read_bytes())) if cupy == "auto" else bool(cupy),
-        files=keys.choice("workload.files", ("safe", "direct")),
+        files=files,
         network=keys.choice("workload.network", ("read", "direct")),
         own_allocator=spec.allocator.name == "caching" and not _names_allocator(keys, spec),
         own_fraction=has_whole_card and "budget" not in keys.given and "utilization" not in keys.given,
@@ -64,7 +66,9 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
         environment=environment,
         levers=levers_of(keys, spec),
         steps=_steps(keys, is_command=bool(command)),
-        rank=keys.whole("rank", 0, _MOST_RANKS - 1),
+        whole_job=bool(command) and keys.get("steps") == "auto" and not spec.real_numbers and files == "safe",
+        rank=rank or 0,
+        every_rank=rank is None and spec.device.kind == "virtual",
     )
     return replace(spec, options=options)
 
@@ -90,6 +94,8 @@ def _words(words: list[str]) -> list[str]:
     """A command may begin as it would in a shell, or with the script itself."""
     if words[0].endswith(".py") and os.path.isfile(words[0]):
         return ["python", *words]
+    if (name := os.path.basename(words[0])) in SUBMITTING:  # on the job's own PATH it is a stand-in
+        return ["env", name, *words[1:]]
     return ["env", *words] if "=" in words[0] else words
 
 

@@ -126,7 +126,7 @@ def run(spec: TrialSpec, session: Session) -> None:
     if least is not None:
         result["min_budget_bytes"] = least
     if least:
-        result["need"] = least / demand.peak_live_bytes
+        result["need"] = least / demand.least_peak_bytes
     cap = MOST_VIRTUAL_BYTES if spec.budget_bytes is None else min(whole_pages(spec.budget_bytes), MOST_VIRTUAL_BYTES)
     if spec.budget_bytes is None and allocator.takes_whole_cap and least is not None:
         cap = least
@@ -166,7 +166,7 @@ def run(spec: TrialSpec, session: Session) -> None:
     if outcome.oom:
         oom |= {"reserved_bytes": outcome.oom.reserved_bytes, "largest_free_bytes": outcome.oom.largest_free_bytes}
     if oom["verdict"] == "fragmentation":
-        peak = demand.peak_live_bytes
+        peak = demand.least_peak_bytes
         finishes = None if ends_in_oom and peak <= cap else peak <= cap  # such a recording stops short of the job
         oom["uncapped"] = {"peak_live_bytes": peak, "perfect_allocator_finishes": finishes}
     reason = f"event {done:,} of {len(demand):,} does not fit"

@@ -1,0 +1,87 @@
+"""DeepSpeed's launcher starts only the chosen rank, and its optimizers are not compiled."""
+
+from __future__ import annotations
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from ...devices.virtual import VirtualGPU, visible_cards
+from ..hooks import Hooks
+from ..torch_import import on_import
+from ..values import value_store as values
+from ..values.operators import tensors_in
+from .launchers import LOOPBACK, end_as_the_rank_did, place_of_rank
+
+_RUNNER = "deepspeed.launcher.runner"
+_BUILDERS = ("deepspeed.ops.op_builder.builder", "op_builder.builder")  # installed, and in a checkout
+# Their kernels update tensors in place, and allocate nothing.
+_OPTIMIZERS = ("fused_adam", "fused_lion", "cpu_adam", "cpu_lion", "cpu_adagrad")
+
+
+def adapt_deepspeed(hooks: Hooks, gpu: VirtualGPU) -> None:
+    on_import(_RUNNER, lambda: setattr(sys.modules[_RUNNER], "main", functools.partial(_launch, hooks, gpu)))
+    for module in _BUILDERS:
+        on_import(module, functools.partial(_skip_compiling, module))
+
+
+def _machines(args: Any, cards_shown: int) -> tuple[int, int]:
+    """How many, and the cards of each."""
+    runner = sys.modules[_RUNNER]
+    pool = runner.fetch_hostfile(args.hostfile)
+    if not pool:
+        has_list = args.include.count(":") == 1
+        return 1, args.num_gpus if args.num_gpus > 0 else args.include.count(",") + 1 if has_list else cards_shown
+    chosen = runner.parse_inclusion_exclusion(pool, args.include, args.exclude)
+    machines = args.num_nodes if args.num_nodes > 0 else len(chosen)
+    return machines, args.num_gpus if args.num_gpus > 0 else min(map(len, chosen.values()))
+
+
+def _launch(hooks: Hooks, gpu: VirtualGPU, arguments: list[str] | None = None) -> None:
+    args = sys.modules[_RUNNER].parse_args(arguments)
+    machines, per_machine = _machines(args, gpu.cards)
+    machine, local_rank = place_of_rank(hooks, machines, per_machine)
+    hooks.figures.update({"world_size": machines * per_machine, "rank": hooks.settings.rank})
+    if machines * per_machine == 1 and args.num_gpus <= 0:
+        hooks.found("deepspeed_one_rank")
+    variables = {
+        "RANK": hooks.settings.rank,
+        "LOCAL_RANK": local_rank,
+        "WORLD_SIZE": machines * per_machine,
+        "LOCAL_SIZE": per_machine,
+        "CROSS_RANK": machine,
+        "CROSS_SIZE": machines,
+        "CUDA_VISIBLE_DEVICES": visible_cards(per_machine),
+    }
+    python = [] if args.no_python else [sys.executable, "-u", *["-m"] * args.module]
+    own_rank = [] if args.no_local_rank else [f"--local_rank={local_rank}"]
+    environment = os.environ | LOOPBACK | {name: str(value) for name, value in variables.items()}
+    words = [*own_rank, *args.user_args] if _may_parse_it(args.user_script) else [*args.user_args, *own_rank]
+    if code := subprocess.run([*python, args.user_script, *words], env=environment).returncode:
+        end_as_the_rank_did(code)
+
+
+def _may_parse_it(script: str) -> bool:
+    """DeepSpeed puts --local_rank first, which would shift the arguments of a script that reads them by position."""
+    return not os.path.isfile(script) or b"local_rank" in Path(script).read_bytes()
+
+
+class _Kernels:
+    """Stands for the compiled module of an optimizer."""
+
+    def __getattr__(self, name: str) -> Any:
+        def run(*args: Any) -> None:
+            for tensor in tensors_in(args):
+                if tensor.is_cuda and values.is_float(tensor):
+                    tensor.detach().mul_(1)  # so that the step takes time
+
+        return run
+
+
+def _skip_compiling(module: str) -> None:
+    builder = sys.modules[module].OpBuilder
+    load = builder.load
+    builder.load = lambda self, *args, **kwargs: _Kernels() if self.name in _OPTIMIZERS else load(self, *args, **kwargs)

@@ -1,0 +1,51 @@
+"""`torch.distributed.pipelining`, whose stages settle their shapes together. Here each hears only earlier ones."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import torch
+
+from ...devices.torch_names import current, exists, patch
+from ..torch_import import once_imported
+
+MODULE = "torch.distributed.pipelining.stage"
+_STAGE = f"{MODULE}:PipelineStage"
+
+
+def adapt_pipelines() -> None:
+    once_imported(MODULE, _adapt)
+
+
+def _adapt() -> None:
+    if not exists(f"{_STAGE}._warmup_forward_vote"):  # earlier releases only send shapes forward
+        return
+    receive, send, last_sent = current(f"{_STAGE}._recv_meta"), current(f"{_STAGE}._send_meta"), []
+    stages: Any = sys.modules[MODULE]
+
+    def vote_alone(stage: Any, has_backward: bool, *_: Any, **__: Any) -> Any:
+        stage.alloclab_is_static = not stages.InferenceMode.needs_dynamic(stage._user_meta, has_backward)
+        return hear_own_vote(stage)
+
+    def hear_own_vote(stage: Any, *_: Any, **__: Any) -> Any:
+        return torch.tensor([stage.alloclab_is_static], dtype=torch.int32, device=stage.device)
+
+    def receive_from_earlier(stage: Any, src_stage: int) -> Any:
+        if src_stage > stage.stage_index:
+            return stages._StageBackwardMeta(stages._derive_grad_metas(stage._stage_meta.outputs))
+        if stage._resolve_peer_global_rank(src_stage) > torch.distributed.get_rank():
+            # An interleaved schedule comes round to this rank again, and stages pass on what they were given.
+            return stages._StageForwardMeta(last_sent[-1].forward_metas)
+        return receive(stage, src_stage)
+
+    def remember_then_send(stage: Any, meta: Any, dst_stage: int) -> None:
+        if dst_stage > stage.stage_index:
+            last_sent[:] = [meta]
+        if stage._resolve_peer_global_rank(dst_stage) > torch.distributed.get_rank() and dst_stage > stage.stage_index:
+            send(stage, meta, dst_stage)
+
+    patch(f"{_STAGE}._warmup_forward_vote", vote_alone)
+    patch(f"{_STAGE}._warmup_backward_result", hear_own_vote)
+    patch(f"{_STAGE}._recv_meta", receive_from_earlier)
+    patch(f"{_STAGE}._send_meta", remember_then_send)

@@ -1,0 +1,58 @@
+"""Where a job is stopped. Under `steps=auto` it first meets its largest batch, an evaluation and a save."""
+
+from __future__ import annotations
+
+import functools
+
+from ..hooks import Hooks
+from ..training.phases import Phases
+from ..training.steps import StepCounter
+from .loaders import Loaders
+from .trainers import Trainers
+from .work import Work
+
+_MOST_EXTRA_STEPS = 16  # once the work is done, to reach the largest batch and the second epoch
+
+
+def install(hooks: Hooks, counter: StepCounter) -> None:
+    phases = Phases(hooks, counter)
+    if hooks.settings.whole_job:
+        _WholeJob(hooks, counter, phases)
+    elif hooks.settings.steps:
+        counter.after_each.append(functools.partial(_stop_after_steps, hooks))
+
+
+def _stop_after_steps(hooks: Hooks, step: int) -> None:
+    if step >= (hooks.settings.steps or 0):
+        hooks.found("stopped_early", steps=step)
+        if step == 1:
+            hooks.found("one_step")
+        hooks.end_early()
+
+
+class _WholeJob:
+    def __init__(self, hooks: Hooks, counter: StepCounter, phases: Phases) -> None:
+        self._hooks, self._counter = hooks, counter
+        self._work = Work(hooks, counter, phases)
+        self._loaders = Loaders(hooks, counter, phases, self._work)
+        self._trainers = Trainers(self._work, self._loaders)
+        self._extra_steps = 0
+        counter.after_each.append(self._step_is_over)
+        hooks.at_end.append(self._name_what_was_not_seen)
+
+    def _step_is_over(self, step: int) -> None:
+        if not self._work.is_done():
+            return
+        self._extra_steps += 1
+        if self._extra_steps <= _MOST_EXTRA_STEPS and (
+            self._trainers.are_in_charge or self._loaders.have_more_to_show()
+        ):
+            return
+        if not self._loaders.reached_second_epoch():
+            self._hooks.found("long_loop", steps=step)
+        self._hooks.end_early()
+
+    def _name_what_was_not_seen(self) -> None:
+        capture = self._hooks.measurement.capture
+        if (capture.was_stopped or capture.has_found("shortened")) and not capture.failure:
+            self._loaders.name_what_was_not_seen(trainer_was_asked=self._trainers.are_in_charge)
