@@ -94,7 +94,7 @@ def _other_settings(leaner: Leaner, run: Result) -> str:
     host = format_bytes(leaner.sizing.host_weight_bytes + leaner.sizing.host_kv_bytes)
     step_s = run.get("est_decode_s_per_token")
     speed = f", and decode in an estimated {1000 * step_s:,.0f} ms a token" if step_s else ""
-    return f"These settings, which are not lossy, finished it on the virtual GPU. They keep {host} in host RAM{speed}"
+    return f"These changes cost no quality, and finished it on the virtual GPU. They keep {host} in host RAM{speed}"
 
 
 def _words(change: _Change, spec: TrialSpec, result: Result, context_bytes: int, replayed: Result) -> str:
