@@ -45,3 +45,19 @@ def test_each_fault_fails_its_own_rule_and_the_others_still_run(tmp_path, monkey
 )
 def test_bad_input(tmp_path, line, message):
     assert message in alloclab_here(tmp_path, f"contract {line}", expect=2).err
+
+
+@pytest.mark.slow
+def test_a_backend_in_python_survives_signals_and_the_collector_inside_its_calls(tmp_path, trials, monkeypatch):
+    """The recorder's timer and a collection each call the allocator again, from within the backend."""
+    meddling = "size == 12345 and (gc.collect(), signal.raise_signal(signal.SIGVTALRM))\n            "
+    source = (EXAMPLE / "first_fit.py").read_text().replace("size = -(-size //", meddling + "size = -(-size //")
+    (tmp_path / "meddling.py").write_text(source.replace("import bisect", "import bisect, gc, signal"))
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "job.py").write_text(
+        "import gc, torch\ngc.disable()\ntake = lambda size: torch.empty(size, dtype=torch.uint8, device=0)\n"
+        "cycle = [take(100 << 20)]\ncycle.append(cycle)\ndel cycle\nkept = take(12345), take(200 << 20)\n"
+    )
+    line = f"--config-dir={EXAMPLE}/conf allocator=first_fit allocator.backend=meddling.FirstFit timeout_s=120"
+    (result,) = trials(f"{line} workload=script workload.path=job.py", PYTHONPATH=str(tmp_path))
+    assert (result["status"], result["peak_live_bytes"]) == ("ok", (200 << 20) + 12345)

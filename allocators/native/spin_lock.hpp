@@ -1,5 +1,7 @@
 #pragma once
 
+#include <pthread.h>
+
 #include <atomic>
 #include <thread>
 
@@ -12,16 +14,20 @@ class SpinLock {
   void lock() {
     if (!try_lock()) wait();
   }
-  void unlock() { held_.store(false, std::memory_order_release); }
+  void unlock() { holder_.store({}, std::memory_order_release); }
+  bool is_mine() const { return holder_.load(std::memory_order_relaxed) == pthread_self(); }
 
  private:
-  bool try_lock() { return !held_.exchange(true, std::memory_order_acquire); }
+  bool try_lock() {
+    pthread_t nobody{};
+    return holder_.compare_exchange_strong(nobody, pthread_self(), std::memory_order_acquire);
+  }
 
   __attribute__((noinline, cold)) void wait() {
     while (!try_lock()) std::this_thread::yield();
   }
 
-  std::atomic<bool> held_{false};
+  std::atomic<pthread_t> holder_{};
 };
 
 }  // namespace alloclab

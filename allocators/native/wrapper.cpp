@@ -4,7 +4,6 @@
 #include <atomic>
 #include <cstdio>
 #include <deque>
-#include <mutex>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
@@ -61,6 +60,7 @@ struct Wrapper {
   wrapper_stats stats{};
   std::unordered_map<void*, std::vector<Stream>> other_streams{};
   std::vector<Deferred> deferred{};
+  std::vector<Deferred> freed_meanwhile{};  // while the backend was in the middle of a call
 
   void release(void* pointer, size_t bytes, Stream stream) {
     deallocate(pointer, bytes, card, stream);
@@ -91,6 +91,18 @@ struct Wrapper {
     return true;
   }
 
+  void give_up(void* pointer, size_t bytes, Stream stream) {
+    if (other_streams.empty() || !defer(pointer, bytes, stream)) release(pointer, bytes, stream);
+  }
+
+  __attribute__((noinline, cold)) void catch_up() {
+    while (!freed_meanwhile.empty()) {
+      const Deferred block = freed_meanwhile.back();
+      freed_meanwhile.pop_back();
+      give_up(block.pointer, block.bytes, block.stream);
+    }
+  }
+
   void* ask_backend(size_t bytes, Stream stream) {
     if (bytes > cap_bytes - stats.live_bytes) return nullptr;
     try {
@@ -109,6 +121,7 @@ struct Wrapper {
   __attribute__((always_inline)) void* take(size_t bytes, int device, Stream stream, uint32_t site) {
     if (!allocate) throw std::runtime_error("alloclab's allocator is installed but has not been started");
     if (device != card) refuse_card(device);
+    if (!freed_meanwhile.empty()) catch_up();
     if (!deferred.empty()) release_deferred(false);
     void* pointer = ask_backend(bytes, stream);
     if (!pointer && !deferred.empty() && !cuda::is_capturing(stream)) {
@@ -132,7 +145,21 @@ struct Wrapper {
 std::atomic<void (*)(size_t)> oom_observer{nullptr};
 std::atomic<void (*)(int, char*, size_t)> late_opener{nullptr};
 SpinLock mutex;
-using Lock = std::lock_guard<SpinLock>;
+
+// A backend written in Python can come back here on the same thread, through a signal's handler or the cycle collector.
+struct Lock {
+  explicit Lock(SpinLock& mutex) : mutex(mutex), is_nested(mutex.is_mine()) {
+    if (!is_nested) mutex.lock();
+  }
+  ~Lock() {
+    if (!is_nested) mutex.unlock();
+  }
+  Lock(const Lock&) = delete;
+
+  SpinLock& mutex;
+  const bool is_nested;
+};
+
 Wrapper& wrapper = *new Wrapper;  // never destroyed: tensors are freed during exit
 
 void report(const std::exception& error) { std::fprintf(stderr, "alloclab: %s\n", error.what()); }
@@ -169,6 +196,7 @@ void wrapper_open(allocate_fn allocate, deallocate_fn deallocate, measure_fn lar
 
 void wrapper_close() {
   Lock lock(mutex);
+  wrapper.catch_up();
   wrapper.release_deferred(true);
   wrapper = {};
 }
@@ -205,7 +233,8 @@ void* wrapper_try_allocate(size_t bytes, int device, void* stream) try {
 void wrapper_deallocate(void* pointer, size_t bytes, int, void* stream) try {
   Lock lock(mutex);
   if (!pointer || !wrapper.deallocate) return;
-  if (wrapper.other_streams.empty() || !wrapper.defer(pointer, bytes, stream)) wrapper.release(pointer, bytes, stream);
+  if (lock.is_nested) return wrapper.freed_meanwhile.push_back({pointer, bytes, stream, {}});
+  wrapper.give_up(pointer, bytes, stream);
 } catch (const std::exception& error) {
   report(error);
 }
