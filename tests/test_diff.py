@@ -131,7 +131,7 @@ def test_two_trials_of_a_script_that_was_edited_in_between(tmp_path, trials):
 @pytest.mark.slow
 def test_check_names_the_line_that_keeps_an_extra_tensor(tmp_path):
     (folder := tmp_path / "project").mkdir()
-    script, line = folder / "train.py", "check --baseline memory.json {} device=rtx3090 steps=null -- python train.py"
+    script, line = folder / "train.py", "check --baseline memory.json {} device=rtx3090 -- python train.py"
     shutil.copy(ROOT / "examples/train_gpt2.py", script)
     alloclab_here(folder, line.format("--update"))
     folder = folder.rename(tmp_path / "another checkout")
