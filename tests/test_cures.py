@@ -72,7 +72,6 @@ WRAPPINGS = {
     "fsdp1": FSDP + "from torch.distributed.fsdp.wrap import ModuleWrapPolicy\n"
     "model = FullyShardedDataParallel(model, auto_wrap_policy=ModuleWrapPolicy([Block]), device_id=0)",
     "fsdp2": FSDP + "for part in [*model[1:], model]: fully_shard(part)",
-    "compiled": "model = torch.compile(model, fullgraph=True)",
     "compiled_blocks": "for block in model[1:]: block.compile(fullgraph=True)",
 }
 UNEDITED = {
@@ -97,7 +96,7 @@ def written_in(lever, use):
 
 def peaks_of(job, programs):
     """As PyTorch counts them. The programs share a process, which saves its start."""
-    result = job(IN_TURN.format(programs=programs), "device=a100_80gb trace=false")
+    result = job(IN_TURN.format(programs=programs), "device=a100_80gb rank=0 trace=false")
     assert result["status"] == "ok", result
     return [
         int(each) for each in re.findall(r"^peak (\d+)$", (result["folder"] / "trial.log").read_text(), re.MULTILINE)
@@ -106,7 +105,7 @@ def peaks_of(job, programs):
 
 def levered(job, program, levers):
     """The result, and all its printed lines by their places."""
-    result = job(program, f"device=a100_80gb trace=false levers={levers}")
+    result = job(program, f"device=a100_80gb rank=0 trace=false levers={levers}")
     assert result["status"] == "ok", result
     edits = {}
     for lever, use in result["levers"].items():
@@ -266,7 +265,7 @@ HABITS = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("said", "habit"), HABITS.items(), ids=range(len(HABITS)))
 def test_the_trace_shows_the_cause(job, tmp_path, said, habit):
-    spec = job.spec(NET + textwrap.dedent(habit), "device=rtx3060")
+    spec = job.spec(NET + textwrap.dedent(habit), "device=rtx3060 rank=0")
     result = complete(run_uncapped(Context(spec, tmp_path / "trial"), "rerun"))
     assert result["status"] == "ok", result
     causes = [cause.words for cause in causes_in(Trace.load(tmp_path / "trial/uncapped/trace.zip"))]

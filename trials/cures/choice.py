@@ -14,7 +14,7 @@ import numpy as np
 
 from ...traces.events import ACTIVATIONS
 from ...traces.format import Kind, Trace
-from ...traces.kinds import bytes_by_kind, kinds_of_blocks, peak_event
+from ...traces.kinds import bytes_by_kind, kinds_of_blocks
 from ..records.cure import CHANGE_RESULTS
 from .key import LEVERS
 
@@ -59,7 +59,10 @@ def _updates(trace: Trace) -> Iterator[tuple[int, int]]:
 
 def moments_of(trace: Trace, beyond_levers_bytes: int = 0) -> list[Moment]:
     """`beyond_levers_bytes` of the activations at the peak belong to no training step."""
-    live, peak = trace.live_bytes(), peak_event(trace)
+    live = trace.live_bytes().copy()
+    for event, least_bytes in trace.workspaces.items():
+        live[event] -= int(trace.events["bytes"][event]) - least_bytes
+    peak = int(live.argmax()) + 1
     steps = [(start + int(live[start:end].argmax()) + 1, end) for start, end in _updates(trace)]
     moments = []
     highest, end = max(steps, key=lambda step: live[step[0] - 1], default=(0, 0))
@@ -70,7 +73,7 @@ def moments_of(trace: Trace, beyond_levers_bytes: int = 0) -> list[Moment]:
     if peak != highest:
         kinds = bytes_by_kind(trace, peak)
         activation_bytes = max(kinds["activations"] + kinds["kv"] - beyond_levers_bytes, 0)
-        moments.append(Moment(trace.peak_live_bytes, activation_bytes, kinds["optimizer"]))
+        moments.append(Moment(int(live[peak - 1]), activation_bytes, kinds["optimizer"]))
     return moments
 
 

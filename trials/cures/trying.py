@@ -40,7 +40,7 @@ def find_cures(
     causes = causes_in(trace)
     result["remedy"] = ". ".join([result["remedy"], *(cause.words for cause in causes)])
     beyond_levers_bytes = sum(cause.bytes for cause in causes if not cause.yields_to_levers)
-    if beyond_levers_bytes and trace.peak_live_bytes - beyond_levers_bytes <= result["cap_bytes"]:
+    if beyond_levers_bytes and trace.least_peak_bytes - beyond_levers_bytes <= result["cap_bytes"]:
         return
     result["cures"] = cures = []
     if not uncapped.get("steps"):
@@ -67,8 +67,9 @@ def _in_a_sentence(cure: Cure) -> str:
 
 
 def _is_settled_by_replay(run: Result, trace: Trace) -> bool:
-    """Placeholders, other ranks, growth and memory outside the allocator can each overturn a replay's answer."""
-    return not (run.get("inexact") or "world_size" in run or "managed_bytes" in run or growth_of(trace))
+    """Placeholders, other ranks, growth, cuDNN's choices and managed memory can each overturn a replay's answer."""
+    is_open = run.get("inexact") or run.keys() & {"world_size", "least_peak_bytes", "managed_bytes"}
+    return not (is_open or growth_of(trace))
 
 
 class _Runs:
@@ -107,7 +108,7 @@ class _Runs:
         # The job may have run out before NCCL took its buffers.
         outside_bytes = spec.device.context_bytes + run.get("outside_allocator_bytes", 0)
         cap_bytes = min(self._result["cap_bytes"], (spec.budget_bytes or spec.device.total_bytes) - outside_bytes)
-        if run["peak_live_bytes"] > cap_bytes:
+        if cure["peak_live_bytes"] > cap_bytes:
             return
         others = [AllocatorSpec.named("expandable")] if self._ran.name == "caching" else []
         for allocator in [self._ran, *others]:
@@ -142,7 +143,7 @@ class _Runs:
         if trial["status"] == "ok":
             cure.pop("doubts", None)
             cure.pop("steps", None)
-            return cure | _figures_of(trial)
+            return cure | _figures_of(trial) | {"peak_live_bytes": trial["peak_live_bytes"]}
         if trial["status"] == "oom":
             return cure | {"fits": False}
         return cure | {"fits": False, "reason": _ending("its trial", trial)}
@@ -173,7 +174,7 @@ def _rank(cure: Cure) -> tuple[object, ...]:
 
 
 def _figures_of(run: Result) -> Cure:
-    cure = Cure(peak_live_bytes=run["peak_live_bytes"])
+    cure = Cure(peak_live_bytes=run.get("least_peak_bytes", run["peak_live_bytes"]))
     if "est_step_s" in run:
         cure["est_step_s"] = run["est_step_s"]
     for code, doubt in zip(run.get("doubt_codes", ()), run.get("doubts", ()), strict=True):
