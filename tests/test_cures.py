@@ -247,6 +247,10 @@ def batch(rows=8192): return torch.ones(rows, 1024, device="cuda")
 HABITS = {
     "keep 1.54 GiB for their graph": "kept = [net(batch()).mean() for _ in range(12)]",
     "Outputs pile up on the card": "with torch.no_grad(): kept = [net(batch()) for _ in range(12)]",
+    "pile up on the card: 992 MiB": """
+        kept = torch.empty(0, 1024, device="cuda")
+        for _ in range(16):
+            with torch.no_grad(): kept = torch.cat([kept, net(torch.ones(8192, 1024, device="cuda"))])""",
     "fell back to the math kernel": """
         query = torch.ones(1, 8, 4096, 64, dtype=torch.float64, device="cuda", requires_grad=True)
         torch.nn.functional.scaled_dot_product_attention(query, query, query).sum().backward()""",

@@ -129,8 +129,9 @@ def _piled_outputs(peak: _Peak) -> Cause | None:
         return None
     site = peak.largest_site(candidates)
     blocks = candidates & (peak.sites == site)
-    is_request = trace.events["kind"][: peak.index] == Kind.ALLOC
-    requests = np.flatnonzero(is_request & (trace.events["site"][: peak.index] == site))[-_A_PILE:]
+    before = trace.events[: peak.index]
+    is_large = before["bytes"] >= peak.sizes[blocks].max() // 4  # the same line may also make each batch's input
+    requests = np.flatnonzero((before["kind"] == Kind.ALLOC) & (before["site"] == site) & is_large)[-_A_PILE:]
     grows = (np.diff(trace.events["bytes"][requests].astype(np.int64)) > 0).all()
     if len(requests) < _A_PILE or not (grows or blocks.sum() >= _A_PILE):
         return None
