@@ -13,6 +13,7 @@ from command_line import alloclab, environment
 
 from alloclab.allocators.plan import Plan
 from alloclab.devices.units import MIB
+from alloclab.experiments.card_check.card_side import CardSide
 from alloclab.experiments.reports.build import build_report
 from alloclab.traces.format import Trace
 from alloclab.trials.records.spec import TrialSpec
@@ -63,3 +64,10 @@ def test_a_spec_has_a_version_and_a_newer_one_is_refused():
     assert (stored["format_version"], TrialSpec.from_json(stored)) == (1, spec)
     with pytest.raises(ValueError, match="newer alloclab"):
         TrialSpec.from_json(stored | {"format_version": 2})
+
+
+def test_a_version_1_card_file_opens_whole():
+    """Its figures are made up."""
+    side = CardSide.load(STORED / "card.json")
+    assert (side.device.capability, side.context_bytes) == ((8, 6), 371 * MIB)
+    assert side.trials["arena-layerwise"].peak_live_bytes == 5120 * MIB
