@@ -18,6 +18,11 @@ import sys, torch, torch.distributed as dist
 how = sys.argv[1]
 if how in ("ddp", "gloo", "fsdp1", "fsdp2"):
     dist.init_process_group("gloo" if how == "gloo" else "nccl")
+    for operation, expected in ((dist.ReduceOp.SUM, 12), (dist.ReduceOp.MAX, 3)):
+        dist.all_reduce(count := torch.tensor(3, device="cuda"), operation)
+        assert count.item() == expected
+    dist.broadcast_object_list(names := ["first" if dist.get_rank() == 0 else None])
+    assert names == ["first"]
 model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(4))).cuda()
 if how in ("ddp", "gloo"):
     model = torch.nn.parallel.DistributedDataParallel(model)
@@ -109,7 +114,7 @@ def test_an_oom(run, allocator):
 
 @pytest.mark.parametrize(("how", "share"), [("ddp", 1), ("gloo", 1), ("fsdp1", 4), ("fsdp2", 4)])
 def test_one_rank_of_four(run, how, share):
-    result = run(TRAIN, "steps=null rank=0", f"torchrun --nproc_per_node=4 job.py {how}")
+    result = run(TRAIN, "rank=auto" if how == "ddp" else "rank=0", f"torchrun --nproc_per_node=4 job.py {how}")
     assert (result["status"], result.get("world_size"), result.get("doubt_codes")) == ("ok", 4, None), result
     assert result["peak_by_kind"]["optimizer"] == 2 * WEIGHT_BYTES // share
 

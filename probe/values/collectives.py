@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,7 @@ _KINDS = {name: kind for kind, names in _OPERATORS.items() for name in names}
 _IN_PLACE = ("all_reduce", "reduce", "broadcast", "send", "recv", "barrier")
 _ONLY_PASS_ON = ("_c10d_functional::wait_tensor", "_c10d_functional::_wrap_tensor_autograd")
 _SUM, _PRODUCT, _XOR, _SCALED_SUM = 0, 2, 7, 8  # of ReduceOp. The others leave equal values as they are
+_CALLERS = ("torch.distributed.distributed_c10d", "torch.distributed._functional_collectives")
 
 NAMESPACES = ("c10d", "_c10d_functional", "_dtensor")
 
@@ -136,8 +138,22 @@ def _own_part(inputs: Any, rank: int, size: int, splits: list[int] | None = None
     return inputs.split(splits)[rank] if splits else inputs.view(size, inputs.numel() // size)[rank]
 
 
+def _operation_of(call: Collective) -> int:
+    """Earlier releases do not show it to Python, so it is read from the function that was called. C++ only adds."""
+    if hasattr(boxed := call.arguments["reduce_op"], "op"):
+        return boxed.op()
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_globals.get("__name__") in _CALLERS:
+            given = frame.f_locals.get("op", frame.f_locals.get("reduceOp"))
+            if isinstance(given, str):
+                return int(getattr(torch.distributed.ReduceOp, given.upper()))
+            if given is not None:
+                return int(getattr(given, "op", given))
+    return _SUM
+
+
 def _reduced(own: Tensor, call: Collective) -> Tensor | None:
-    operation, size = call.arguments["reduce_op"].op(), call.group.size()
+    operation, size = _operation_of(call), call.group.size()
     if operation == _SCALED_SUM:
         return None
     if operation == _XOR:
