@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 
 from .device import PAGE_BYTES, Device
+from .torch_build import release_of, torch_build
 from .units import KIB, MIB
 
 _SIMPLE_BYTES = 4 * MIB  # NCCL_BUFFSIZE
@@ -51,7 +52,8 @@ def group_bytes(device: Device, group_size: int, backend: str) -> int:
     size_bytes = _connection_bytes(device, _RING_CHANNELS)
     if ranks > 2 and os.environ.get("NCCL_NVLS_ENABLE") != "0":
         size_bytes += _SHARP_CHANNELS.get(device.capability[0], 0) * _SHARP_BYTES * ranks
-    is_default_nccl2 = os.environ.get("TORCH_DIST_USE_NCCL2") == "1" and "nccl-legacy" not in backend
+    by_default = "1" if release_of(torch_build()[0]) >= (2, 15) else "0"
+    is_default_nccl2 = os.environ.get("TORCH_DIST_USE_NCCL2", by_default) != "0" and "nccl-legacy" not in backend
     if is_default_nccl2 or "nccl2" in backend or "nccl-lazy" in backend:
         size_bytes += int(_NCCL2_PEERS * peer_bytes(device)) * (ranks - 1)
     return size_bytes

@@ -135,6 +135,7 @@ _COMPILING = {
     "torch._inductor.select_algorithm:AlgorithmSelectorCache.__call__": (
         "max-autotune times each way to do a matrix product"
     ),
+    "torch._dynamo.guards:CheckFunctionManager.__init__": "before 2.10, guards must be made under our dispatch modes",
     "torch._dynamo.trace_rules:check": "Dynamo must not compile the trial's own frames",
     "torch._inductor.runtime.cache_dir_utils:cache_dir": "a script may point it at the user's own cache",
     "torch._inductor.runtime.cache_dir_utils:default_cache_dir": "the same",

@@ -14,9 +14,10 @@ pytestmark = pytest.mark.environment
 
 WEIGHT_BYTES = 4 * 4096 * 4096 * 4
 TRAIN = """
-import sys, torch, torch.distributed as dist
+import os, sys, torch, torch.distributed as dist
 how = sys.argv[1]
 if how in ("ddp", "gloo", "fsdp1", "fsdp2"):
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("gloo" if how == "gloo" else "nccl")
     for operation, expected in ((dist.ReduceOp.SUM, 12), (dist.ReduceOp.MAX, 3)):
         dist.all_reduce(count := torch.tensor(3, device="cuda"), operation)
@@ -50,7 +51,10 @@ except torch.OutOfMemoryError:
 COMPILED = """
 import torch
 x = torch.empty(1 << 28, device="cuda")
-torch.compile(lambda x: (x.sin() + x.cos() * x.exp()).sum())(x)
+compiled = torch.compile(lambda x: (x.sin() + x.cos() * x.exp()).sum())
+for _ in range(3):
+    compiled(x)
+assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 1
 """
 ATTENTION = """
 import torch

@@ -128,6 +128,7 @@ def sharded_model() -> Llama:
 
 
 def main() -> None:
+    torch.backends.cuda.enable_cudnn_sdp(False)  # the source's release took flash attention, which its policy keeps
     distributed.init_process_group("nccl")
     model = sharded_model()
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, foreach=True)

@@ -10,7 +10,7 @@ from ..hooks import Hooks
 from ..measurement import Measurement
 from ..torch_import import on_import
 from .compilers import adapt_compilers
-from .dynamo import hide_our_frames
+from .dynamo import hide_our_frames, make_guards_under_our_modes
 from .kernels import kernels
 
 _ENTRIES = ("torch._dynamo.convert_frame:_compile", "triton.runtime.jit:JITFunction.run")
@@ -18,6 +18,7 @@ _ENTRIES = ("torch._dynamo.convert_frame:_compile", "triton.runtime.jit:JITFunct
 
 def install(hooks: Hooks) -> None:
     hide_our_frames()
+    make_guards_under_our_modes()
     kernels.refuse = hooks.refuse
     for entry in _ENTRIES if hooks.measurement.gpu else ():
         on_import(entry.partition(":")[0], functools.partial(_check_torch_at, entry, hooks))

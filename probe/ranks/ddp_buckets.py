@@ -18,12 +18,17 @@ _PRE_FORWARD = "torch.nn.parallel.distributed:DistributedDataParallel._pre_forwa
 _MOST_WAITS = 8  # a model with unused parameters never makes new buckets
 
 
+def _has_a_watchdog(group: Any) -> bool:
+    """From torch 2.15, the backend that is named nccl is another class."""
+    return group.name() == "nccl" and type(group._get_backend(torch.device("cuda"))).__name__ == "ProcessGroupNCCL"
+
+
 def free_old_buckets_in_time() -> None:
     pre_forward, waits = current(_PRE_FORWARD), itertools.count()
 
     def wait_for_the_watchdog(ddp: Any, *args: Any, **kwargs: Any) -> Any:
         may_rebuild = torch.is_grad_enabled() and ddp.require_forward_param_sync and not ddp._has_rebuilt_buckets
-        if may_rebuild and ddp.process_group.name() == "nccl" and next(waits) < _MOST_WAITS:
+        if may_rebuild and _has_a_watchdog(ddp.process_group) and next(waits) < _MOST_WAITS:
             torch.cuda.synchronize()
             ddp.process_group._wait_for_pending_works()
         return pre_forward(ddp, *args, **kwargs)
