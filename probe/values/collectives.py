@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._distributed_c10d import _create_work_from_future
+from torch._C._distributed_c10d import FakeProcessGroup, _create_work_from_future
 
 from . import value_store as values
 from .operators import OperatorMode, tensors_in
@@ -76,7 +76,7 @@ class Collectives:
         self._mirror(call, name)
         self.deliver(call)
         # DDP reads the work's result, which a fake one lacks.
-        if name == "allreduce_" and group._get_backend(results[0][0].device).name() == "fake":
+        if name == "allreduce_" and isinstance(group._get_backend(results[0][0].device), FakeProcessGroup):
             return results[0], _finished_work(results[0])
         return results
 
