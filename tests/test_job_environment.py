@@ -22,8 +22,8 @@ if how in ("ddp", "gloo", "fsdp1", "fsdp2"):
     for operation, expected in ((dist.ReduceOp.SUM, 12), (dist.ReduceOp.MAX, 3)):
         dist.all_reduce(count := torch.tensor(3, device="cuda"), operation)
         assert count.item() == expected
-    dist.broadcast_object_list(names := ["first" if dist.get_rank() == 0 else None])
-    assert names == ["first"]
+    dist.broadcast(count := torch.tensor(7 + dist.get_rank(), device="cuda"), 0)
+    assert count.item() == 7
 model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(4))).cuda()
 if how in ("ddp", "gloo"):
     model = torch.nn.parallel.DistributedDataParallel(model)
