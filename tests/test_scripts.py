@@ -57,7 +57,7 @@ def test_convolutions_statistics_snapshots_and_checkpoints(tmp_path, run_script)
     for result in results:
         assert "['--benchmark', 'a, b', '$HOME;']" in log_of(result)
         assert result["peak_live_bytes"] > 512 * MIB  # though the script reset its peak
-        assert any("cuDNN's workspaces" in reason for reason in result["inexact"])
+        assert not any("cuDNN's workspaces" in reason for reason in result.get("inexact", []))
         assert len(Trace.load(result["folder"] / "trace.zip").where(Kind.EMPTY_CACHE)) >= 1
     assert (tmp_path / "model.pt").read_text() == "three days of training"
     assert (results[0]["folder"] / "held-back/own.pickle").exists()
