@@ -166,6 +166,7 @@ _RANKS = {
     "torch.distributed.pipelining.stage:PipelineStage._warmup_backward_result": "the same",
     "torch.distributed.pipelining.stage:PipelineStage._recv_meta": "the same",
     "torch.distributed.pipelining.stage:PipelineStage._send_meta": "the same",
+    "torch.distributed.pipelining.stage:PipelineStage._shape_inference": "the same, in releases that have no vote",
     "torch.distributed.rpc:init_rpc": "is refused",
     "torch.distributed:TCPStore": "would wait for the other ranks",
     "torch.distributed.rendezvous:TCPStore": "the same",
@@ -194,7 +195,7 @@ _EARLIER = {
     ),
 }
 # A release that lacks one of these also lacks what it is needed for.
-_IN_NEWER_RELEASES = (
+_IN_SOME_RELEASES = (
     "torch._C:_accelerator_emptyCache",
     "torch._C:_accelerator_getDeviceStats",
     "torch._C:_accelerator_isAllocatorInitialized",
@@ -235,14 +236,14 @@ def _refusal(names: list[str], feature: str) -> DeviceError:
 def require(feature: str, *, loaded_only: bool = True) -> None:
     """For a CUDA build that is imported. Modules that are slow to import are checked when they are patched."""
     names = [name for name in FEATURES[feature] if not loaded_only or name.partition(":")[0] in sys.modules]
-    missing = [name for name in names if not exists(name) and name not in _IN_NEWER_RELEASES]
+    missing = [name for name in names if not exists(name) and name not in _IN_SOME_RELEASES]
     if missing := missing or [name for name in _lacking if _lacking[name] == feature]:
         raise _refusal(missing, feature)
 
 
 def _find(name: str) -> str | None:
     """None for a name that this release can do without, at least until the job uses its feature."""
-    if (found := _in_this_release(name)) or name in _IN_NEWER_RELEASES:
+    if (found := _in_this_release(name)) or name in _IN_SOME_RELEASES:
         return found
     feature = next((feature for feature, names in FEATURES.items() if name in names), MEASURING)
     if feature == MEASURING:

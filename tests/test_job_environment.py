@@ -40,6 +40,18 @@ for _ in range(3):
     optimizer.step()
     optimizer.zero_grad()
 """
+INTERLEAVED = """
+import torch, torch.distributed as dist
+from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
+torch.Tensor.numpy = lambda tensor: memoryview(bytes(tensor.tolist()))  # PyTorch receives objects through NumPy
+dist.init_process_group("nccl")
+torch.cuda.set_device(rank := dist.get_rank())
+parts = [torch.nn.Linear(4096, 4096, bias=False).cuda() for _ in range(2)]
+stages = [PipelineStage(part, rank + 2 * turn, 4, torch.device("cuda", rank)) for turn, part in enumerate(parts)]
+schedule, x = ScheduleInterleaved1F1B(stages, 4, loss_fn=torch.nn.functional.mse_loss), torch.ones(64, 4096).cuda()
+schedule.step(*[x] * (rank == 0), target=x if rank == 1 else None)
+assert all(part.weight.grad is not None for part in parts)
+"""
 TOO_MUCH = """
 import torch
 kept = torch.empty(20 << 30, dtype=torch.uint8, device="cuda")
@@ -121,6 +133,14 @@ def test_one_rank_of_four(run, how, share):
     result = run(TRAIN, "rank=auto" if how == "ddp" else "rank=0", f"torchrun --nproc_per_node=4 job.py {how}")
     assert (result["status"], result.get("world_size"), result.get("doubt_codes")) == ("ok", 4, None), result
     assert result["peak_by_kind"]["optimizer"] == 2 * WEIGHT_BYTES // share
+
+
+def test_an_interleaved_pipeline_infers_its_shapes(run, versions):
+    if release_of(versions["torch"]) < (2, 6):
+        pytest.skip("this release infers no shapes")
+    result = run(INTERLEAVED, command="torchrun --nproc_per_node=2 job.py")
+    assert (result["status"], result.get("doubt_codes")) == ("ok", None), result
+    assert [peak_bytes > WEIGHT_BYTES for peak_bytes in result["rank_peaks"].values()] == [True, True]
 
 
 def test_compiled_code_is_fused_or_refused_by_name(run, versions):

@@ -19,8 +19,28 @@ def adapt_pipelines() -> None:
 
 
 def _adapt() -> None:
-    if not exists(f"{_STAGE}._warmup_forward_vote"):  # earlier releases only send shapes forward
-        return
+    if exists(f"{_STAGE}._warmup_forward_vote"):
+        _adapt_both_directions()
+    elif exists(f"{_STAGE}._shape_inference"):
+        _adapt_forward_only()
+
+
+def _adapt_forward_only() -> None:
+    infer, last_outputs = current(f"{_STAGE}._shape_inference"), []
+
+    def infer_without_later_ranks(stage: Any, args: Any, kwargs: Any = None) -> Any:
+        ranks, before = stage.stage_index_to_group_rank, stage.stage_index - 1
+        if not stage.is_first and ranks[before] > stage.group_rank and last_outputs:
+            # The schedule has come round again. A stage is handed its shapes if the one before is on its own rank.
+            stage.stage_index_to_group_rank, args = ranks | {before: stage.group_rank}, tuple(last_outputs)
+        passed_on = infer(stage, args, kwargs)
+        stage.stage_index_to_group_rank, last_outputs[:] = ranks, stage.get_outputs_meta()
+        return passed_on
+
+    patch(f"{_STAGE}._shape_inference", infer_without_later_ranks)
+
+
+def _adapt_both_directions() -> None:
     receive, send, last_sent = current(f"{_STAGE}._recv_meta"), current(f"{_STAGE}._send_meta"), []
     stages: Any = sys.modules[MODULE]
 

@@ -150,7 +150,8 @@ REFUSALS = {
     "kernels_compute_nothing": "the kernels of torch.compile and Triton " + _NOTHING,
     "needs_binaries": "AOTInductor and cpp_wrapper need kernels' binaries, which the virtual GPU does not make",
     "waits_for_objects": (
-        "rank {rank} waits at {line} for Python objects that only another rank has. rank=auto runs earlier ranks first"
+        "rank {rank} waits at {line} for Python objects that only another rank has. Under rank=auto it gets those of "
+        "earlier ranks, but never a later one's"
     ),
     "waits_for_key": "the job waits for another rank to put {key!r} in its store, and only one rank runs",
     "rpc": "torch.distributed.rpc needs its other processes, and one rank runs",
