@@ -160,6 +160,38 @@ def test_an_oom_ends_in_the_cures_that_were_tried(job):
     assert (by_hand["status"], by_hand["peak_live_bytes"]) == ("ok", pytest.approx(best["peak_live_bytes"], rel=0.02))
 
 
+LIKE_LIGHTNING = """
+import torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*[nn.Sequential(nn.Linear(8, 4096), nn.Tanh(), nn.Linear(4096, 8)) for _ in "abc"])
+
+    def training_step(self, rows):
+        return self.blocks(torch.ones(rows, 8, device="cuda")).mean()
+
+    validation_step = test_step = predict_step = training_step
+
+model = Net().cuda()
+optimizer = torch.optim.SGD(model.parameters())
+model.training_step(8).backward()
+optimizer.step()
+with torch.no_grad():
+    model.eval().validation_step(1 << 19)
+"""
+
+
+@pytest.mark.slow
+def test_an_oom_in_evaluation_names_its_batch_and_tries_only_what_acts_there(job):
+    result = job(LIKE_LIGHTNING, "device=rtx3060")
+    assert "One batch of the evaluation takes 16.0" in result["remedy"]  # two tensors of 2**19 x 4096 floats
+    (cure,) = result["cures"]
+    assert (cure["levers"], cure["fits"]) == ("autocast", True)
+    assert cure["peak_live_bytes"] == pytest.approx(8 * GIB, rel=0.02)
+
+
 @pytest.mark.slow
 def test_a_lever_that_finds_nothing_says_why(job):
     program = "import torch\nnet = torch.nn.Linear(4, 4).cuda().half()\ntorch.optim.LBFGS(net.parameters())"

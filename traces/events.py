@@ -15,6 +15,7 @@ POOL_FRAME: Frame = ("<private pool>", 0, "segment")
 KINDS = ("parameters", "gradients", "optimizer", "kv", "activations", "other")  # what a block is for
 PARAMETERS, GRADIENTS, OPTIMIZER, KV, ACTIVATIONS, OTHER = range(len(KINDS))
 STEP_PHASE = "step"  # the phases "step 2", "step 3" and so on begin where an optimizer step ends
+EVALUATION_PHASE = "evaluation"
 
 
 class Kind(IntEnum):

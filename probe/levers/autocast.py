@@ -15,6 +15,8 @@ from torch import nn
 from ...devices.torch_names import current, patch
 from .job import Job, Use, class_of
 
+_LIGHTNINGS_METHODS = ("training_step", "validation_step", "test_step", "predict_step")  # it does not call forward
+
 
 def install(job: Job, use: Use) -> None:
     decided_by_trainer, has_its_own, ours = [], [], []
@@ -37,12 +39,14 @@ def install(job: Job, use: Use) -> None:
         if why := _why_not(model):
             use.left_alone(why)
             return
-        method = "training_step" if hasattr(model, "configure_optimizers") else "forward"  # Lightning calls only that
-        is_container = method == "forward" and class_of(model).forward is nn.Module.forward
+        is_lightnings = all(hasattr(model, method) for method in _LIGHTNINGS_METHODS)
+        methods = _LIGHTNINGS_METHODS if is_lightnings else ("forward",)
+        is_container = not is_lightnings and class_of(model).forward is nn.Module.forward
         for part in model.children() if is_container else [model]:
-            ours.append((part, method, getattr(part, method)))
-            setattr(part, method, torch.autocast("cuda", dtype=torch.bfloat16)(getattr(part, method)))
-        use.changed("children" if is_container else "forward", name=method, model=class_of(model).__name__)
+            for method in methods:
+                ours.append((part, method, getattr(part, method)))
+                setattr(part, method, torch.autocast("cuda", dtype=torch.bfloat16)(getattr(part, method)))
+        use.changed("children" if is_container else "forward", name=methods[0], model=class_of(model).__name__)
 
     def yield_to_the_job() -> None:
         if not decided_by_trainer:

@@ -10,11 +10,12 @@ from typing import Any
 import torch
 
 from ...devices.torch_names import current, patch
+from ...traces.events import EVALUATION_PHASE
 from ..hooks import Hooks
 from ..torch_import import once_imported
 from .steps import StepCounter
 
-EVALUATION, SAVING, TRAINING = "evaluation", "saving", "training"
+SAVING, TRAINING = "saving", "training"
 _TRAIN = "torch.nn:Module.train"
 _SAVES = ("torch:save", "torch.distributed.checkpoint:save")
 _MOST_MARKS = 256  # each costs a little time
@@ -42,7 +43,7 @@ class Phases:
     def begin_evaluation(self) -> None:
         if self._counter.done and self._evaluated_from is None:
             self._evaluated_from = self._launches()
-            self._mark(EVALUATION)
+            self._mark(EVALUATION_PHASE)
 
     def _end_evaluation(self) -> None:
         if self._evaluated_from is not None and self._launches() != self._evaluated_from:
@@ -88,7 +89,7 @@ class Phases:
             value = save(*args, **kwargs)
             self.saves += 1
             self.saw("save")
-            self._mark(TRAINING if self._evaluated_from is None else EVALUATION)
+            self._mark(TRAINING if self._evaluated_from is None else EVALUATION_PHASE)
             return value
 
         return note_then_save

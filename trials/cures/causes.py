@@ -10,7 +10,7 @@ import numpy as np
 
 from ...devices.units import format_bytes
 from ...traces.diagnose import source_frames, source_line
-from ...traces.events import ACTIVATIONS, GRADIENTS, OTHER
+from ...traces.events import ACTIVATIONS, EVALUATION_PHASE, GRADIENTS, OTHER
 from ...traces.format import Kind, Trace
 from ...traces.kinds import kinds_of_blocks, peak_event
 
@@ -37,7 +37,7 @@ _TRAINERS_EVALUATION = r"/transformers/trainer\.py:evaluation_loop$"
 class Cause:
     bytes: int
     words: str
-    yields_to_levers: bool = False  # the memory is a training step's activations
+    yields_to_levers: bool = False  # the memory is one forward pass's activations
 
 
 class _Peak:
@@ -183,6 +183,18 @@ def _gathered_checkpoint(peak: _Peak) -> Cause:
     )
 
 
+def _evaluations_batch(peak: _Peak) -> Cause | None:
+    if peak.trace.phase_at(peak.index - 1) != EVALUATION_PHASE:
+        return None
+    size = peak.bytes_of(peak.is_outside_training & peak.made_in(_MODULE))
+    return Cause(
+        size,
+        f"One batch of the evaluation takes {format_bytes(size)}. Evaluate in smaller batches, which leaves training "
+        "as it is: under Trainer, lower per_device_eval_batch_size",
+        yields_to_levers=True,
+    )
+
+
 _FINDERS: tuple[Callable[[_Peak], Cause | None], ...] = (
     _unsynced_gradients,
     _kept_graph,
@@ -200,4 +212,6 @@ def causes_in(trace: Trace) -> list[Cause]:
         return []
     peak, least_bytes = _Peak(trace), _SHARE_THAT_MATTERS * trace.peak_live_bytes
     causes = [cause for find in _FINDERS if (cause := find(peak)) and cause.bytes >= least_bytes]
+    if not causes and (plain := _evaluations_batch(peak)) and plain.bytes >= least_bytes:
+        return [plain]
     return sorted(causes, key=lambda cause: -cause.bytes)

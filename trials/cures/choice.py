@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...traces.events import ACTIVATIONS
+from ...traces.events import ACTIVATIONS, EVALUATION_PHASE
 from ...traces.format import Kind, Trace
 from ...traces.kinds import bytes_by_kind, kinds_of_blocks
 from ..records.cure import CHANGE_RESULTS
@@ -32,10 +32,11 @@ class Moment:
     activation_bytes: int = 0
     state_bytes: int = 0  # the optimizer's
     temporary_bytes: int = 0  # that the optimizer's step takes and frees
+    in_evaluation: bool = False  # where nothing is saved for a backward pass
 
     def least_bytes(self, levers: Levers) -> float:
         saved = 0.0
-        if levers & {"checkpointing", "offload_activations"}:
+        if levers & {"checkpointing", "offload_activations"} and not self.in_evaluation:
             saved += self.activation_bytes
         elif "autocast" in levers:
             saved += self.activation_bytes / 2
@@ -73,7 +74,8 @@ def moments_of(trace: Trace, beyond_levers_bytes: int = 0) -> list[Moment]:
     if peak != highest:
         kinds = bytes_by_kind(trace, peak)
         activation_bytes = max(kinds["activations"] + kinds["kv"] - beyond_levers_bytes, 0)
-        moments.append(Moment(int(live[peak - 1]), activation_bytes, kinds["optimizer"]))
+        in_evaluation = trace.phase_at(peak - 1) == EVALUATION_PHASE
+        moments.append(Moment(int(live[peak - 1]), activation_bytes, kinds["optimizer"], in_evaluation=in_evaluation))
     return moments
 
 
