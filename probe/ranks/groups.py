@@ -61,6 +61,8 @@ def _lone_gloo() -> type:
     class EarlierLoneGloo(fake):
         """Releases without that method check the backend's class, and number its collectives."""
 
+        options: Any = None  # in place of a property that cannot be set
+
         def __init__(self, _store: Any, rank: int, size: int, *_: Any, **__: Any) -> None:
             super().__init__(rank, size)
             self.options = types.SimpleNamespace()
