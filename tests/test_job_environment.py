@@ -128,6 +128,16 @@ def test_an_oom(run, allocator):
     assert oom["uncapped"]["peak_live_bytes"] == 29 * GIB and "job.py:7" in oom["requested_at"]
 
 
+def test_a_remedy_of_ours_says_that_the_job_cannot_import_it_yet(run):
+    program = """
+import torch
+def hold(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+kept = [hold(4) for _ in range(200)][::2]
+more = hold(300)
+"""
+    assert "needs alloclab in the job's environment" in run(program, "budget=1280MiB")["remedy"]
+
+
 @pytest.mark.parametrize(("how", "share"), [("ddp", 1), ("gloo", 1), ("fsdp1", 4), ("fsdp2", 4)])
 def test_one_rank_of_four(run, how, share):
     result = run(TRAIN, "rank=auto" if how == "ddp" else "rank=0", f"torchrun --nproc_per_node=4 job.py {how}")
@@ -153,10 +163,22 @@ def test_compiled_code_is_fused_or_refused_by_name(run, versions):
 
 
 def test_attention_is_the_releases_own_choice(run, versions):
-    """From 2.9 an H100 prefers cuDNN's, which takes a mask with grouped heads. The math kernel builds all the
+    """From 2.11 an H100 prefers cuDNN's, which takes a mask with grouped heads. The math kernel builds all the
     scores."""
     result = run(ATTENTION, "device=h100_80gb")
-    assert (result["peak_live_bytes"] < 256 * MIB) == (release_of(versions["torch"]) >= (2, 9))
+    assert (result["peak_live_bytes"] < 256 * MIB) == (release_of(versions["torch"]) >= (2, 11))
+
+
+def test_its_transformers_loads_a_config_without_weights(run, folder, tmp_path):
+    if not any(folder.glob("lib/*/site-packages/transformers")):
+        pytest.skip("this environment has no transformers")
+    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 1024, "num_hidden_layers": 2}
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
+    program = "import torch, transformers\nmodel = transformers.AutoModelForCausalLM.from_pretrained('model').cuda()\n"
+    result = run(program)
+    assert result["status"] == "ok", result["reason"]
+    assert result["peak_live_bytes"] == pytest.approx((2 + 2 * 7) * 4 * MIB, rel=0.01)
 
 
 def test_the_job_gets_none_of_our_packages_and_may_set_its_own_path(run, folder, tmp_path):

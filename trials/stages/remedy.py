@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -118,4 +119,6 @@ def _words(change: _Change, spec: TrialSpec, result: Result, context_bytes: int,
         plan = ', plan="plan.zip"' if name == "planned" else ""
         lines += ["from alloclab.allocators import install", f'install("{name}", utilization=1{plan})']
         what += ", with the plan.zip of a trial under allocator=planned," if plan else ""
+        if result.get("environment", sys.prefix) != sys.prefix:
+            lines.insert(-2, "# needs alloclab in the job's environment, and so Python 3.11 and torch 2.11 or later")
     return "\n".join([f"{what} finishes it; {needs}:", *lines])
