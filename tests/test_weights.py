@@ -53,6 +53,17 @@ def test_a_config_alone_gives_the_memory_of_real_loading(job, groups):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("budget", "status", "codes"), [("8GiB", "ok", None), ("1GiB", "oom", ["assumed_dtype"])])
+def test_float32_for_an_unknown_dtype_is_a_doubt_only_where_it_does_not_fit(job, tmp_path, budget, status, codes):
+    (tmp_path / "model").mkdir()
+    (tmp_path / "model/config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
+    program = "from transformers import AutoModelForCausalLM\nAutoModelForCausalLM.from_pretrained('model').cuda()"
+    result = job(program, f"budget={budget} rerun_uncapped=false")
+    assert (result["status"], result.get("doubt_codes")) == (status, codes)
+    assert any("float32 was taken" in each for each in result["inexact"]) == (status == "ok")
+
+
+@pytest.mark.slow
 def test_no_weights_come_from_the_hub_or_land_in_its_cache(job, tmp_path):
     result = job("""
 from transformers import AutoModelForCausalLM

@@ -57,7 +57,9 @@ def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> R
         remarks = [*result.get(key, ()), *(each for report in ending.reports for each in report.result.get(key, ()))]
         result[key] = list(dict.fromkeys(remarks))
     for code, doubt in _doubts_of_processes(ending):
-        if not (code == "caught_oom" and outcome["status"] == "oom"):
+        if code == "assumed_dtype" and outcome["status"] == "ok":  # narrower weights would fit too
+            result["inexact"].append(doubt)
+        elif not (code == "caught_oom" and outcome["status"] == "oom"):
             add_doubt(result, code, doubt)
     for code, doubt in _doubts(ending, spec, folder) if outcome["status"] == "ok" else ():
         add_doubt(result, code, doubt)
