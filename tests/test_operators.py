@@ -62,6 +62,23 @@ def test_operators_that_read_their_own_results_run_and_a_gap_is_named_as_ours(jo
     assert {"cuFFT's", "cuSOLVER's", "cuSPARSE's"} <= {each.split()[0] for each in result["inexact"]}
 
 
+SIZED_BY_ARGUMENTS = """
+import torch
+rows, lengths = torch.randn(4000, 900, device="cuda"), torch.full((20,), 200)
+labels = torch.ones(20, 7, dtype=torch.long, device="cuda")
+torch.nn.functional.ctc_loss(rows.view(200, 20, 900), labels, lengths, torch.full((20,), 7))
+assert torch.linalg.lstsq(rows, rows[:, :8]).solution.shape == (900, 8)
+assert len(rows.repeat_interleave((rows > 0).sum(1), 0, output_size=9000)) == 9000
+assert torch.repeat_interleave(torch.tensor([2, 0, 1]).cuda(), output_size=3).tolist() == [0, 0, 2]
+"""
+
+
+@pytest.mark.slow
+def test_a_size_that_arguments_give_is_no_doubt(job):
+    result = job(SIZED_BY_ARGUMENTS)
+    assert (result["status"], result.get("doubts")) == ("ok", None), result.get("reason")
+
+
 CONVOLUTION = """
 import torch
 layer = torch.nn.Conv2d(64, 64, 3, padding=1).half().cuda()

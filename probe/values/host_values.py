@@ -82,6 +82,8 @@ class HostValues(OperatorMode):
             return self._suppress_no_boxes(operator, args, kwargs)
         if traits_of(operator).returns_python_value:
             return self._run_for_python_value(operator, args, kwargs, inputs)
+        if operator is aten.repeat_interleave.Tensor and kwargs.get("output_size") is not None:
+            return self._repeat_to_size(args[0], kwargs["output_size"])
         if has_dynamic_shape(operator):
             return self._run_dynamic_shape(operator, args, kwargs)
         expanded = expand_masks(operator, args, self._nonzero)
@@ -107,6 +109,15 @@ class HostValues(OperatorMode):
         else:
             kept = torch.arange(len(args[0]), device="cpu")
         return self._put_on_card(kept, args[0].device, Certainty.HEALTHY)
+
+    def _repeat_to_size(self, counts: Tensor, size: int) -> Tensor:
+        """Counts that nobody computed need not add up to the size that the job gives. It is then shared out evenly."""
+        known, certainty = values.read(counts), max(certainty_of(counts), GUESSED)
+        if certainty == EXACT or known.sum() == size:
+            indices = torch.repeat_interleave(known, output_size=size)
+        else:
+            indices = torch.arange(size, device="cpu") * len(counts) // size
+        return self._put_on_card(indices.to(counts.dtype), counts.device, certainty)
 
     def _follow(self, operator: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor], outputs: Any) -> None:
         traits, changed = traits_of(operator), written_by(operator, args, kwargs)

@@ -19,6 +19,8 @@ aten = torch.ops.aten
 _CPU = torch.device("cpu")
 _PRODUCTS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.addmm_.default)
 _INDEXING = (aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default)
+# Tagged as dynamic, but on a card their arguments' shapes and numbers alone give their sizes.
+_SIZED_BY_SHAPES = (aten._ctc_loss.default, aten.linalg_lstsq.default)
 
 
 def on_host(tensor: Tensor) -> Tensor:
@@ -133,7 +135,7 @@ def fill(outputs: Any, values: Any) -> None:
 @functools.cache
 def has_dynamic_shape(operator: Any) -> bool:
     """Whether values decide the size of the output. The CUDA kernel would read a count that nobody computed."""
-    return torch.Tag.dynamic_output_shape in operator.tags and operator not in _INDEXING
+    return torch.Tag.dynamic_output_shape in operator.tags and operator not in (*_INDEXING, *_SIZED_BY_SHAPES)
 
 
 def refuse_dynamic_out(operator: Any) -> None:
