@@ -57,10 +57,15 @@ def test_a_config_alone_gives_the_memory_of_real_loading(job, groups):
 def test_float32_for_an_unknown_dtype_is_a_doubt_only_where_it_does_not_fit(job, tmp_path, budget, status, codes):
     (tmp_path / "model").mkdir()
     (tmp_path / "model/config.json").write_text('{"model_type": "llama", "num_hidden_layers": 1}')
-    program = "from transformers import AutoModelForCausalLM\nAutoModelForCausalLM.from_pretrained('model').cuda()"
+    program = """
+import subprocess, sys
+load = "import transformers; transformers.AutoModelForCausalLM.from_pretrained('model').cuda()"
+for process in range(2):
+    subprocess.run([sys.executable, "-c", load], check=True)
+"""
     result = job(program, f"budget={budget} rerun_uncapped=false")
     assert (result["status"], result.get("doubt_codes")) == (status, codes)
-    assert any("float32 was taken" in each for each in result["inexact"]) == (status == "ok")
+    assert sum("float32 was taken" in each for each in result["inexact"]) == (1 if status == "ok" else 0)
 
 
 @pytest.mark.slow

@@ -56,7 +56,7 @@ def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> R
     for key in ("notes", "inexact"):
         remarks = [*result.get(key, ()), *(each for report in ending.reports for each in report.result.get(key, ()))]
         result[key] = list(dict.fromkeys(remarks))
-    for code, doubt in _doubts_of_processes(ending):
+    for code, doubt in dict.fromkeys(_doubts_of_processes(ending)):
         if code == "assumed_dtype" and outcome["status"] == "ok":  # narrower weights would fit too
             result["inexact"].append(doubt)
         elif not (code == "caught_oom" and outcome["status"] == "oom"):
