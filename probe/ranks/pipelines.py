@@ -34,7 +34,8 @@ def _adapt_forward_only() -> None:
             # The schedule has come round again. A stage is handed its shapes if the one before is on its own rank.
             stage.stage_index_to_group_rank, args = ranks | {before: stage.group_rank}, tuple(last_outputs)
         passed_on = infer(stage, args, kwargs)
-        stage.stage_index_to_group_rank, last_outputs[:] = ranks, stage.get_outputs_meta()
+        stage.stage_index_to_group_rank = ranks
+        last_outputs[:] = stage.get_outputs_meta()
         return passed_on
 
     patch(f"{_STAGE}._shape_inference", infer_without_later_ranks)

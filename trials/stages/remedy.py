@@ -116,9 +116,9 @@ def _words(change: _Change, spec: TrialSpec, result: Result, context_bytes: int,
     elif name in _VARIABLES:
         lines.append(f"export PYTORCH_CUDA_ALLOC_CONF={_VARIABLES[name]}")
     else:
+        if result.get("environment", sys.prefix) != sys.prefix:
+            lines.append("# needs alloclab in the job's environment, and so Python 3.11 and torch 2.11 or later")
         plan = ', plan="plan.zip"' if name == "planned" else ""
         lines += ["from alloclab.allocators import install", f'install("{name}", utilization=1{plan})']
         what += ", with the plan.zip of a trial under allocator=planned," if plan else ""
-        if result.get("environment", sys.prefix) != sys.prefix:
-            lines.insert(-2, "# needs alloclab in the job's environment, and so Python 3.11 and torch 2.11 or later")
     return "\n".join([f"{what} finishes it; {needs}:", *lines])
