@@ -61,6 +61,7 @@ std::string card_as_json() {
       {"l2CacheSize", card.l2_bytes},
       {"smClockRateKHz", 1'700'000},
       {"memClockRateKHz", 5'000'000},
+      {"memoryBusWidth", 384},
       {"supportCoopLaunch", 1},
       {"pciDeviceId", 0},
       {"isTccDriver", 0},
