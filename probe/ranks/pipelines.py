@@ -20,6 +20,8 @@ def adapt_pipelines() -> None:
 
 def _adapt() -> None:
     if exists(f"{_STAGE}._warmup_forward_vote"):
+        _adapt_vote()
+    if exists(f"{_STAGE}._recv_meta"):
         _adapt_both_directions()
     elif exists(f"{_STAGE}._shape_inference"):
         _adapt_forward_only()
@@ -41,8 +43,8 @@ def _adapt_forward_only() -> None:
     patch(f"{_STAGE}._shape_inference", infer_without_later_ranks)
 
 
-def _adapt_both_directions() -> None:
-    receive, send, last_sent = current(f"{_STAGE}._recv_meta"), current(f"{_STAGE}._send_meta"), []
+def _adapt_vote() -> None:
+    """Stages pass a vote along on whether shapes must be inferred. From torch 2.15 it is a plain collective."""
     stages: Any = sys.modules[MODULE]
 
     def vote_alone(stage: Any, has_backward: bool, *_: Any, **__: Any) -> Any:
@@ -51,6 +53,14 @@ def _adapt_both_directions() -> None:
 
     def hear_own_vote(stage: Any, *_: Any, **__: Any) -> Any:
         return torch.tensor([stage.alloclab_is_static], dtype=torch.int32, device=stage.device)
+
+    patch(f"{_STAGE}._warmup_forward_vote", vote_alone)
+    patch(f"{_STAGE}._warmup_backward_result", hear_own_vote)
+
+
+def _adapt_both_directions() -> None:
+    receive, send, last_sent = current(f"{_STAGE}._recv_meta"), current(f"{_STAGE}._send_meta"), []
+    stages: Any = sys.modules[MODULE]
 
     def receive_from_earlier(stage: Any, src_stage: int) -> Any:
         if src_stage > stage.stage_index:
@@ -66,7 +76,5 @@ def _adapt_both_directions() -> None:
         if stage._resolve_peer_global_rank(dst_stage) > torch.distributed.get_rank() and dst_stage > stage.stage_index:
             send(stage, meta, dst_stage)
 
-    patch(f"{_STAGE}._warmup_forward_vote", vote_alone)
-    patch(f"{_STAGE}._warmup_backward_result", hear_own_vote)
     patch(f"{_STAGE}._recv_meta", receive_from_earlier)
     patch(f"{_STAGE}._send_meta", remember_then_send)
