@@ -169,6 +169,17 @@ def test_attention_is_the_releases_own_choice(run, versions):
     assert (result["peak_live_bytes"] < 256 * MIB) == (release_of(versions["torch"]) >= (2, 11))
 
 
+def test_its_cudnn_sizes_workspaces(run, versions):
+    program = """
+import torch
+layer = torch.nn.Conv3d(48, 48, 3, padding=1, bias=False).to("cuda", torch.float16).requires_grad_(False)
+layer(torch.empty(1, 48, 128, 256, 256, device="cuda", dtype=torch.float16))  # 768 MiB in, and as much out
+"""
+    result, is_known = run(program, "device=a100_80gb"), release_of(versions["torch"]) >= (2, 8)
+    assert any("cuDNN's workspaces are unknown" in each for each in result["inexact"]) != is_known
+    assert result["peak_live_bytes"] == pytest.approx((4 if is_known else 2) * 768 * MIB, rel=0.01)
+
+
 def test_its_transformers_loads_a_config_without_weights(run, folder, tmp_path):
     if not any(folder.glob("lib/*/site-packages/transformers")):
         pytest.skip("this environment has no transformers")
@@ -192,3 +203,16 @@ def test_the_job_gets_none_of_our_packages_and_may_set_its_own_path(run, folder,
     (tmp_path / "job.sh").write_text("PYTHONPATH=. python job.py\n")
     result = run(program, command="bash job.sh")
     assert (result["status"], result["peak_live_bytes"]) == ("ok", 36), result.get("reason")
+
+
+def test_an_editable_install_of_another_alloclab_is_not_taken_for_the_probe(run, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("""
+import sys
+class Editable:
+    def find_spec(name, *_):
+        assert not name.startswith("alloclab"), name
+sys.meta_path.insert(0, Editable)
+""")
+    (tmp_path / "job.sh").write_text("PYTHONPATH=. python job.py\n")
+    result = run("import torch\ntorch.ones(9, device='cuda')", command="bash job.sh")
+    assert (result["status"], result.get("peak_live_bytes")) == ("ok", 36), result.get("reason")

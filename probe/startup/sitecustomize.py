@@ -9,11 +9,20 @@ import sys
 _HERE = os.path.dirname(__file__)
 
 
-def _follow_this_process():  # noqa: ANN202 - any Python must be able to read this file
+class _ByPath:
+    """Comes before the finder of an editable install, since the job's environment may hold another alloclab."""
+
+    @staticmethod
+    def find_spec(name, path=None, target=None):  # noqa: ANN001, ANN205 - any Python must be able to read this file
+        return PathFinder.find_spec(name, path) if name.startswith("alloclab.") else None
+
+
+def _follow_this_process():  # noqa: ANN202
     if "alloclab" not in sys.modules:
         package = sys.modules["alloclab"] = type(sys)("alloclab")
         package.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
         package.__spec__, package.__file__ = ModuleSpec("alloclab", None, is_package=True), None
+        sys.meta_path.insert(0, _ByPath)
     __import__("alloclab.probe.at_startup", fromlist=["wait_for_torch"]).wait_for_torch()
 
 
