@@ -228,7 +228,7 @@ def exists(name: str) -> bool:
 
 def _refusal(names: list[str], feature: str) -> DeviceError:
     listed = ", ".join(name.replace(":", ".") for name in names[:3])
-    cure = "Use torch 2.8 to 2.15" if feature == COMPILING else "Use torch 2.5 to 2.15"
+    cure = "Use torch 2.8 to 2.16" if feature == COMPILING else "Use torch 2.5 to 2.16"
     version = sys.modules["torch"].__version__
     return DeviceError(f"torch {version} lacks {listed}, which alloclab needs for {feature}. {cure}")
 

@@ -106,7 +106,7 @@ class _Scales:
 
     def _without_cudnns_workspaces(self) -> None:
         """cuDNN takes them through PyTorch's allocator, on top of what is live and of what fragments."""
-        self.inexact("cuDNN's workspaces are unknown, and counted as 0 bytes: it tells them from 9.8, in torch 2.8")
+        self.inexact("cuDNN's workspaces are unknown, and counted as 0 bytes: it tells them in torch 2.8 to 2.16")
         cap_bytes = self._result.get("cap_bytes")
         if cap_bytes and self._peak_bytes >= _SHARE_THAT_IS_NEAR * cap_bytes and not self._capture.failure:
             left = f"only {format_bytes(cap_bytes - self._peak_bytes)} is left at the peak"
