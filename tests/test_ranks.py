@@ -13,6 +13,7 @@ import pytest
 
 from alloclab.devices.libraries import library_path
 from alloclab.devices.presets import virtual_card
+from alloclab.devices.torch_build import release_of, torch_build
 from alloclab.devices.units import GIB, MIB
 from alloclab.experiments.sweeps import local
 from alloclab.trials.job.outcome import conclude
@@ -26,6 +27,7 @@ RANK = HERE / "scripts/one_of_many_ranks.py"
 WEIGHTS = 6 * 1024 * 1024
 RING_BYTES = 24 * (10 + 2) * MIB  # on an NVLink card: the channels, times the two allocations that NCCL logs for each
 SHARP_BYTES, KERNEL_BYTES = 16 * 2 * 8 * MIB, (110 + 264) * MIB  # for 8 ranks of a machine; on an H100
+OTHER_RANK_BYTES = 528 * MIB if release_of(torch_build()[0]) >= (2, 15) else 0  # where `nccl` means `nccl2`
 
 
 def seen_by(result):
@@ -48,10 +50,8 @@ def test_torchrun_runs_the_chosen_rank_alone_and_opens_no_socket(trials):
         "sockets": 0,
     }
     assert (result["world_size"], result["rank"], result.get("doubts")) == (1024, 11, None)
-    assert (
-        result["outside_allocator_bytes"]
-        == virtual_card("h100_80gb").context_bytes + KERNEL_BYTES + RING_BYTES + SHARP_BYTES
-    )
+    nccl_bytes = KERNEL_BYTES + RING_BYTES + SHARP_BYTES + 7 * OTHER_RANK_BYTES
+    assert result["outside_allocator_bytes"] == virtual_card("h100_80gb").context_bytes + nccl_bytes
     assert 0 <= 10 * GIB - result["outside_allocator_bytes"] - result["cap_bytes"] < 2 * MIB
 
 
@@ -64,7 +64,7 @@ def test_sharded_jobs_hold_their_share_and_the_same_peak_under_every_allocator(t
     for result in results:
         assert seen_by(result) == {"ddp": WEIGHTS, "fsdp1": WEIGHTS // 8, "fsdp2_over_tensor_parallel": WEIGHTS // 8}
         sharp_bytes = SHARP_BYTES + SHARP_BYTES // 2  # the whole world, and a mesh of 4 by 2
-        nccl_bytes = KERNEL_BYTES + 3 * RING_BYTES + sharp_bytes
+        nccl_bytes = KERNEL_BYTES + 3 * RING_BYTES + sharp_bytes + (7 + 3 + 1) * OTHER_RANK_BYTES
         assert result["outside_allocator_bytes"] == virtual_card("h100_80gb").context_bytes + nccl_bytes
         assert "doubts" not in result
     assert len({result["peak_live_bytes"] for result in results}) == 1
@@ -167,13 +167,17 @@ def test_a_command_gets_every_real_card_and_runs_alone(plan_of, monkeypatch):
     assert local.worker_environments(trials, None) == [{"CUDA_VISIBLE_DEVICES": "3,5"}]
 
 
-def test_no_call_in_nccls_header_that_needs_a_card_reaches_the_real_library():
+def test_no_nccl_call_that_needs_a_card_reaches_the_real_library():
     header = Path(find_spec("nvidia.nccl").submodule_search_locations[0], "include/nccl.h").read_text()
     declared = set(re.findall(r"^ncclResult_t +(nccl(?!Param|GetVersion)\w+)", header, re.MULTILINE))
+    torch_library = Path(find_spec("torch").origin).parent / "lib/libtorch_cuda.so"
+    imported = subprocess.check_output(["nm", "-D", "--undefined-only", torch_library], text=True)
+    called = set(re.findall(r" (nccl(?!GetVersion|GetErrorString|GetLastError)\w+)", imported))
     exported = subprocess.check_output(
         ["nm", "-D", "--defined-only", library_path("virtual_gpu_13")], text=True
     ).split()
-    assert len(declared) > 30 and declared <= set(exported)
+    assert len(declared) > 30 and len(called) > 20
+    assert (declared | called) - set(exported) == set()
 
 
 def test_nvml_describes_the_virtual_card():
@@ -195,8 +199,9 @@ def test_nvml_describes_the_virtual_card():
 
 
 @pytest.mark.parametrize(("backend", "real_gib"), [("nccl", 1.56), ("nccl2", 5.16)])
-def test_a_barrier_holds_what_it_did_on_eight_h200s(tmp_path, trials, backend, real_gib):
+def test_a_barrier_holds_what_it_did_on_eight_h200s(tmp_path, trials, monkeypatch, backend, real_gib):
     """The figures are those of Stas Bekman's ML Engineering."""
+    monkeypatch.setenv("TORCH_DIST_USE_NCCL2", "0")
     (tmp_path / "job.py").write_text(
         "import torch, torch.distributed as dist\ntorch.ones(1, device=0)\n"
         f"dist.init_process_group({backend!r}, device_id=torch.device(0))\ndist.barrier()"

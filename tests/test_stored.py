@@ -50,6 +50,7 @@ def test_a_sweep_whose_doubts_have_no_codes_keeps_them(tmp_path):
 )
 def test_a_stored_spec_still_runs(tmp_path, monkeypatch, name, least_live_bytes):
     monkeypatch.setenv("XDG_CACHE_HOME", environment(tmp_path)["XDG_CACHE_HOME"])
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")  # the figures include workspaces that torch 2.16 frees
     shutil.copy(STORED / "v1/0/trace.zip", tmp_path)
     shutil.copy(STORED / name.partition("/")[0] / "job.py.txt", tmp_path / "job.py")
     text = (STORED / name).read_text().replace("HERE", str(tmp_path)).replace("PYTHON", sys.executable)

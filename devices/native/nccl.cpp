@@ -67,10 +67,13 @@ int ncclMemAlloc(void** pointer, size_t bytes) { return cudaMalloc(pointer, byte
 int ncclMemFree(void* pointer) { return cudaFree(pointer) ? kCudaError : kSuccess; }
 
 ACCEPT(ncclGroupStart) ACCEPT(ncclGroupEnd) ACCEPT(ncclCommFinalize) ACCEPT(ncclCommDeregister) ACCEPT(ncclRedOpDestroy)
+ACCEPT(ncclSetEncryption)
 
 LAUNCH(ncclAllReduce) LAUNCH(ncclAllGather) LAUNCH(ncclReduceScatter) LAUNCH(ncclAlltoAll)
 LAUNCH(ncclBroadcast) LAUNCH(ncclBcast) LAUNCH(ncclReduce) LAUNCH(ncclGather) LAUNCH(ncclScatter)
 LAUNCH(ncclSend) LAUNCH(ncclRecv)
+LAUNCH(ncclAllReduceConfig) LAUNCH(ncclAllGatherConfig) LAUNCH(ncclReduceScatterConfig) LAUNCH(ncclAlltoAllConfig)
+LAUNCH(ncclBroadcastConfig) LAUNCH(ncclReduceConfig) LAUNCH(ncclGatherConfig) LAUNCH(ncclScatterConfig)
 
 // Several cards in one process, groups that change their size, and memory that peers reach directly.
 REFUSE(ncclCommInitAll)
@@ -80,5 +83,6 @@ REFUSE(ncclCommWindowRegister) REFUSE(ncclCommWindowDeregister) REFUSE(ncclWinGe
 REFUSE(ncclPutSignal) REFUSE(ncclSignal) REFUSE(ncclWaitSignal)
 REFUSE(ncclDevCommCreate) REFUSE(ncclDevCommDestroy) REFUSE(ncclCommQueryProperties)
 REFUSE(ncclGetPeerDevicePointer) REFUSE(ncclGetLsaMultimemDevicePointer)
+REFUSE(ncclGetPeerDeviceLeInfo) REFUSE(ncclGetMultimemDeviceLeInfo)
 
 }  // extern "C"
