@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 from unittest import mock
 
@@ -23,6 +24,12 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def _one_blank_store(tmp_path_factory):
     os.environ["ALLOCLAB_TEST_STORES"] = str(tmp_path_factory.mktemp("stores"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _children_hear_ctrl_c():
+    """A suite that a script started in the background ignores SIGINT, and its children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_addoption(parser):
