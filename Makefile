@@ -41,8 +41,10 @@ $(BIN)/python:
 	@$(PYTHON) -c 'import sys; (3, 11) <= sys.version_info[:2] <= (3, 13) or sys.exit("alloclab needs Python 3.11 to 3.13: try make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
 
+# An editable install also puts the folder above this one on the path, where a job could import the user's other projects.
 .venv/installed: pyproject.toml $(NATIVE) | $(BIN)/python
 	$(BIN)/python -m pip install --editable '.[$(EXTRAS)]'
+	sed -i '\|^/|d' .venv/lib/python*/site-packages/*alloclab*.pth
 	touch $@
 
 # RMM 26.4 has its whole pool in its headers, so tests can build it against the virtual GPU.

@@ -1,6 +1,10 @@
 """A script's result is reused only while all that it read is unchanged."""
 
+import py_compile
+import subprocess
+import sys
 import time
+from pathlib import Path
 
 import pytest
 from in_process import alloclab_here
@@ -44,6 +48,25 @@ def test_a_change_is_found_and_named(tmp_path, change, named, guarded):
     assert changed_input(job.stage / ".inputs") is None
     change(work)
     assert changed_input(job.stage / ".inputs") == (named and f"{work}/{named}")
+
+
+@pytest.mark.parametrize("compiled_before", [True, False])
+def test_a_module_is_an_input_and_its_bytecode_is_not(tmp_path, compiled_before):
+    work = fill(tmp_path / "work", {"helper.py": ""})
+    if compiled_before:
+        py_compile.compile(work / "helper.py")
+    time.sleep(0.02)
+    job = Job(work)
+    job.run(python("import helper")), job.finish()
+    py_compile.compile(work / "helper.py")
+    assert changed_input(job.stage / ".inputs") is None
+    fill(work, {"helper.py": "#"})
+    assert changed_input(job.stage / ".inputs") == f"{work}/helper.py"
+
+
+def test_what_lies_beside_the_checkout_cannot_be_imported():
+    path = subprocess.check_output([sys.executable, "-I", "-c", "import sys; print(*sys.path, sep='\\n')"], text=True)
+    assert str(Path(__file__).resolve().parents[2]) not in path.splitlines()
 
 
 def test_a_variable_is_an_input_and_a_new_terminal_is_not(tmp_path, monkeypatch):

@@ -16,7 +16,8 @@ from pathlib import Path
 from ..records.secrets import is_secret_name
 
 _CHANGED = "changed while the job ran"
-_OURS = re.compile(r"outputs|multirun|mlruns|mlflow\.db.*|__pycache__")  # they appear beside the user's files
+# These appear beside the user's files. A module's source stands for its bytecode, which any Python may write.
+_OURS = re.compile(r"outputs|multirun|mlruns|mlflow\.db.*|__pycache__|.*\.cpython-\d.*\.pyc")
 # These tell one terminal or login from the next, or are set by alloclab itself.
 _SESSIONS_OWN = re.compile(
     r"_|SHLVL|(OLD)?PWD|COLUMNS|LINES|DISPLAY|STY|WINDOW(ID)?|.*(TERM|TTY|SESSION|SOCK|_PID|_ID|IPC).*|DO_NOT_TRACK|OC_CAUSE"
