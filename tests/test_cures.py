@@ -300,7 +300,8 @@ HABITS = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("said", "habit"), HABITS.items(), ids=range(len(HABITS)))
-def test_the_trace_shows_the_cause(job, tmp_path, said, habit):
+def test_the_trace_shows_the_cause(job, tmp_path, monkeypatch, said, habit):
+    monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")  # the sizes include a workspace, which torch 2.16 frees
     spec = job.spec(NET + textwrap.dedent(habit), "device=rtx3060 rank=0")
     result = complete(run_uncapped(Context(spec, tmp_path / "trial"), "rerun"))
     assert result["status"] == "ok", result

@@ -89,7 +89,7 @@ def _pad_where_it_would_be_timed() -> None:
     patch(f"{_PADDING}:get_cached_should_pad", lambda _key: True)
 
 
-def _is_bound_by_arithmetic(m: int, k: int, n: int, dtype: torch.dtype) -> bool:
+def _is_bound_by_arithmetic(m: int, k: int, n: int, dtype: torch.dtype, *_device: torch.device) -> bool:
     """Inductor's test. The card's own rates would not do: its uncapped twin has none, and must get the same code."""
     assert kernels.gpu
     before_hopper = kernels.gpu.device.capability < (9, 0)
