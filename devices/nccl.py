@@ -17,6 +17,7 @@ _SHARP_BYTES = 2 * MIB  # for each channel and each rank of the machine
 _CODE_BYTES, _STACK_BYTES = 110 * MIB, KIB  # the stack is for each thread that the card can hold
 _NCCL2_PEERS = 1.375  # for each other rank of the machine, nccl2 takes as much as this many connections to a peer
 _CARDS_A_MACHINE = 8
+NCCL2_BY_DEFAULT, _NCCL2_ALONE = (2, 15), (2, 16)  # releases of torch
 
 
 def _setting(name: str, default: int) -> int:
@@ -46,15 +47,23 @@ def peer_bytes(device: Device) -> int:
     return _connection_bytes(device, _PEER_CHANNELS)
 
 
+def is_nccl2(backend: str) -> bool:
+    """For a backend as a job names it. One that it leaves open is "undefined", and is `nccl` on a card."""
+    names = {each.rpartition(":")[2] for each in backend.split(",")}
+    if not names & {"nccl", "undefined"}:
+        return bool(names & {"nccl2", "nccl-lazy"})
+    release = release_of(torch_build()[0])
+    by_default = "1" if release >= NCCL2_BY_DEFAULT else "0"
+    return release >= _NCCL2_ALONE or os.environ.get("TORCH_DIST_USE_NCCL2", by_default) != "0"
+
+
 def group_bytes(device: Device, group_size: int, backend: str) -> int:
     """For its collectives: the ring, and NVLink SHARP, which a switch offers to three ranks or more."""
     ranks = ranks_in_machine(group_size)
     size_bytes = _connection_bytes(device, _RING_CHANNELS)
     if ranks > 2 and os.environ.get("NCCL_NVLS_ENABLE") != "0":
         size_bytes += _SHARP_CHANNELS.get(device.capability[0], 0) * _SHARP_BYTES * ranks
-    by_default = "1" if release_of(torch_build()[0]) >= (2, 15) else "0"
-    is_default_nccl2 = os.environ.get("TORCH_DIST_USE_NCCL2", by_default) != "0" and "nccl-legacy" not in backend
-    if is_default_nccl2 or "nccl2" in backend or "nccl-lazy" in backend:
+    if is_nccl2(backend):
         size_bytes += int(_NCCL2_PEERS * peer_bytes(device)) * (ranks - 1)
     return size_bytes
 

@@ -161,6 +161,7 @@ _RANKS = {
     "torch.distributed.distributed_c10d:_new_process_group_helper": (
         "learns the rank, and gives the group a store that waits for no one"
     ),
+    "torch.distributed:ProcessGroup.split_group": "tells the virtual NCCL the new group's size",
     "torch.distributed.distributed_c10d:ProcessGroupGloo": "would connect to the other ranks",
     "torch.distributed.pipelining.stage:PipelineStage._warmup_forward_vote": "later stages have not run yet",
     "torch.distributed.pipelining.stage:PipelineStage._warmup_backward_result": "the same",
@@ -204,6 +205,7 @@ _IN_SOME_RELEASES = (
     "torch._C:_accelerator_setDeviceIndex",
     "torch._C:_cuda_getMemoryFraction",
     "torch.autograd.function:BackwardCFunction.apply_boxed",
+    "torch.distributed:ProcessGroup.split_group",
     *(name for name in _RANKS if "PipelineStage" in name),
 )
 

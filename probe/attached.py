@@ -103,7 +103,7 @@ class AttachedProcess:
     def _wait_for_cuda(self, settings: AllocatorSettings) -> None:
         import torch
 
-        from .patches.script_guards import answer_pool_calls, answer_snapshot_calls, refuse_graphs
+        from .patches.script_guards import answer_pool_calls, answer_snapshot_calls, refuse_graphs, refuse_nccl2
 
         listen_for_drains()
         require(MEASURING)
@@ -121,6 +121,7 @@ class AttachedProcess:
         if not settings.allocator.torch_keeps_books:
             answer_pool_calls(self._hooks)
             refuse_graphs(self._hooks)
+            refuse_nccl2(self._hooks)
         self._measurement.follow_values(foreign_code=True)
 
     def _adapt_the_job(self) -> None:

@@ -79,6 +79,24 @@ def test_the_remedy_for_fragmentation_works_when_it_is_pasted(job, trials):
     assert cured["status"] == "ok"
 
 
+PAGES_HELD_IN_A_RANK = """
+import torch
+torch.distributed.init_process_group("nccl")
+def take(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+kept = [take(4) for _ in range(500)][::5]
+take(1500)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("nccl2_from", "begins"), [((9, 0), "remap finishes"), ((2, 0), "no allocator finishes")])
+def test_a_remedy_names_no_allocator_that_nccl2_refuses(tmp_path, trials, monkeypatch, nccl2_from, begins):
+    monkeypatch.setattr("alloclab.trials.stages.remedy.NCCL2_BY_DEFAULT", nccl2_from)
+    (tmp_path / "job.py").write_text(PAGES_HELD_IN_A_RANK)
+    (result,) = trials("device=rtx3060 device.memory=3GiB rank=0 -- torchrun --nproc_per_node=2 job.py")
+    assert result["remedy"].startswith(begins)
+
+
 @pytest.mark.parametrize(
     ("allocator", "spare_mib"), [("arena", 4), pytest.param("expandable", 64, marks=pytest.mark.slow)]
 )

@@ -1,6 +1,7 @@
 """Distributed jobs: one rank runs at a time on the virtual GPU, and on real cards each is measured on its own."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from textwrap import dedent
 
 import pytest
 
+from alloclab.devices import nccl
 from alloclab.devices.libraries import library_path
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.torch_build import release_of, torch_build
@@ -57,8 +59,9 @@ def test_torchrun_runs_the_chosen_rank_alone_and_opens_no_socket(trials):
 
 @pytest.mark.slow
 def test_sharded_jobs_hold_their_share_and_the_same_peak_under_every_allocator(trials):
+    allocators = "caching,expandable" if OTHER_RANK_BYTES else "caching,expandable,rmm,arena"  # nccl2 refuses ours
     results = trials(
-        "-m device=h100_80gb steps=null rank=0 allocator=caching,expandable,rmm,arena -- torchrun --nproc_per_node=8",
+        f"-m device=h100_80gb steps=null rank=0 allocator={allocators} -- torchrun --nproc_per_node=8",
         *(RANK, "ddp", "fsdp1", "fsdp2_over_tensor_parallel"),
     )
     for result in results:
@@ -68,6 +71,38 @@ def test_sharded_jobs_hold_their_share_and_the_same_peak_under_every_allocator(t
         assert result["outside_allocator_bytes"] == virtual_card("h100_80gb").context_bytes + nccl_bytes
         assert "doubts" not in result
     assert len({result["peak_live_bytes"] for result in results}) == 1
+
+
+@pytest.mark.slow
+def test_nccl2_splits_its_groups_and_is_refused_under_our_allocators(trials):
+    caching, arena = trials(
+        "-m device=h100_80gb steps=null rank=0 allocator=caching,arena -- torchrun --nproc_per_node=8",
+        *(RANK, "ddp", "fsdp2_over_tensor_parallel"),
+        TORCH_DIST_USE_NCCL2="1",
+    )
+    assert seen_by(caching) == {"ddp": WEIGHTS, "fsdp2_over_tensor_parallel": WEIGHTS // 8}
+    nccl_bytes = KERNEL_BYTES + 3 * RING_BYTES + SHARP_BYTES + SHARP_BYTES // 2 + (7 + 3 + 1) * 528 * MIB
+    assert caching["outside_allocator_bytes"] == virtual_card("h100_80gb").context_bytes + nccl_bytes
+    assert arena["status"] == "unsupported" and "nccl2" in arena["reason"]
+
+
+@pytest.mark.parametrize(
+    ("release", "backend", "variable", "expected"),
+    [
+        ("2.14.1", "nccl", None, False),
+        ("2.14.1", "nccl2", "0", True),
+        ("2.15.0", "undefined", None, True),
+        ("2.15.0", "cpu:gloo,cuda:nccl", None, True),
+        ("2.15.0", "nccl", "0", False),
+        ("2.15.0", "nccl-legacy", None, False),
+        ("2.16.0", "nccl", "0", True),
+        ("2.16.0", "gloo", None, False),
+    ],
+)
+def test_which_backend_is_nccl2(monkeypatch, release, backend, variable, expected):
+    monkeypatch.setattr(nccl, "torch_build", lambda: (release, "13.0"))
+    monkeypatch.setattr(os, "environ", {"TORCH_DIST_USE_NCCL2": variable} if variable else {})
+    assert nccl.is_nccl2(backend) == expected
 
 
 @pytest.mark.slow
@@ -202,6 +237,8 @@ def test_nvml_describes_the_virtual_card():
 def test_a_barrier_holds_what_it_did_on_eight_h200s(tmp_path, trials, monkeypatch, backend, real_gib):
     """The figures are those of Stas Bekman's ML Engineering."""
     monkeypatch.setenv("TORCH_DIST_USE_NCCL2", "0")
+    if backend == "nccl" and release_of(torch_build()[0]) >= (2, 16):
+        pytest.skip("this release has only nccl2")
     (tmp_path / "job.py").write_text(
         "import torch, torch.distributed as dist\ntorch.ones(1, device=0)\n"
         f"dist.init_process_group({backend!r}, device_id=torch.device(0))\ndist.barrier()"

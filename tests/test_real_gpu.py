@@ -102,7 +102,7 @@ def test_the_async_backend_runs_the_runtime(tmp_path):
 
 def test_a_pool_in_a_rank_leaves_room_for_nccl(tmp_path, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    monkeypatch.setenv("TORCH_DIST_USE_NCCL2", "0")
+    monkeypatch.setenv("TORCH_DIST_USE_NCCL2", "1")
     alone = 4 * GIB - 372 * MIB
     assert on_mock_card(tmp_path, "caching", TORCH_ONLY)["cap_bytes"] == alone
-    assert alone - on_mock_card(tmp_path, "arena", TORCH_ONLY)["cap_bytes"] == (110 + 123 + 48 - 1) * MIB
+    assert alone - on_mock_card(tmp_path, "arena", TORCH_ONLY)["cap_bytes"] == (110 + 123 + 48 + 66 - 1) * MIB

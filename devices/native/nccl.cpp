@@ -1,5 +1,5 @@
 // Stands in for NCCL, so that PyTorch's own ProcessGroupNCCL runs as one rank of many. A collective is a launch that
-// moves nothing; devices/collectives.py gives its results their values. The signatures are those of nccl.h, with the
+// moves nothing; probe/values/collectives.py gives its results their values. The signatures are those of nccl.h, with the
 // trailing arguments left out where none is read. The real library still gives its version and its error texts.
 #include "state.hpp"
 
@@ -39,7 +39,7 @@ int destroy(Communicator* communicator) {
 
 extern "C" {
 
-// The size of the group whose collective this thread issues next.
+// The size of the group that this thread splits off next, or whose collective it issues.
 void vgpu_announce_group(int size) { announced_size = size; }
 
 int ncclGetUniqueId(UniqueId* id) { return answer(id, UniqueId{}); }

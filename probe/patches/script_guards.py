@@ -12,12 +12,14 @@ from typing import Any, NoReturn
 import torch
 
 from ...allocators import Allocator
+from ...devices.nccl import is_nccl2
 from ...devices.torch_names import current, patch
 from ..hooks import Hooks
 from ..measurement import Measurement
 from ..recording.gpu import Recorder
 
 _MODULES = ("torch.cuda", "torch.cuda.memory")  # each has its own name for the public calls
+_NEW_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
 
 
 def _snapshot_of(measurement: Measurement) -> Any:
@@ -81,3 +83,15 @@ def refuse_graphs(hooks: Hooks) -> None:
         "torch.cuda:CUDAGraph.capture_begin",
         lambda *_, **__: hooks.refuse("graphs_need_pools", allocator=hooks.settings.allocator),
     )
+
+
+def refuse_nccl2(hooks: Hooks) -> None:
+    """For our allocators. It takes a snapshot of PyTorch's as it starts, and aborts the process under any other."""
+    new_group = current(_NEW_GROUP)
+
+    def check_then_create(size: int, rank: int, members: list[int], backend: str, *args: Any, **kwargs: Any) -> Any:
+        if is_nccl2(str(backend)):
+            hooks.refuse("nccl2_needs_snapshots", allocator=hooks.settings.allocator)
+        return new_group(size, rank, members, backend, *args, **kwargs)
+
+    patch(_NEW_GROUP, check_then_create)

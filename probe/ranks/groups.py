@@ -23,6 +23,7 @@ from .objects import answer_object_calls
 from .pipelines import adapt_pipelines
 
 _NEW_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
+_SPLIT = "torch.distributed:ProcessGroup.split_group"
 _GLOO = "torch.distributed.distributed_c10d:ProcessGroupGloo"
 _STORES = ("torch.distributed:TCPStore", "torch.distributed.rendezvous:TCPStore")
 _FILE_STORE = "torch.distributed.rendezvous:FileStore"
@@ -108,6 +109,7 @@ def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
             _become_rank(hooks, gpu, rank, size)
         if size > 1 and backend != "gloo":
             buffers.expect_a_communicator(size, str(backend))
+        gpu.library.vgpu_announce_group(size)
         named = "cpu:gloo,cuda:gloo" if backend == "gloo" and not _CAN_RENAME else backend
         group, store = new_group(size, rank, members, named, LoneStore(world_size=size), *args, **kw)
         if isinstance(group, dist.ProcessGroup) and (group.name() == "gloo" or backend == "gloo"):
@@ -116,6 +118,7 @@ def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
         return group, store
 
     patch(_NEW_GROUP, create_alone)
+    _announce_splits(gpu)
     on_import(_CHECK_PLAN.partition(":")[0], _accept_partial_checkpoints)
     adapt_pipelines()
     if values := host_values():
@@ -127,6 +130,17 @@ def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
             buffers.count,
             Differences(hooks, mail).observe,
         ]
+
+
+def _announce_splits(gpu: VirtualGPU) -> None:
+    """NCCL learns a split's size from the other ranks, and the backend `nccl2` asks for it at once."""
+    split = current(_SPLIT)
+
+    def announce_then_split(parent: Any, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        gpu.library.vgpu_announce_group(len(ranks))
+        return split(parent, ranks, *args, **kwargs)
+
+    patch(_SPLIT, announce_then_split)
 
 
 def _accept_partial_checkpoints() -> None:

@@ -146,6 +146,10 @@ REFUSALS = {
         "CUDA graphs (torch.cuda.graph, make_graphed_callables, and torch.compile's reduce-overhead and max-autotune) "
         "cannot work under allocator={allocator}, which has no private pools: use caching or expandable"
     ),
+    "nccl2_needs_snapshots": (
+        "PyTorch's backend nccl2, which nccl means from torch 2.15, aborts under allocator={allocator}, on a real card "
+        "too: use caching or expandable. Up to torch 2.15, TORCH_DIST_USE_NCCL2=0 gives nccl the earlier backend"
+    ),
     "graphs_compute_nothing": "CUDA graphs " + _NOTHING,
     "kernels_compute_nothing": "the kernels of torch.compile and Triton " + _NOTHING,
     "needs_binaries": "AOTInductor and cpp_wrapper need kernels' binaries, which the virtual GPU does not make",

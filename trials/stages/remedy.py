@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...devices.device import GROWTH_BYTES
+from ...devices.nccl import NCCL2_BY_DEFAULT
+from ...devices.torch_build import release_of
 from ...devices.units import MIB, format_bytes
 from ...traces.format import Trace
 from ...traces.formats.private_pools import private_streams
@@ -51,7 +53,8 @@ def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: 
         return (yield from _without_an_allocator(context, peak - card_bytes, uncapped))
     trace = context.folder / UNCAPPED / TRACE
     has_pools = len(private_streams(Trace.load(trace))) > 0
-    names = _VARIABLES if has_pools else _CHEAPEST_FIRST  # our allocators refuse CUDA graphs
+    may_use_nccl2 = "world_size" in result and release_of(result["versions"]["torch"]) >= NCCL2_BY_DEFAULT
+    names = _VARIABLES if has_pools or may_use_nccl2 else _CHEAPEST_FIRST  # our allocators refuse CUDA graphs and nccl2
     others = [AllocatorSpec.named(name) for name in names if name != ran.name]
     changes = [_Change(each, True, False) for each in others if peak <= cap_bytes]
     if cap_bytes < card_bytes:
