@@ -113,7 +113,7 @@ WORK: dict[str, Callable[..., Work]] = {
     "cudnn_convolution": _convolution,
     "_conv_depthwise2d": _convolution,
     "_grouped_mm": _grouped_product,
-    **dict.fromkeys(("cat", *_REDUCTIONS, *NORMS), _one_pass),
+    **dict.fromkeys(("cat", "clone", *_REDUCTIONS, *NORMS), _one_pass),
 }
 
 _BACKWARD_PASSES = ("native_layer_norm_backward", "_fused_rms_norm_backward", "cudnn_batch_norm_backward")
