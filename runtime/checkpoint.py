@@ -91,4 +91,4 @@ def _piece_rows(target: Rounded) -> int:
 
 def _unpack_rows(words: Tensor) -> Tensor:
     """[rows / 8, groups] -> [rows, groups]. The first of eight rows is in the lowest bits."""
-    return ((words[:, None] >> torch.arange(0, 32, 4)[:, None]) & 15).flatten(0, 1).to(torch.uint8)
+    return ((words[:, None] >> torch.arange(0, 32, 4, device=words.device)[:, None]) & 15).flatten(0, 1).to(torch.uint8)

@@ -73,7 +73,7 @@ class Engine:
     @torch.inference_mode()
     def decode(self, token: int) -> Tensor:
         """Appends one token of the caller's choice, and returns the logits that follow it."""
-        ids = self._checked(torch.as_tensor(token).reshape(-1))
+        ids = self._checked(torch.as_tensor(token, device="cpu").reshape(-1))
         if len(ids) > 1:
             raise ValueError(f"decode takes one token, not {len(ids)}: use append")
         self._next_logits()
@@ -111,7 +111,7 @@ class Engine:
             rope.set_length(length)
 
     def _checked(self, ids: Sequence[int] | Tensor) -> Tensor:
-        tensor, vocabulary = torch.as_tensor(ids).cpu(), self.model.architecture.vocabulary
+        tensor, vocabulary = torch.as_tensor(ids, device="cpu"), self.model.architecture.vocabulary
         if tensor.dim() == 2 and len(tensor) == 1:
             tensor = tensor[0]
         if tensor.dim() != 1 or not len(tensor) or tensor.is_floating_point():

@@ -50,9 +50,9 @@ class Experts:
         if not self.routes_evenly:
             return chosen
         experts, count = self.mixture.experts, self.mixture.chosen
-        tokens = torch.arange(len(chosen)) + self._routed_tokens
+        tokens = torch.arange(len(chosen), device="cpu") + self._routed_tokens
         self._routed_tokens += len(chosen)
-        return (tokens[:, None] + torch.arange(count) * experts // count) % experts
+        return (tokens[:, None] + torch.arange(count, device="cpu") * experts // count) % experts
 
     def _weights_of(self, used: list[int]) -> Iterator[dict[str, Any]]:
         """`used` rises. Each expert's weights are good until the next are asked for."""

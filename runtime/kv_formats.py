@@ -128,7 +128,7 @@ class RoundedKV(ExactKV):
 
 def _hadamard(size: int) -> Tensor:
     """Its own inverse. `size` is a power of two."""
-    matrix = torch.ones(1, 1)
+    matrix = torch.ones(1, 1, device="cpu")
     while len(matrix) < size:
         matrix = torch.cat((torch.cat((matrix, matrix), 1), torch.cat((matrix, -matrix), 1)))
     return matrix / size**0.5

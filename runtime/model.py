@@ -49,7 +49,8 @@ class Model:
         if rounding := placement.weight_format.rounding:
             self.kernels = self.choose_kernels(weight_sample(rounding, self.dtype, self.device))
         self._packing = Packing(shapes.layer_shapes(), placement.weight_format, self.dtype, self.kernels)
-        self._embedding_scale = torch.tensor(shapes.hidden**0.5, dtype=self.dtype).item()  # rounded, as Gemma has it
+        # Rounded, as Gemma has it.
+        self._embedding_scale = torch.tensor(shapes.hidden**0.5, dtype=self.dtype, device="cpu").item()
         self.ropes = ropes_of(config, shapes.head_size, self.device)
         self._experts = self._load_experts(weights) if shapes.mixture else [None] * shapes.layers
         self._load(weights)

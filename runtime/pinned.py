@@ -25,7 +25,7 @@ def host_rows(owner: object, sizes_bytes: Sequence[int], device: torch.device) -
     with a warning.
     """
     if device.type != "cuda" or not any(sizes_bytes):
-        return [torch.empty(size, dtype=torch.uint8) for size in sizes_bytes]
+        return [torch.empty(size, dtype=torch.uint8, device="cpu") for size in sizes_bytes]
     strides = [math.ceil(size / mmap.PAGESIZE) * mmap.PAGESIZE for size in sizes_bytes]  # two pins cannot share a page
     pages = mmap.mmap(-1, sum(strides), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
     padded = torch.frombuffer(pages, dtype=torch.uint8).split(strides)

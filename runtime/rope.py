@@ -31,7 +31,7 @@ class Rope:
 
     def _for_length(self, length: int) -> tuple[Tensor, float]:
         if self._type == "default":
-            exponents = torch.arange(0, self._head_size, 2, dtype=torch.float32) / self._head_size
+            exponents = torch.arange(0, self._head_size, 2, dtype=torch.float32, device="cpu") / self._head_size
             frequencies, scale = 1.0 / self._parameters["rope_theta"] ** exponents, 1.0
         else:
             frequencies, scale = ROPE_INIT_FUNCTIONS[self._type](

@@ -6,6 +6,6 @@ import torch
 
 
 def computes_values(device: torch.device) -> bool:
-    number = torch.ones(1)
+    number = torch.ones(1, device="cpu")
     number.copy_(number.to(device).add_(1))
     return number.item() == 2

@@ -58,4 +58,4 @@ def weight_sample(rounding: Rounding, dtype: torch.dtype, device: torch.device) 
 
 def random_numbers(*shape: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     """The same each time, and the caller's own random numbers stay as they were."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype)
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device, dtype)
