@@ -61,6 +61,10 @@ CUBLAS = FRAME.format("loss.backward()") + "RuntimeError: CUDA error: CUBLAS_STA
 NVML = 'RuntimeError: NVML_SUCCESS == r INTERNAL ASSERT FAILED at "../c10/cuda/{}.cpp":830, please report a bug'
 NO_ENGINE = "RuntimeError: FIND was unable to find an engine to execute this computation"
 CHILD_FAILED = FRAME.format("run(args)") + "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: \n"
+FULL = new("9.00 GiB", "0 bytes")
+EXABYTE = "CUDA out of memory. Tried to allocate more than 1EB memory."
+MPS = "MPS backend out of memory (MPS allocated: 7.00 GB, other allocations: 1.00 GB, max allowed: 9.00 GB). "
+MPS += "Tried to allocate 2.00 GB on private pool."
 
 
 def raised_in(file, function, error=ERROR):
@@ -70,6 +74,43 @@ def raised_in(file, function, error=ERROR):
 # A log, its verdict, what is said of it, and what must not be.
 PROGRAMS = [
     (NVML.format("CUDACachingAllocator"), "unknown", "as on MIG", "Not an OOM"),
+    (raised_in("My_job.py", "f"), "fragmentation", "request 1.00 GiB at env/My_job.py:7", "doubt"),
+    (raised_in("site-packages/torch/serialization.py", "default_restore_location", FULL), "capacity", "map_l", "batch"),
+    (raised_in("site-packages/torch/nn/modules/module.py", "_apply", FULL), "capacity", "16 bits", "smaller batch"),
+    (raised_in("torch/optim/adam.py", "_multi_tensor_adam", FULL), "capacity", "foreach=False", "smaller batch"),
+    (raised_in("c10d.py", "all_gather_object", EXABYTE), "capacity", "in the same order", "shapes"),
+    (
+        "RuntimeError: DataLoader worker killed. It is possible that workers are out of shared memory",
+        "host",
+        "--shm-size",
+        "smi",
+    ),
+    (
+        "OutOfResources: out of resource: shared memory, Required: 131072, Hardware limit: 101376.",
+        "unknown",
+        "num_stages",
+        "smi",
+    ),
+    (
+        "Available memory of 0 is smaller than requested bytes of 2097152",
+        "unknown",
+        "2 MiB next in the provider",
+        "torch",
+    ),
+    (MPS, "budget", "would hold 10.00 GiB, and its limit is 9.00 GiB", "cuda"),
+    (
+        "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 2147483648 bytes.",
+        "unknown",
+        "2.00 GiB",
+        "torch",
+    ),
+    ("ResourceExhaustedError: OOM when allocating tensor with shape[4,9]", "unknown", "TensorFlow's own pool", "torch"),
+    (new("5.00 GiB", "9.00 GiB", total="32.00 GiB").replace("CUDA", "XPU"), "unknown", "split the tensor", "host"),
+    (FRAGMENTED.replace("CUDA out", "NPU out"), "fragmentation", "keep the shapes the same", "CUDA"),
+    (FRAGMENTED.replace("CUDA out", "HIP out"), "fragmentation", "PYTORCH_HIP_ALLOC_CONF", "CUDA"),
+    (new("1.00 GiB", "0 bytes", total="80.00 GiB").replace("CUDA", "HIP"), "others", "stop the other", "nvidia"),
+    ("CudaAPIError: [2] Call to cuMemAlloc results in CUDA_ERROR_OUT_OF_MEMORY", "unknown", "other processes", "orch"),
+    ("RuntimeError: CUDA failed with error out of memory", "unknown", "other processes", "orch"),
     (NO_ENGINE, "unknown", "doubt PyTorch says the same when cuDNN is broken", "Not an OOM"),
     (
         "Load weight end. avail mem=3.50 GB, mem usage=20.00 GB.\n"

@@ -32,6 +32,7 @@ from .explain_output import print_answer
 
 _MOST_TEXT_BYTES = 64 * MIB
 _MOST_MESSAGES = 20
+_CUDAS_OWN = re.compile(r"CUDA error|CU(BLAS|DNN|SOLVER|SPARSE|FFT)_|bad_alloc")
 _RECORDING_KEYS = re.compile(r'"(segments|device_traces|blocks|traceEvents|format_version|status)"')
 
 
@@ -185,7 +186,8 @@ def _of_trace(trace: Trace, name: str) -> dict[str, Any]:
 
 def _of_messages(messages: list[OomRecord]) -> dict[str, Any]:
     """The fields are the last message's."""
-    answer = {"source": "an error message", **messages[-1], "remedy": advice.advice_for(messages[-1])}
+    source = f"an error message of {messages[-1]['backend']}" if "backend" in messages[-1] else "an error message"
+    answer = {"source": source, **messages[-1], "remedy": advice.advice_for(messages[-1])}
     if "survived" in answer:
         answer["remarks"] = [*answer["remarks"], "the log shows progress after it, so the job may have survived it"]
     if len(messages) > 1:
@@ -209,6 +211,7 @@ def _of_text(text: str) -> dict[str, Any]:
         return {"source": "an error message", "cause": cause, "remedy": advice.KERNEL_FAULT}
     if error := last_error(text):
         cause = f"the log has no out-of-memory message. Its last error is {error}"
-        return {"source": "an error message", "cause": cause, "remedy": advice.OTHER_ERROR}
+        remedy = advice.OTHER_CUDA_ERROR if _CUDAS_OWN.search(text) else advice.OTHER_ERROR
+        return {"source": "an error message", "cause": cause, "remedy": remedy}
     next_step = advice.NO_MESSAGE.format(command=command_line(["--", "python", "train.py"]))
     raise TraceError(f"it has no out-of-memory message, and is not a result or a recording.\n{next_step}")

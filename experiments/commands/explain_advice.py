@@ -24,8 +24,9 @@ KERNEL_FAULT = (
     "the usual cause. More memory will not help"
 )
 LATER_ERROR = "start from that error. If it came soon after the OOM, check what the job's handler left half done"
-OTHER_ERROR = (
-    "start from the log's first error. cuBLAS's and cuDNN's NOT_INITIALIZED and INTERNAL_ERROR can hide a full "
+OTHER_ERROR = "start from the log's first error"
+OTHER_CUDA_ERROR = (
+    f"{OTHER_ERROR}. cuBLAS's and cuDNN's NOT_INITIALIZED and INTERNAL_ERROR can hide a full "
     "card, and a bare bad_alloc a full host: watch nvidia-smi and free while the job runs"
 )
 
@@ -46,8 +47,20 @@ _BY_OBSTACLE: dict[str | None, str] = {
 }
 
 
+# For PyTorch on another maker's card, where CUDA's tools and variables do not exist.
+_ELSEWHERE = {
+    "budget": "raise the memory fraction, if the whole job fits the card",
+    "fragmentation": f"hold less at once, with {_SHRINK}, or keep the shapes the same from step to step",
+    "others": "stop the other processes on the card, or pick a free one",
+    "unknown": "look for other processes on the card, and for a limit on this container. Otherwise hold less at once",
+}
+_EXPANDABLE_ON_HIP = "set PYTORCH_HIP_ALLOC_CONF=expandable_segments:True before the job starts, if this ROCm has them"
+
+
 def advice_for(oom: OomRecord) -> str:
     obstacle, verdict = oom.get("obstacle"), oom["verdict"]
+    if "backend" in oom and (obstacle == "outside" or not (obstacle in ROWS or obstacle == "request")):
+        return _elsewhere(oom)
     if row := ROWS.get(obstacle) or ROWS.get(verdict):  # the verdict `host` has a row
         return row.advice if isinstance(row.advice, str) else row.advice(oom)
     if obstacle in _BY_OBSTACLE:
@@ -62,6 +75,16 @@ def advice_for(oom: OomRecord) -> str:
         "CUDA_VISIBLE_DEVICES. If they are this job's own ranks, give each its card with torch.cuda.set_device",
         "unknown": f"to see what holds the memory, {_RECORD}",
     }[verdict]
+
+
+def _elsewhere(oom: OomRecord) -> str:
+    if (
+        oom["verdict"] == "fragmentation"
+        and oom["backend"] == "HIP"
+        and not oom.keys() & {"obstacle", "expandable_segments"}
+    ):
+        return _EXPANDABLE_ON_HIP
+    return _ELSEWHERE.get(oom["verdict"]) or _capacity(oom)
 
 
 def _capacity(oom: OomRecord) -> str:

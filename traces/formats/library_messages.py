@@ -18,7 +18,9 @@ _LLAMA_BUFFERS = {"model": "the weights", "": "the weights", "kv": "the KV cache
 
 
 def request(message: Message) -> OomRecord:
-    return oom_record({"requested_bytes": size_in(message.text[:200], "(?:failed|tried|trying) to allocate #")})
+    return oom_record(
+        {"requested_bytes": size_in(message.text[:200], "(?:failed to|tried to|trying to|cannot) allocate #")}
+    )
 
 
 def rmm_pool(message: Message) -> OomRecord:
@@ -136,5 +138,17 @@ def while_pinning(message: Message) -> OomRecord | None:
 def outside_pytorch(message: Message) -> OomRecord:
     around = message.last_frame[-150:] + message.text[:30]
     library = next((name for word, name in _LIBRARIES.items() if word in around), "CUDA or a library")
-    cause = f"{library} ran out outside PyTorch's allocator, and the message does not say what holds the card"
-    return request(message) | {"cause": cause}
+    oom = request(message) | ({"backend": "HIP"} if library == "HIP" else {})
+    if _is_pytorchs(message):
+        cause = f"{library} ran out outside PyTorch's allocator, and the message does not say what holds the card"
+        return oom_record({**oom, "cause": cause})
+    who = library if library in _LIBRARIES.values() or "cuda" in around else "a program"
+    return oom_record({**oom, "obstacle": "no torch", "cause": f"{who} ran out, and the message gives no figures"})
+
+
+def _is_pytorchs(message: Message) -> bool:
+    """By its name in the log, or by its own way to word an error of CUDA's or of a library's."""
+    own_words = "runtime error (cuda error|hip error|cudnn error|cufft error|cusolver error|nccl error)"
+    return "torch" in message.before(_START_LENGTH) + message.text or bool(
+        pattern(own_words).search(message.before(120) + message.text[:30])
+    )

@@ -62,10 +62,14 @@ class Message:
 
 def squeezed(log: str) -> str:
     """In lower case, without colours, line prefixes, white space, or the marks that quote and frame text."""
+    return squeezed_phrase(unprefixed(log))
+
+
+def unprefixed(log: str) -> str:
     text = ascii_part(_COLOUR.sub("", log))
     for line_end in ("\r", "\\r", "\\n"):  # JSON and repr() spell them out
         text = text.replace(line_end, "\n")
-    return squeezed_phrase(_PREFIX.sub("", "\n" + text))
+    return _PREFIX.sub("", "\n" + text)
 
 
 def squeezed_phrase(phrase: str) -> str:

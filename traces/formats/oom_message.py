@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from ..oom_record import ExpandableSegments, OomRecord, oom_record
 from .log_text import TRACEBACK, Message, pattern, squeezed, squeezed_phrase
 from .programs import CIRCUMSTANCES, WORDINGS, Circumstance, Wording
+from .request_line import RequestLines
 
 _MOST_OF_A_WORDING = 1000  # the last so many are read
 _MOST_BEFORE_PROGRESS = 20_000  # squeezed characters between a message and the sign that the job went on
@@ -39,8 +40,11 @@ def diagnose_messages(text: str) -> list[OomRecord]:
     last_of_each = {repr(each.oom): each for each in found}
     distinct = sorted(last_of_each.values(), key=lambda each: each.message.start)
     setting = _expandable_segments(log) if distinct else None
+    lines = RequestLines(text if distinct else "")
     for each in distinct:
         each.oom.setdefault("remarks", [])
+        if line := lines.of(each.message):
+            each.oom["requested_at"] = line
         if setting and each.oom["verdict"] == "fragmentation":
             each.oom.setdefault("expandable_segments", setting)
         if _resumption(each.message):
@@ -111,6 +115,7 @@ def _read(log: str) -> Iterator[_Found]:
 def _said_by(wording: Wording) -> OomRecord:
     doubts = wording.doubt and [wording.doubt]
     fields = {"verdict": wording.verdict, "obstacle": wording.obstacle, "cause": wording.cause, "doubts": doubts}
+    fields["backend"] = wording.backend
     return oom_record({key: value or None for key, value in fields.items()})
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from ..oom_record import OomRecord
 from ..verdict import Verdict
 from . import library_messages as figures
-from . import torch_messages
+from . import other_backends, torch_messages
 from .log_text import Message
 
 _ABSURD_CARDS = 100  # a request that would fill so many is no size that a job means
@@ -29,6 +29,7 @@ class Wording:
     cause: str = ""
     doubt: str = ""
     advice: str | Callable[[OomRecord], str] = ""
+    backend: str = ""  # as in a diagnosis
     followed_by: str = ""  # a pattern that the message must have too
     read: Callable[[Message], OomRecord | None] = lambda _: {}  # its figures, which overrule the row. None: not this
     is_vague: bool = False  # other messages quote it, so it yields to them
@@ -40,9 +41,18 @@ def _is_the_jobs_own(oom: OomRecord) -> bool:
     return oom["verdict"] not in ("others", "host") and oom.get("obstacle") not in ("request", "driver")
 
 
+def _is_full(oom: OomRecord) -> bool:
+    """Advice on fragmentation or on a cap holds whatever the job was doing."""
+    return _is_the_jobs_own(oom) and oom["verdict"] in ("capacity", "unknown") and oom.get("obstacle") != "library"
+
+
 def _is_absurd(oom: OomRecord) -> bool:
     is_too_large = oom.get("obstacle") == "request"
     return is_too_large and oom.get("requested_bytes", 0) >= _ABSURD_CARDS * oom.get("total_bytes", 0)
+
+
+def _is_a_garbage_size(oom: OomRecord) -> bool:
+    return oom.get("obstacle") == "request"
 
 
 @dataclass(frozen=True)
@@ -69,7 +79,7 @@ def _vllm_share_advice(oom: OomRecord) -> str:
 
 
 _PYTORCH = (
-    Wording("", ("out of memory. Tried to allocate",), read=torch_messages.caching),
+    Wording("", ("out of memory. Tried to allocate",), read=other_backends.caching),
     Wording("", ("Allocation on device",), read=torch_messages.malloc_async),
     Wording("", ("Allocation was preemptively rejected",), read=torch_messages.rejected),
     Wording("", ("CUDA OOMs:",), read=torch_messages.memory_summary, is_hint=True),
@@ -185,6 +195,87 @@ _SERVERS = (
     ),
 )
 
+_OTHER_BACKENDS = (
+    Wording(
+        "mps",
+        ("MPS backend out of memory",),
+        "budget",
+        headline="PyTorch's MPS allocator is at its limit",
+        cause="PyTorch's MPS allocator is at its limit",
+        advice="hold less at once, with a smaller batch or picture, float16, or work in tiles. The limit is a share of "
+        "the Mac's RAM: PYTORCH_MPS_HIGH_WATERMARK_RATIO raises it, and the Mac may then swap or freeze",
+        backend="MPS",
+        read=other_backends.mps,
+    ),
+    Wording(
+        "metal",
+        ("[metal::malloc]", "CallbackErrorOutOfMemory"),
+        headline="Metal ran out",
+        cause="the Mac's GPU could not get the memory that it asked for",
+        advice="use a smaller batch, context or model, or quantize it, and close other programs: they share the RAM",
+        backend="Metal",
+    ),
+    Wording(
+        "xpu block",
+        (),  # `other_backends.caching` finds it
+        headline="one block is too large for this Intel card",
+        advice="split the tensor, or the operation that makes it, so that each part is under 4 GiB",
+    ),
+    Wording(
+        "xla",
+        (
+            "RESOURCE_EXHAUSTED: Out of memory",
+            "RESOURCE_EXHAUSTED: Failed to allocate",
+            "RESOURCE_EXHAUSTED: Error allocating device buffer",
+            "Ran out of memory in memory space",
+        ),
+        headline="JAX's own pool is full",
+        cause="XLA, which JAX runs on, found no room in its own pool. The message does not say what holds that",
+        advice="hold less at once, with a smaller batch, jax.checkpoint or donated arguments. On a GPU the pool is 75% "
+        "of the card, which XLA_PYTHON_CLIENT_MEM_FRACTION raises",
+        backend="JAX",
+        read=other_backends.xla,
+    ),
+    Wording(
+        "tensorflow",
+        ("OOM when allocating tensor", "ResourceExhaustedError: failed to allocate memory"),
+        headline="TensorFlow's own pool is full",
+        cause="TensorFlow found no room in its own pool, which takes nearly all that the card has free",
+        advice="hold less at once, with a smaller batch or mixed precision. If the pool is small, stop the other "
+        "programs on the card. TF_GPU_ALLOCATOR=cuda_malloc_async can help with fragmentation",
+        backend="TensorFlow",
+        read=other_backends.tensorflow,
+    ),
+    Wording(
+        "onnx runtime",
+        ("is smaller than requested bytes of", "Failed to allocate memory for requested buffer of size"),
+        headline="ONNX Runtime's own arena is full",
+        cause="ONNX Runtime's arena could not grow: it is at its limit, or the device is full",
+        advice="in the provider's options, raise gpu_mem_limit if it is set, and set arena_extend_strategy to "
+        "kSameAsRequested. Otherwise use a smaller batch or input, or fewer sessions",
+        backend="ONNX Runtime",
+        read=other_backends.onnx_runtime,
+    ),
+    Wording(
+        "paddle",
+        ("Out of memory error on GPU",),
+        headline="Paddle's allocator ran out",
+        cause="Paddle found no room on the card",
+        advice="use a smaller batch or input, and stop the other programs on the card",
+        backend="Paddle",
+        read=figures.request,
+    ),
+    Wording(
+        "on chip",
+        ("out of resource:",),
+        headline="a kernel's on-chip shared memory, not the card's",
+        advice="give the kernel smaller blocks, or a lower num_stages. For FlexAttention those are its kernel_options. "
+        "A smaller batch will not help",
+        backend="Triton",
+        read=other_backends.on_chip,
+    ),
+)
+
 _WITHOUT_FIGURES = (
     "error: out of memory",  # CUDA's runtime and driver, and HIP; also CUDA_ERROR_OUT_OF_MEMORY, squeezed
     "error 2: out of memory",
@@ -195,11 +286,8 @@ _WITHOUT_FIGURES = (
     "failed: out of memory",
     "(out of memory)",
     "assert: out of memory",
-    "backend out of memory",
     "cudaErrorMemoryAllocation",
     "Failed to CUDA calloc",
-    "RESOURCE_EXHAUSTED: Out of memory",
-    "OOM when allocating tensor",
 )
 _HOST_ADVICE = "give the job more host RAM, or use fewer loader workers and load the weights straight to the card"
 _KILLED = {
@@ -239,6 +327,21 @@ _HOST = (
         read=figures.while_pinning,
         is_vague=True,
     ),
+    Wording(
+        "shm",
+        (
+            "insufficient shared memory (shm)",
+            "workers are out of shared memory",
+            "unable to allocate shared memory(shm)",
+            "unable to write to file </torch_",
+            "Error while creating shared memory segment",
+        ),
+        "host",
+        headline="the host's /dev/shm is full",
+        cause="/dev/shm, through which the job's processes pass their data, is full; the card is not the cause",
+        advice="give the container more of it (docker run --shm-size=8g, or --ipc=host; in Kubernetes, an emptyDir in "
+        "memory), or use fewer loader workers or a lower prefetch_factor",
+    ),
     # Each tells of the first process to fail. A launcher may itself kill the others.
     Wording(
         "killed",
@@ -263,6 +366,13 @@ _OUTSIDE = {
     "is_vague": True,
 }
 _LIBRARIES = (
+    Wording(
+        "no torch",
+        (),  # `figures.outside_pytorch` finds it
+        headline="the log does not show what holds the memory",
+        advice="look for other processes on the device. If there are none, use a smaller batch, input or model",
+        is_vague=True,
+    ),
     Wording("outside", _WITHOUT_FIGURES, **_OUTSIDE),
     Wording(
         "outside",
@@ -271,7 +381,7 @@ _LIBRARIES = (
         **_OUTSIDE,
     ),
 )
-WORDINGS = (*_PYTORCH, *_POOLS, *_SERVERS, *_HOST, *_LIBRARIES)
+WORDINGS = (*_PYTORCH, *_POOLS, *_SERVERS, *_OTHER_BACKENDS, *_HOST, *_LIBRARIES)
 
 _FSDP_SAVE: dict[str, Any] = {
     "headline": "a full state dict on the card",
@@ -281,6 +391,16 @@ _FSDP_SAVE: dict[str, Any] = {
 }
 # The first that matches counts.
 CIRCUMSTANCES = (
+    Circumstance(
+        "object size",
+        "a garbage size came from another rank",
+        "check that every rank makes the same collective calls in the same order, with none under an `if rank == 0`, "
+        "and that each has chosen its own card first. TORCH_DISTRIBUTED_DEBUG=DETAIL finds a mismatch",
+        cause="a collective of Python objects first exchanges their sizes, and this rank took the data of another "
+        "call for one. More memory will not help",
+        in_traceback="in (all gather object|gather object|(broadcast|scatter|recv) object list)",
+        applies=_is_a_garbage_size,
+    ),
     Circumstance(
         "extension",
         "an extension asked for a size that no job means",
@@ -333,6 +453,29 @@ CIRCUMSTANCES = (
         "too little is left beside llama.cpp's buffers",
         "put fewer layers on the card (-ngl), or lower the context (-c) or the batch (-ub)",
         in_message="ggml-cuda|ggml cuda",
+    ),
+    Circumstance(
+        "checkpoint",
+        "a checkpoint was loaded straight onto the card",
+        "load it on the host, with torch.load(..., map_location='cpu'), and delete it once it is copied",
+        cause="torch.load puts each tensor back on the card that it was saved from, beside what the job holds there",
+        in_traceback=r"serialization\.py .{0,20} in ((default)? restore location|load tensor|deserialize)",
+    ),
+    Circumstance(
+        "weights",
+        "the model's weights do not fit",
+        "load the weights in 16 bits or quantized, free any earlier model first, or use a larger card or several",
+        cause="the job ran out while it put a model on the card, before it had used a batch",
+        in_traceback=r"modules /? module\.py .{0,20} in apply|(modeling|pipeline) utils\.py .{0,20} in from pretrained",
+        applies=_is_full,
+    ),
+    Circumstance(
+        "optimizer",
+        "the optimizer's step does not fit",
+        "use fused=True or foreach=False, which need no temporary copies, an 8-bit optimizer, or fewer trained weights",
+        cause="the optimizer's state and temporaries grow with the trained weights, and not with the batch",
+        in_traceback=r"torch /? optim /? \w+\.py .{0,20} in (init group|multi tensor|single tensor)",
+        applies=_is_full,
     ),
 )
 ROWS: dict[str | None, Wording | Circumstance] = {
