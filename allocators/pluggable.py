@@ -5,10 +5,11 @@ from __future__ import annotations
 import ctypes
 import threading
 from abc import abstractmethod
-from typing import Any
+from typing import Any, NoReturn
 
 from ..devices.device import whole_pages
 from ..devices.libraries import library_path
+from ..devices.torch_names import patch
 from .caching import set_torch_options
 from .core import WrapperStats, address_of, core
 from .interface import Allocator, AllocatorError, Functions, Oom, Stats
@@ -45,6 +46,13 @@ class Pluggable(Allocator):
         hooks.set_begin_allocate_to_pool(address_of(core().wrapper_capture_begins))
         hooks.set_end_allocate_to_pool_fn(address_of(core().wrapper_capture_ends))
         torch.cuda.memory.change_current_allocator(plugin)
+        patch("torch._C:_CUDAGraph.capture_begin", self._refuse_graph)
+
+    def _refuse_graph(self, *_: object, **__: object) -> NoReturn:
+        raise AllocatorError(
+            f"CUDA graphs cannot work under {self.name}, which has no private pools, so a replay would write over "
+            "other tensors: use caching or expandable, or do without graphs"
+        )
 
     def _open_among_cards(self, budget_bytes: int) -> None:
         """Touches no card until the first request names one. Otherwise every rank would fill the first card."""

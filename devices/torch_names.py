@@ -31,6 +31,7 @@ _MEASURING = {
     "torch._C:_accelerator_isAllocatorInitialized": "the same",
     "torch._C:_cuda_attach_out_of_memory_observer": "the same",
     "torch.backends.cudnn:m.CudnnModule.benchmark": "cuDNN's autotuner raises under our allocators",
+    "torch._C:_CUDAGraph.capture_begin": "is refused under our allocators",
     "torch._C:_cuda_setDevice": "among several cards, allocators/caching.py takes its cap to the one that is chosen",
     "torch._C:_accelerator_setDeviceIndex": "the same",
     "torch._C:_cuda_emptyCache": "is an event of the trace",

@@ -78,7 +78,7 @@ def answer_pool_calls(hooks: Hooks) -> None:
 
 
 def refuse_graphs(hooks: Hooks) -> None:
-    """For our allocators. A graph replays fixed addresses, which only a private pool keeps from other tensors."""
+    """Our allocators raise an error for one, which the job might catch and then do without."""
     patch(
         "torch.cuda:CUDAGraph.capture_begin",
         lambda *_, **__: hooks.refuse("graphs_need_pools", allocator=hooks.settings.allocator),
