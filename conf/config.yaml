@@ -47,6 +47,7 @@ mlflow:
   experiment: alloclab
 
 hydra:
+  output_subdir: null  # it would be written before the folder is checked
   job:
     name: alloclab
   run:

@@ -84,6 +84,13 @@ class VirtualGPU:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_cards(count)
         return True
 
+    def has_used_first_card(self) -> bool:
+        """Whether a call that needs a context was made while index 0 was current."""
+        return bool(self.library.vgpu_has_used_first_card())
+
+    def forget_use_of_first_card(self) -> None:
+        self.library.vgpu_forget_use_of_first_card()
+
     def knows_cudnn_workspaces(self) -> bool:
         """Whether the cuDNN that torch has loaded can size them without a card."""
         return bool(self.library.vgpu_knows_cudnn_workspaces())

@@ -12,6 +12,7 @@ from pathlib import Path
 from ..trials.child import die_with_parent
 from ..trials.errors import BadInput
 from ..trials.records.files import LOG
+from ..trials.records.folder import require_trials_folder
 from ..trials.records.spec import read_spec
 from ..trials.stages.trial_process import TrialProcess
 
@@ -21,7 +22,9 @@ def main(where: str) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     folder = Path(where)
     try:
-        result = TrialProcess(read_spec(folder), folder.absolute()).wait()
+        spec = read_spec(folder)
+        require_trials_folder(folder)
+        result = TrialProcess(spec, folder.absolute()).wait()
     except BadInput as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2)

@@ -32,6 +32,7 @@ from .patches.own_settings import AllocatorSettings
 from .processes import STOP_SIGNAL, kill_descendants
 from .recording.gpu import listen_for_drains
 from .settings import Settings
+from .sigterm import report_before_sigterm
 
 _exit = os._exit
 _LONGEST_COMMAND = 120
@@ -74,7 +75,7 @@ class AttachedProcess:
         self._measurement = Measurement(settings, self._folder)
         self._capture = self._measurement.capture
         self._error: BaseException | None = None
-        self._running_last_calls = False
+        self._is_finishing = self._running_last_calls = False
         self._hooks = Hooks(self._measurement, self._refuse, self._end_early)
         self._begin_capture()
         self._settings = None
@@ -146,6 +147,8 @@ class AttachedProcess:
 
     def _begin_measuring(self, allocator: Allocator | None) -> None:
         self._measurement.begin_measuring(allocator)
+        if self._measurement.gpu:
+            self._measurement.gpu.forget_use_of_first_card()  # that was ours
         self._measurement.report("script")
         self._capture.cuda_started_s = time.monotonic()
         self._capture.save(self._folder)
@@ -181,6 +184,7 @@ class AttachedProcess:
         os.register_at_fork(after_in_child=self._after_fork)
         if threading.current_thread() is threading.main_thread():
             signal.signal(STOP_SIGNAL, self._stop)
+            report_before_sigterm(self._report_at_sigterm, lambda: self._capture.ended_s is None)
         for name in ("_exit", "execv", "execve"):  # these end the program without its exit handlers
             setattr(os, name, self._after_finishing(getattr(os, name)))
         print_thread_error = threading.excepthook
@@ -191,6 +195,14 @@ class AttachedProcess:
                 self._error = self._error or failure.exc_value
 
         threading.excepthook = thread_failed
+
+    def _report_at_sigterm(self) -> bool:
+        if self._is_finishing or not self._measurement.can_stop:
+            return False
+        if self._capture.cuda_started_s is not None and self._capture.ended_s is None:
+            self._capture.was_stopped = self._capture.was_terminated = True
+            self._finish()
+        return True
 
     def _after_finishing(self, function: Any) -> Any:
         def finish_then_call(*args: Any) -> Any:
@@ -203,7 +215,8 @@ class AttachedProcess:
         if self._measurement.can_stop and self._capture.ended_s is None:
             self._end_now()
 
-    def _end_early(self) -> NoReturn:
+    def _end_early(self, code: str, **data: Any) -> NoReturn:
+        self._capture.found(code, **data)
         self._capture.was_stopped = True
         with contextlib.suppress(ValueError):  # only the main thread may
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # a data loader raises when its workers die
@@ -227,7 +240,7 @@ class AttachedProcess:
         capture, measurement = self._capture, self._measurement
         if capture.ended_s is not None:
             return
-        capture.ended_s = time.monotonic()
+        self._is_finishing, capture.ended_s = True, time.monotonic()
         if capture.cuda_started_s is not None and measurement.allocator:
             measurement.report(capture.phase, 1)
         measurement.end_measuring()
@@ -248,6 +261,7 @@ class AttachedProcess:
             with capture.recording_path(self._folder).open("wb") as file:
                 measurement.recording.write(file)
         capture.save(self._folder)
+        self._is_finishing = False
 
     def _card(self, allocator: Allocator) -> str:
         if self._measurement.gpu:  # all its indices are one card, and each rank is taken to have a card of its own

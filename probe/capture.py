@@ -32,6 +32,7 @@ class Failure:
 
     kind: str  # the name of its class
     text: str
+    line: str = ""  # the innermost of the user's own
     refusal: Finding | None = None
     oom_text: str | None = None  # of the out-of-memory error that it is, or came of
     of_refused_connection: bool | None = None  # None for a library's own error, which may hide its cause
@@ -67,6 +68,9 @@ class Capture:
     card: str = ""  # processes with the same one compete for memory
     phase: str = "start"
     was_stopped: bool = False  # it did not come to its own end
+    was_terminated: bool = False  # by SIGTERM
+    last_guess: str = ""  # the last line of the user's that read a placeholder
+    last_read_by_library: str = ""  # the user's line under which a library read one, if no operator ran after that
     figures: dict[str, Any] = field(default_factory=dict)  # by the names of a result's fields
     findings: list[Finding] = field(default_factory=list)
     failure: Failure | None = None

@@ -16,7 +16,7 @@ from .settings import Settings
 class Hooks:
     measurement: Measurement
     refuse: Callable[..., NoReturn]  # takes a finding's code and data, ends the process, and the trial is `unsupported`
-    end_early: Callable[[], NoReturn]  # ends the process as a success: all that matters has been seen
+    end_early: Callable[..., NoReturn]  # takes the code and data of the doubt that this leaves, and ends the process
     at_end: list[Callable[[], None]] = field(default_factory=list)  # run after the totals are recorded
     _features: set[str] = field(default_factory=set)
 

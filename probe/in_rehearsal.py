@@ -41,12 +41,17 @@ def prepare_process(bytecode_folder: str | None) -> None:
         _adapt("aiohttp.client", _check_aiohttp)
 
 
-def comes_of_refusal(error: BaseException | None) -> bool:
-    seen: list[BaseException] = []
-    while error is not None and error not in seen:
-        seen.append(error)
+def with_causes(error: BaseException | None) -> list[BaseException]:
+    """An error can be its own cause."""
+    chain: list[BaseException] = []
+    while error is not None and not any(error is each for each in chain):
+        chain.append(error)
         error = error.__cause__ or error.__context__
-    return any(getattr(each, "errno", None) == errno.ENONET for each in seen)
+    return chain
+
+
+def comes_of_refusal(error: BaseException | None) -> bool:
+    return any(getattr(each, "errno", None) == errno.ENONET for each in with_causes(error))
 
 
 def _adapt(module: str, adapt: Callable[[Any], None]) -> None:

@@ -16,9 +16,10 @@ from ..allocators.cupy_bridge import share_with_cupy
 from ..devices import DeviceError
 from ..devices.virtual import VirtualGPU
 from .capture import PROGRESS, Capture, Failure, Recording, Refusal
-from .in_rehearsal import comes_of_refusal
+from .in_rehearsal import comes_of_refusal, with_causes
 from .recording.gpu import Recorder
 from .settings import Settings
+from .values.source_lines import users_line_of
 
 _STEPS = 128  # samples of memory a phase, at most
 
@@ -167,16 +168,14 @@ class Measurement:
 
 
 def failure_of(error: BaseException) -> Failure:
-    failure = Failure(type(error).__name__, str(error))
+    failure = Failure(type(error).__name__, str(error), users_line_of(error))
     if isinstance(error, DeviceError):
         error = Refusal("cannot_run", reason=str(error))
     if isinstance(error, Refusal):
         failure.refusal = error.finding
-    cause: BaseException | None = error
-    while cause and type(cause).__name__ != "OutOfMemoryError":  # torch's or CuPy's
-        cause = cause.__cause__ or cause.__context__
-    if cause:
-        failure.oom_text = str(cause)
+    ooms = [each for each in with_causes(error) if type(each).__name__ == "OutOfMemoryError"]  # torch's or CuPy's
+    if ooms:
+        failure.oom_text = str(ooms[0])
     if comes_of_refusal(error) or type(error).__module__ == "builtins":
         failure.of_refused_connection = comes_of_refusal(error)
     return failure

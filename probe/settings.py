@@ -24,6 +24,7 @@ class Settings:
     threads: int | None = None
     trace: bool = True
     measured: bool = True  # False in a run that only serves the measured one
+    uneven_routing: bool = False
 
     # For a user's job. ScriptOptions explains those that it also has.
     cupy: bool = False
@@ -36,6 +37,7 @@ class Settings:
     ranks_before: list[int] = field(default_factory=list)
     mail_folder: str = ""  # where the ranks that run in turn leave what they send
     other_side_but: list[str] | None = None
+    answered_otherwise: list[str] = field(default_factory=list)
     levers: list[str] = field(default_factory=list)
     native_folder: str = ""  # has lib/, with the native libraries
     plug_in_folder: str = ""  # where alloclab's own Python finds the backend's package

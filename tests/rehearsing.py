@@ -6,7 +6,6 @@ import sys
 import textwrap
 
 from alloclab.probe.torch_import import followed
-from alloclab.trials.records.secrets import Scrubber
 from alloclab.trials.rehearsal.layer import Layer
 from alloclab.trials.rehearsal.rehearsal import Rehearsal
 
@@ -59,4 +58,4 @@ class Job:
         return Layer(self.stage).refused_connections()
 
     def finish(self):
-        return "\n".join(self.rehearsal.finish(Scrubber(), keeps_changes=True))
+        return "\n".join(self.rehearsal.finish(keeps_changes=True))

@@ -285,3 +285,17 @@ def test_tab_completion_installs_in_bash(tmp_path):
     env = environment(tmp_path, PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     said = subprocess.check_output(["bash", "-c", script], cwd=tmp_path, env=env, text=True)
     assert said.endswith("hydra_bash_completion alloclab\nruntime=streaming\n")
+
+
+def test_a_card_file_that_is_not_yaml_is_named(plan_of, tmp_path):
+    (tmp_path / "mine/device").mkdir(parents=True)
+    (tmp_path / "mine/device/own.yaml").write_text("defaults:\n\t- rtx4090\n")
+    for line in ("device=own", "-m device=t4,own"):
+        with pytest.raises(BadInput, match=r"not valid YAML.*own\.yaml.*line 2"):
+            plan_of(f"--config-dir=mine {line}")
+
+
+@pytest.mark.parametrize("line", ["seed=range(0,1000) chunk=range(1,1001)", "seed=range(0,1000000000000)"])
+def test_a_sweep_past_the_limit_is_refused(plan_of, line):
+    with pytest.raises(BadInput, match="up to 10,000 trials"):
+        plan_of(f"-m {line}")

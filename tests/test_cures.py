@@ -210,9 +210,42 @@ def test_autocast_yields_to_the_jobs_own_and_batch_norms_are_named(job):
     program = PLAIN.format(tokens=16, **UNEDITED | {"after_model": norms, "around": 'with torch.autocast("cuda"):'})
     said = [text for _, text in lever_rows(job(program, "device=l4 levers=checkpointing+autocast"))]
     assert said[-2:] == [
-        "with checkpointing, batch norms then update their running statistics twice a step",
+        "with checkpointing, the blocks update their buffers or counters, such as running statistics, twice a step",
         "autocast changed nothing: the job does this already",
     ]
+
+
+STATEFUL = """
+import random, numpy, torch
+from torch import nn
+rng = numpy.random.default_rng()
+class Block(nn.Linear):
+    def forward(self, x):
+        {line}
+        return super().forward(x).tanh()
+model = nn.Sequential(*[Block(8, 8) for _ in range(3)])
+for block in model:
+    block.register_buffer("mean", torch.zeros(8)); block.calls = 0
+optimizer = torch.optim.SGD(model.cuda().parameters(), 0.1)
+model(torch.ones(4, 8, device="cuda") * random.random()).sum().backward()
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "found"),
+    [
+        ("self.mean.data.lerp_(x.detach().mean(0), 0.1)", {"updates_statistics"}),
+        ("self.mean = self.mean + 1", {"updates_statistics"}),
+        ("self.calls += 1", {"updates_statistics"}),
+        ("x = x * random.random()", {"draws_again"}),
+        ("x = x * rng.random()", {"draws_again"}),
+        ("x = nn.functional.dropout(x) - self.mean", set()),
+    ],
+)
+def test_what_a_block_changes_by_running_twice_is_found_by_running(job, line, found):
+    use = job(STATEFUL.format(line=line), "levers=checkpointing")["levers"]["checkpointing"]
+    assert use["changed"] and use.keys() & {"updates_statistics", "draws_again"} == found
 
 
 @pytest.mark.parametrize(
@@ -307,3 +340,11 @@ def test_the_trace_shows_the_cause(job, tmp_path, monkeypatch, said, habit):
     assert result["status"] == "ok", result
     causes = [cause.words for cause in causes_in(Trace.load(tmp_path / "trial/uncapped/trace.zip"))]
     assert [said in words for words in causes] == ([True] if said else []), causes
+
+
+@pytest.mark.slow
+def test_a_parametrized_layer_is_not_taken_for_a_block(job):
+    normed = "[nn.utils.parametrizations.spectral_norm(each) for block in model[1:] for each in block.children()]"
+    program = PLAIN.format(tokens=16, **UNEDITED | {"after_model": normed})
+    use = job(program, "levers=checkpointing")["levers"]["checkpointing"]
+    assert (use["name"], use["count"], use["updates_statistics"]) == ("Block", 6, True)

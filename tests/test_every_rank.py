@@ -2,10 +2,13 @@
 
 import os
 import subprocess
+import sys
+from argparse import Namespace
 
 import pytest
 
 from alloclab.devices.units import GIB, MIB
+from alloclab.probe.ranks.deepspeed import _pool_without_hostfile
 from alloclab.trials.job.slurm import with_stand_ins
 
 START = """
@@ -82,7 +85,19 @@ SHOW = "sh -c 'echo $SLURM_PROCID $SLURM_LOCALID $SLURM_NTASKS $SLURM_NNODES $CU
             3,
             "3 1 4 2 0,1",
         ),
-        ("-N2 -n 8 --gpus-per-task=1", f"srun --nodes=1 --ntasks=1 -w first {SHOW}", 5, "0 0 1 1 0,1,2,3"),
+        ("-N2 -n 8 --gpus-per-task=1", f"srun --nodes=1 --ntasks=1 -w first {SHOW}", 5, "0 0 1 1 0"),
+        ("-N2 -n 8 --gpus-per-task=1 --gpu-bind=none", f"srun -W 60 --x11 {SHOW}", 5, "5 1 8 2 0,1,2,3"),
+        ("-n 16 --ntasks-per-node=8 --gres=tmp:9,gpu:8", f"srun {SHOW}", 15, "15 7 16 2 0,1,2,3,4,5,6,7"),
+        ("-N 2 --gpus-per-node=4 --ntasks-per-gpu=1", f"srun {SHOW}", 7, "7 3 8 2 0"),
+        ("-J 'a -N 9' --nodes=\"2\"\n\n  # so\n#SBATCH -n '4'\ntrue\n#SBATCH -N 64", f"srun {SHOW}", 0, "0 0 4 2 0"),
+        ("--gres=gpu:4", "echo ${SLURM_NTASKS-no} ${SLURM_NTASKS_PER_NODE-no} $SLURM_GPUS_ON_NODE", 0, "no no 4"),
+        ("--gres=gpu:4", "srun sh -c 'echo $SLURM_NTASKS ${SLURM_NTASKS_PER_NODE-no}'", 0, "1 no"),
+        (
+            "--export=ALL,SIZE=large --array=4,6-9",
+            "echo $SIZE $SLURM_ARRAY_TASK_ID $SLURM_ARRAY_TASK_COUNT",
+            0,
+            "large 4 5",
+        ),
         ("--nodes=3", "module load cuda; scontrol show hostnames $SLURM_JOB_NODELIST | wc -l", 0, "3"),
     ],
 )
@@ -92,6 +107,33 @@ def test_a_batch_script_runs_the_task_of_the_chosen_rank(tmp_path, starter, dire
     command = ["env", starter, str(script)]
     variables = with_stand_ins({"PATH": os.defpath}, command, tmp_path / "stand-ins", rank)
     assert subprocess.check_output(command, env=variables, text=True).strip() == shown
+
+
+@pytest.mark.parametrize(
+    ("script", "line", "shown"),
+    [
+        (f"#!{sys.executable} -S\n#SBATCH -N 3\nimport os; print(os.environ['SLURM_NNODES'])", "sbatch job", "3"),
+        ("#!/bin/bash -el\nsrun echo first; false; echo second", "sbatch job || true", "first"),
+        ("#!/bin/sh\n#SBATCH -N 3\necho $SLURM_NNODES $1 $PWD", "sbatch -N 2 -W -D / job -N", "2 -N /"),
+        ("#!/bin/sh\n#SBATCH -J piped\necho $SLURM_JOB_NAME", "sbatch < job", "piped"),
+        ("#!/bin/sh\necho trained", "echo $(sbatch --parsable job)", "1"),
+        ("", "salloc -n 4 sh -c 'echo $SLURM_NTASKS'", "4"),
+    ],
+)
+def test_sbatch_starts_a_script_as_its_manual_says(tmp_path, script, line, shown):
+    (tmp_path / "job").write_text(script)
+    variables = with_stand_ins({"PATH": os.defpath}, [], tmp_path / "stand-ins", 0)
+    assert subprocess.check_output(line, shell=True, cwd=tmp_path, env=variables, text=True).strip() == shown
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"num_nodes": 4, "num_gpus": 8}, (4, 8)), ({"num_nodes": 2}, (2, 2)), ({"include": "a:0,1,5@b:0,1,2"}, (2, 6))],
+)
+def test_deepspeed_without_a_hostfile_takes_its_machines_from_the_options(options, expected):
+    args = Namespace(**{"num_nodes": -1, "num_gpus": -1, "include": "", "exclude": ""} | options)
+    pool = _pool_without_hostfile(args, cards_shown=2)
+    assert (len(pool), options.get("num_gpus", min(pool.values()))) == expected
 
 
 def test_on_a_real_card_nothing_is_submitted_either(tmp_path):

@@ -69,13 +69,14 @@ def test_what_lies_beside_the_checkout_cannot_be_imported():
     assert str(Path(__file__).resolve().parents[2]) not in path.splitlines()
 
 
-def test_a_variable_is_an_input_and_a_new_terminal_is_not(tmp_path, monkeypatch):
+@pytest.mark.parametrize("variable", ["BATCH", "MODEL_ID", "DETERMINISTIC", "MODEL_KEY", "SLURM_ARRAY_TASK_ID"])
+def test_a_variable_is_an_input_and_a_new_terminal_is_not(tmp_path, monkeypatch, variable):
     Job(fill(tmp_path / "work", {})).finish()
     for name in ("SSH_TTY", "TERM_SESSION_ID", "OLDPWD"):
         monkeypatch.setenv(name, "other")
     assert changed_input(tmp_path / "stage/.inputs") is None
-    monkeypatch.setenv("BATCH", "64")
-    assert changed_input(tmp_path / "stage/.inputs") == "$BATCH"
+    monkeypatch.setenv(variable, "64")
+    assert changed_input(tmp_path / "stage/.inputs") == f"${variable}"
 
 
 def test_a_file_that_changed_while_the_job_ran_is_never_trusted(tmp_path):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from alloclab.devices.torch_build import release_of
+from alloclab.devices.torch_build import release_of, torch_build
 from alloclab.devices.units import GIB, MIB
 from alloclab.traces.format import Trace
 
@@ -216,3 +216,10 @@ sys.meta_path.insert(0, Editable)
     (tmp_path / "job.sh").write_text("PYTHONPATH=. python job.py\n")
     result = run("import torch\ntorch.ones(9, device='cuda')", command="bash job.sh")
     assert (result["status"], result.get("peak_live_bytes")) == ("ok", 36), result.get("reason")
+
+
+def test_a_note_says_when_replays_used_another_torch(run, versions):
+    program = "import torch\nkept = torch.empty(3 << 30, dtype=torch.uint8, device='cuda')"
+    notes = " ".join(run(program, "budget=2GiB")["notes"])
+    is_another = release_of(versions["torch"]) != release_of(torch_build()[0])
+    assert ("replays used the allocator of alloclab's own torch" in notes) == is_another

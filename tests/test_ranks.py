@@ -172,7 +172,8 @@ def test_real_ranks_are_added_up_only_if_they_share_a_card(tmp_path, job, cards,
     figures = [{"peak_live_bytes": (20 + rank) * GIB, "world_size": 2, "rank": rank} for rank in range(2)]
     reports = [ProcessReport(rank, "job.py", 1, 2, cards[rank], figures[rank]) for rank in range(2)]
     Layer(tmp_path).create([], guards_files=False, guards_network=False)
-    conclude(Ending(0, reports, 9, []), spec, tmp_path, result := {})
+    (tmp_path / "trial.log").touch()
+    conclude(Ending(0, reports, 9, [], []), spec, tmp_path, result := {})
     assert (result["rank"], result["peak_live_bytes"], "doubts" in result) == (1, 21 * GIB, is_doubted)
 
 

@@ -108,6 +108,28 @@ def test_only_whole_and_untouched_downloads_reach_a_hubs_cache(tmp_path, mock_hu
     assert not list(job.work.iterdir())
 
 
+def test_a_download_in_the_hubs_shared_store_is_kept_with_its_links(tmp_path, mock_hub):
+    program = """
+        import sys
+        from alloclab.probe.in_rehearsal import prepare_process; prepare_process(None)
+        from huggingface_hub import file_download as hub
+        from huggingface_hub.utils import XetFileData
+        hub.parse_xet_file_data_from_response = lambda *_, **__: XetFileData("ab" * 32, "")
+        hub.xet_get = lambda incomplete_path, **_: incomplete_path.write_bytes(b"real weights" * 1000)
+        hub.hf_hub_download(sys.argv[1], "model.bin")
+    """
+    cache, variables = tmp_path / "hub", {"HF_ENDPOINT": mock_hub.url, "HF_HUB_DISABLE_XET": "0"}
+    variables["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    for name in ("first", "second"):
+        job = Job(fill(tmp_path / "work", {}), network=False, HF_HUB_CACHE=str(cache), **variables)
+        job.environment.pop("ALLOCLAB_TRIAL_FOLDER")
+        job.run([*python(program), f"me/{name}"])
+        assert "/blobs/" not in job.finish().partition("Held back")[2]
+        kept = cache / f"models--me--{name}/snapshots/{'a' * 40}/model.bin"
+        assert (kept.resolve(), kept.read_bytes()) == (cache / "blobs/ab" / ("ab" * 32), WEIGHTS)
+    assert len(kept.resolve().with_suffix(".refs").read_text().splitlines()) == 2
+
+
 def test_a_librarys_bytecode_goes_to_our_cache(tmp_path):
     library, ours = fill(tmp_path / "site-packages", {"theirs.py": ""}), tmp_path / "cache"
     variables = {"PYTHONPATH": str(library), "ALLOCLAB_BYTECODE_FOLDER": str(ours), "PYTHONPYCACHEPREFIX": ""}

@@ -140,8 +140,8 @@ def test_artifacts_that_are_elsewhere_on_purpose_stay_there(project, tmp_path):
     assert query(project, "select artifact_location from experiments where name = 'theirs'") == [(str(elsewhere),)]
 
 
-def logged(project, result):
-    trial = Trial("one", None, project, {}, {"chunk": 1}, ["prompt=a, ${b}"])
+def logged(project, result, params=()):
+    trial = Trial("one", None, project, {}, {"chunk": 1, **dict(params)}, ["prompt=a, ${b}"])
     tracker = tracking.Tracker(TrialSet([trial], [], None, "alloclab", None), "", "")
     tracker.trial_ended(trial, result)
     tracker.close("FINISHED")
@@ -162,3 +162,13 @@ def test_a_run_carries_its_doubts_and_is_logged_despite_damaged_files(project):
 def test_a_timeout_logs_its_peak_as_so_far(project):
     metrics, _ = logged(project, {"status": "timeout", "reason": "late", "peak_live_bytes": 7})
     assert metrics == {"peak_live_so_far_bytes": 7, "doubts": 0, "inexact": 0}
+
+
+def test_a_script_is_logged_without_our_runtimes_settings_and_its_oom_ends_its_chart(project):
+    (project / "progress.jsonl").write_text(f'{{"phase": "a", "share": 0, "time_s": {time.time()}, "live_bytes": 0}}\n')
+    params = {"workload.kind": "script", "model.name": "Llama", "tokens": 65536, "batch": 1, "value": 8}
+    oom = {"verdict": "capacity", "live_bytes": 6, "reserved_bytes": 8}
+    metrics, _ = logged(project, {"status": "oom", "oom": oom, "peak_live_bytes": 7}, params)
+    assert dict(query(project, "select key, value from params")) == {"workload.kind": "script", "value": "8"}
+    assert [metrics[f"memory/{key}_bytes"] for key in ("live", "peak_live", "reserved")] == [6, 7, 8]
+    assert not metrics.keys() & {"tokens", "batch"}

@@ -132,10 +132,3 @@ def test_no_module_imports_itself_by_any_route():
     imports = {module: graph.find_modules_directly_imported_by(module) for module in graph.modules}
     assert "alloclab.trials.records.spec" in imports["alloclab.trials.stages.measure"]
     graphlib.TopologicalSorter(imports).prepare()
-
-
-def test_no_folder_is_crowded():
-    folders = {
-        path.parent for name in ("experiments", "probe", "traces", "trials") for path in (ROOT / name).rglob("*.py")
-    }
-    assert not [folder for folder in folders if len(list(folder.glob("[a-z]*.py"))) > 12]

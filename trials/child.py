@@ -16,14 +16,10 @@ def module_command(name: str) -> list[str]:
     return [sys.executable, "-P", "-u", "-m", f"{__package__}.{name}"]
 
 
-def signal_on_parents_death(number: int) -> None:
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, number)
-
-
 def die_with_parent() -> None:
     """Even a parent that is killed outright leaves no child behind."""
     if parent := os.environ.pop(PARENT_VARIABLE, None):
-        signal_on_parents_death(signal.SIGKILL)
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
         if os.getppid() != int(parent):
             sys.exit(1)
 

@@ -48,6 +48,11 @@ static int cards = 1;
 static std::atomic<bool> cards_were_counted{false};
 static std::atomic<int> missing_card{0};
 static thread_local int current_card = 0;
+static std::atomic<bool> first_card_was_used{false};
+
+void vgpu::need_context() {
+  if (current_card == 0) first_card_was_used = true;
+}
 
 static cudaError_t check_index(int device) {
   return 0 <= device && device < cards ? cudaSuccess : fail(cudaErrorInvalidDevice);
@@ -66,6 +71,8 @@ const Counters* vgpu_counters() { return &counters; }
 const char* vgpu_name() { return card.name; }
 int vgpu_cards() { return cards; }
 int vgpu_missing_card() { return missing_card; }
+int vgpu_has_used_first_card() { return first_card_was_used; }
+void vgpu_forget_use_of_first_card() { first_card_was_used = false; }
 
 int vgpu_show_cards(int count) {
   if (!cards_were_counted) cards = count;

@@ -149,6 +149,7 @@ void vgpu_expect_segment(uint64_t address, size_t bytes) {
 }
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
+  need_context();
   Lock lock(mutex);
   *free = free_bytes();
   *total = card.total_bytes;
@@ -156,6 +157,7 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 }
 
 cudaError_t cudaMalloc(void** pointer, size_t bytes) {
+  need_context();
   Lock lock(mutex);
   *pointer = nullptr;
   if (bytes == 0) return cudaSuccess;
@@ -180,6 +182,7 @@ cudaError_t cudaFree(void* pointer) {
 // Pinned host memory.
 
 cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned) {
+  need_context();
   Lock lock(mutex);
   const auto address = reinterpret_cast<uintptr_t>(pointer);
   if (!pointer || !bytes) return fail(cudaErrorInvalidValue);
@@ -197,6 +200,7 @@ cudaError_t cudaHostUnregister(void* pointer) {
 }
 
 cudaError_t cudaHostAlloc(void** pointer, size_t bytes, unsigned flags) {
+  need_context();
   *pointer = bytes ? mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kUntouched, -1, 0) : nullptr;
   if (*pointer == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
   return bytes ? cudaHostRegister(*pointer, bytes, flags) : cudaSuccess;

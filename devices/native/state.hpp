@@ -33,6 +33,8 @@ using Lock = std::lock_guard<std::mutex>;
 
 // Sets the thread's last error, as every failing runtime call does.
 cudaError_t fail(cudaError_t error);
+// For a call that would make a context on the current card, if the process had none there.
+void need_context();
 // Counts a call that has no answer here, and names it on stderr.
 void report_unknown(const char* call);
 // Reports such a call, and returns the "not supported" code that runtime and driver share.

@@ -105,6 +105,7 @@ extern "C" {
 void vgpu_let_host_run_ahead() { host_runs_ahead = true; }
 
 cudaError_t cudaStreamCreate(cudaStream_t* stream) {
+  need_context();
   *stream = new_handle<cudaStream_t>();
   return cudaSuccess;
 }
@@ -129,6 +130,7 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 }
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {
+  need_context();
   *event = new_handle<cudaEvent_t>();
   return cudaSuccess;
 }
@@ -171,6 +173,7 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  need_context();
   time_order(Order::kHostWaitsForStream, stream, nullptr);
   return host_waits_for(stream_clock, stream);
 }
@@ -181,6 +184,7 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  need_context();
   time_order(Order::kHostWaitsForDevice, nullptr, nullptr);
   return if_clocked([] {
     host_waits_for_device();

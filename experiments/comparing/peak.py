@@ -18,16 +18,23 @@ from ...traces.formats.readers import read_trace
 from ...traces.kinds import bytes_by_kind, peak_event
 from ...trials.errors import BadInput
 from ...trials.records.figures import has_verdict
-from ...trials.records.files import CONFIG, RESULT, SWEEP, TRACE, read_json, read_result, write_json
+from ...trials.records.files import (
+    CHECKSUMS,
+    CONFIG,
+    RESULT,
+    SWEEP,
+    TRACE,
+    UNCAPPED,
+    read_json,
+    read_result,
+    write_json,
+)
 from ...trials.records.result import Result
-from ...trials.records.spec import UNCAPPED
 from ..config.trials import flatten
 from ..reports.terminal import device_of
 from .moved_lines import Traits
 
 Frames = tuple[Frame, ...]  # the line that allocated, and the one that led there
-
-_CHECKSUMS = "line_checksums.json"  # in a trial's folder: of each source line's text, by "FILE:LINE"
 
 
 @dataclass(frozen=True)
@@ -65,7 +72,7 @@ def peak_of_trial(folder: Path) -> Peak:
     elif result["status"] != "ok":
         notes.append(f"it ended as {result['status']}, so its peak is the one so far")
     if (run_folder / TRACE).exists():
-        checksums = read_json(folder / _CHECKSUMS)
+        checksums = read_json(folder / CHECKSUMS)
         peak = _of_trace(Trace.load(run_folder / TRACE), checksums if isinstance(checksums, dict) else {})
     else:
         peak = Peak("", 0)
@@ -93,7 +100,7 @@ def keep_checksums(folder: Path, result: Result) -> None:
     linecache.checkcache()
     texts = {f"{file}:{number}": linecache.getline(file, number).strip() for file, number in sorted(lines)}
     checksums = {line: f"{zlib.crc32(text.encode()):08x}" for line, text in texts.items() if text}
-    write_json(folder / _CHECKSUMS, checksums)
+    write_json(folder / CHECKSUMS, checksums)
 
 
 def _whole_run(folder: Path, result: Result) -> tuple[Path, Result]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import pkgutil
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -15,20 +16,23 @@ from unittest import mock
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
+from hydra.core.override_parser.types import Override
 from hydra.core.plugins import Plugins
 from hydra.errors import HydraException
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
 
 from ...trials.errors import BadInput
 from ...trials.keys import GROUPS, lookup, unknown_key
 from .composed import Composed
-from .many_trials import derive_trials
+from .many_trials import derive_trials, require_few_enough
 from .overrides import config_flags, key_of, other_sweeper, prepare, refusal, top_level_keys
 from .quoting import NAME_KEYS, TEXT_KEYS, override_for, quote
 from .user_command import SEPARATOR, attach_command, split_command, with_implied_workload, with_overrides
 
+_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
 _declared: dict[tuple[str, str], frozenset[str]] = {}  # by group and choice
 
 
@@ -97,7 +101,7 @@ def run_hydra(task: Any, arguments: Sequence[str], *, as_typed: bool = False) ->
     os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, instead of printing and exiting with 1
     try:
         cast(Any, hydra.main("pkg://alloclab.conf", "config", version_base="1.3")(task))()
-    except (HydraException, OmegaConfBaseException) as error:
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
         raise refusal(error) from error
     finally:
         sys.argv = before
@@ -152,12 +156,19 @@ def compose_all(arguments: Sequence[str]) -> list[Composed]:
         _require_plain_sweep(config)
         return instantiate_sweeper(plugins, config=config, **context)
 
+    def split_if_few_enough(overrides: list[Override], batch_size: int | None) -> Any:
+        require_few_enough(overrides)
+        return split_arguments(overrides, batch_size)
+
     ours, command = split_command(arguments)
     instantiate_sweeper = Plugins.instantiate_sweeper
     Plugins.instance()  # it loads Hydra's own launcher anew, so it comes before the patch
+    split_arguments = pkgutil.resolve_name(_SWEEPER).split_arguments
     with (
         mock.patch("hydra.plugins.sweeper.Sweeper.validate_batch_is_legal"),  # it would compose every trial
         mock.patch("hydra._internal.core_plugins.basic_launcher.BasicLauncher.launch", collect_sweep),
+        mock.patch(f"{_SWEEPER}.split_arguments", staticmethod(split_if_few_enough)),
+        mock.patch.object(OmegaConf, "save"),  # it would write in the sweep's folder before that is checked
         mock.patch.object(Plugins, "instantiate_sweeper", plain_sweeper),
     ):
         run_hydra(collect, with_implied_workload(ours, command))

@@ -7,14 +7,28 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from ...trials.errors import BadInput
 from ...trials.keys import GROUPS
 from .overrides import key_of
+
+MOST_TRIALS = 10_000
+
+
+def require_few_enough(overrides: Sequence[Override]) -> None:
+    """Before Hydra lists them all."""
+    swept = {each.key_or_group: each for each in overrides}  # the last of a key counts
+    values = (each.sweep_iterator() for each in swept.values() if each.is_discrete_sweep())
+    if math.prod(len(list(itertools.islice(each, MOST_TRIALS + 1))) for each in values) > MOST_TRIALS:
+        raise BadInput(f"a sweep may have up to {MOST_TRIALS:,} trials, and this has more: list fewer values")
 
 
 def derive_trials(

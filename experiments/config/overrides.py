@@ -10,6 +10,7 @@ from importlib.resources import files
 
 from hydra.errors import MissingConfigException, OverrideParseException
 from omegaconf import OmegaConf
+from yaml import YAMLError
 
 from ...devices import discover
 from ...trials.errors import BadInput
@@ -93,6 +94,9 @@ def refusal(error: Exception) -> BadInput:
     if isinstance(error, MissingConfigException) and error.options and error.missing_cfg_file:
         group, _, name = error.missing_cfg_file.rpartition("/")
         return BadInput(f"{group}={name} is not allowed: {group} must be one of {', '.join(error.options)}")
+    if isinstance(error, YAMLError):
+        hint = ". Indent with spaces, not tabs" if "'\\t'" in str(error) else ""
+        return BadInput(f"a config file is not valid YAML: {' '.join(str(error).split())}{hint}")
     if isinstance(error, OverrideParseException):
         return BadInput(f"cannot read {error.override!r}: write KEY=VALUE, or see --help for the commands ({first})")
     if ambiguous := re.match(r"Ambiguous value for argument '\+*(.*)'", first):

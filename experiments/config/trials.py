@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ...devices import discover
+from ...trials.records.folder import require_sweeps_folder, require_trials_folder
 from ...trials.records.spec import TrialSpec
 from .composed import Composed
 from .resolve import resolve_with_config
@@ -65,6 +66,10 @@ def _can_measure_need(composed: Composed) -> bool:
 
 def check_trials(configs: Sequence[Composed], *, need_by_default: bool = True) -> TrialSet:
     """Checks every trial, so that bad input anywhere in a sweep is refused before any of it runs."""
+    if configs[0].sweep_folder:
+        require_sweeps_folder(configs[0].sweep_folder)
+    for each in configs:
+        require_trials_folder(each.folder)
     specs, resolved = [], []
     compares_allocators = len({str(each.config["allocator"]) for each in configs}) > 1
     for each in configs:

@@ -15,6 +15,11 @@ _LEFT_ALONE = {
     "no_bitsandbytes": "the job's environment lacks bitsandbytes",
     "dtensors": "bitsandbytes cannot step the DTensors of fully_shard or tensor parallelism",
 }
+_SIDE_EFFECTS = {
+    "updates_statistics": "the blocks update their buffers or counters, such as running statistics, twice a step",
+    "draws_again": "the blocks draw from a generator that checkpoint does not rewind, such as Python's random, so "
+    "their gradients are for other numbers than the forward pass had",
+}
 _IMPORT = "from torch.utils.checkpoint import checkpoint"
 _WRAP_BLOCK = "block.forward = partial(checkpoint, block.forward, use_reentrant=False)"
 _NOT_REENTRANT = '{"use_reentrant": False}'
@@ -33,7 +38,7 @@ def edit_of(lever: str, use: LeverUse) -> Edit:
 
 
 def side_effect_of(use: LeverUse) -> str:
-    return "batch norms then update their running statistics twice a step" if use.get("updates_statistics") else ""
+    return "; ".join(words for field, words in _SIDE_EFFECTS.items() if use.get(field))
 
 
 def _in_arguments(*arguments: str) -> Edit:

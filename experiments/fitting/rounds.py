@@ -10,9 +10,8 @@ from typing import Any
 
 from ...devices.units import format_bytes
 from ...trials.errors import BadInput
-from ...trials.records.files import LOG, TRACE
+from ...trials.records.files import LOG, TRACE, UNCAPPED
 from ...trials.records.result import Result, has_doubts
-from ...trials.records.spec import UNCAPPED
 from ...trials.stages.context import Context, complete
 from ...trials.stages.uncapped import run_uncapped
 from ..config.composed import Composed

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from ...devices.units import format_bytes
 from ...trials.records.figures import has_verdict, is_estimated
-from ...trials.records.result import Result, has_doubts
+from ...trials.records.result import Result, first_steps, has_doubts
 from ..cures.rows import cure_rows, idle_lever_rows, lever_rows
 from .measures import is_lossy, least_budget_of, times_of
 from .terminal_oom import diagnosis_rows, holder_lines, kinds_line
@@ -78,11 +78,13 @@ def fits_words(result: Result) -> str:
     """For a trial that is `ok`."""
     if has_doubts(result):
         return "fits, with doubts"
-    return f"fits for the first {result['steps']} steps" if result.get("doubts") else "fits"
+    return f"fits for the first {first_steps(result)} steps" if result.get("doubts") else "fits"
 
 
 def headline_of(result: Result) -> tuple[str, str]:
     """The words, and their colour."""
+    if result["status"] == "ok" and "failed_after_shortening" in result.get("doubt_codes", ()):
+        return "ok, with doubts: the job failed after we shortened it", "yellow"
     if result["status"] == "ok" and result.get("doubts"):
         return "ok, with doubts: it may not fit" if has_doubts(result) else f"ok: {fits_words(result)}", "yellow"
     words, colour = _HEADLINES[result["status"]]
@@ -101,7 +103,7 @@ def print_line(name: str, result: Result) -> None:
         detail += f"; {_memory(result)}"
     status = result["status"]
     if result.get("doubts"):
-        status += ", doubts" if has_doubts(result) or status != "ok" else f", {result['steps']} steps"
+        status += ", doubts" if has_doubts(result) or status != "ok" else f", {first_steps(result)} steps"
     head, detail = wrapped(f"{status:<4} {name}", 5), printable(detail)
     needs_own_line = "\n" in wrapped(f"{head}  {detail}")
     detail = "\n" + wrapped(f"     {detail}", 5) if needs_own_line else f"  {detail}"
@@ -224,7 +226,7 @@ def _speed(result: Result) -> str:
     if not (times := times_of(result)):
         return ""
     if "est_step_s" in result:
-        return f"{result['est_step_s']:.3g} s a step, estimated: the card's work only, so a lower bound"
+        return f"{result['est_step_s']:.3g} s a step, estimated; a real step may be faster or slower"
     if is_estimated(result):
         return f"{times}, estimated"
     spreads = " and ".join(f"{result[key]:.0%}" for key in ("prefill_spread", "decode_spread") if key in result)

@@ -22,6 +22,8 @@ def diagnosis_rows(oom: OomRecord) -> list[tuple[str, str]]:
     if "requested" in sizes:
         places = [f"{word} {oom[key]}" for word, key in (("in", "phase"), ("at", "requested_at")) if key in oom]
         rows.append(("request", " ".join([sizes["requested"], *places])))
+    elif "requested_at" in oom:
+        rows.append(("request", f"at {oom['requested_at']}"))
     limits = [
         f"{sizes[key]} {words}" for key, words in (("cap", "in the budget"), ("card", "on the card")) if key in sizes
     ]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ...trials.errors import BadInput
-from ...trials.records.files import INPUTS, SPEC, read_result
+from ...trials.records.files import INPUTS, LEFT, SPEC, read_result
 from ...trials.records.result import Result
 from ...trials.records.spec import INTERRUPTED
 from ...trials.rehearsal.inputs import save_variables_of_this_shell
@@ -24,7 +24,7 @@ from ..config.trials import Trial
 from ..config.user_command import split_command, with_implied_workload, with_overrides
 from ..reports.terminal import say, wrapped
 from .local import Runner
-from .on_node import LEFT, run_on_node, write_cut_short
+from .on_node import run_on_node, write_cut_short
 from .progress import ProgressLine
 from .submitit_jobs import GONE, SubmititJobs
 

@@ -12,7 +12,7 @@ from typing import Any
 from ...devices.units import GIB
 from ...trials.records.figures import decode_s_per_token, is_estimated, least_budget_bytes, prefill_s, whole_s
 from ...trials.records.files import CONFIG, LOG, PICTURE, PLAN, RESULT, TRACE, read_progress
-from ...trials.records.result import Result
+from ...trials.records.result import Result, without_unknowns
 from ...trials.records.spec import INTERRUPTED
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet
@@ -23,6 +23,7 @@ from ..reports.terminal import printable
 from ..reports.trial_picture import draw_trial
 from . import mlflow_store as store
 from .mlflow_description import describe_sweep, describe_trial
+from .mlflow_params import followers_of, used_params
 from .mlflow_view import ANSWERS, DESCRIPTION, ORDER, RECOMMENDED, save_view, sweep_links
 
 _BATCH, _MOST_TEXTS = 800, 100  # MLflow takes 1,000 entries a call, of which 100 params and 100 tags
@@ -41,9 +42,9 @@ _IN_GIB = {  # MLflow's table cuts off a count of bytes
 _MARK = "\u2605 "  # before the name of a recommended run
 
 
-def numbers_of(trial: Trial, result: Result) -> dict[str, float]:
+def numbers_of(params: dict[str, Any], result: Result) -> dict[str, float]:
     """Knobs are metrics too, because MLflow sorts params as strings."""
-    fields: dict[str, Any] = {key: trial.params.get(key) for key in _KNOBS} | result
+    fields: dict[str, Any] = {key: params.get(key) for key in _KNOBS} | result
     fields |= {f"oom_{key}": value for key, value in result.get("oom", {}).items()}
     if result["status"] in ("ok", "oom"):
         fields["fits"] = result["status"] == "ok"
@@ -64,6 +65,21 @@ def numbers_of(trial: Trial, result: Result) -> dict[str, float]:
         fields[f"{estimated}decode_ms"] = _short(1000 * decode)
     fields = dict.fromkeys(ANSWERS) | fields  # the Compare page plots the metric that was logged first
     return {key: float(v) for key, v in fields.items() if isinstance(v, int | float) and key != "format_version"}
+
+
+def _memory_over_time(folder: Path, result: Result) -> list[dict[str, Any]]:
+    """MLflow shows a series by its last point. A trial that was cut short ends on what it held then."""
+    samples = [dict(sample) for sample in read_progress(folder)[0] if "live_bytes" in sample]
+    if result["status"] == "ok" or not samples or "peak_live_bytes" not in result:
+        return samples
+    oom = result.get("oom", {})
+    last = {
+        "time_s": samples[-1]["time_s"],
+        "live_bytes": oom.get("live_bytes"),
+        "peak_live_bytes": result["peak_live_bytes"],
+        "reserved_bytes": oom.get("reserved_bytes"),
+    }
+    return [*samples, without_unknowns(last)]
 
 
 def _short(figure: float) -> float:
@@ -88,15 +104,6 @@ def _command_tag(command: str) -> str:
     return printable(command) if len(command) <= _LONGEST_VALUE else f"# too long for a tag: see {CONFIG}"
 
 
-def _followers(trial_set: TrialSet) -> set[str]:
-    """Settings that differ only because a swept key does, as `chunk` follows `chunk_size`.
-
-    They are logged as tags, since MLflow's Compare page plots the first params that differ.
-    """
-    keys = {key for trial in trial_set.trials for key in trial.params} - set(trial_set.varying)
-    return {key for key in keys if len({str(trial.params.get(key)) for trial in trial_set.trials}) > 1}
-
-
 def _now_ms() -> int:
     return int(time.time() * 1000)
 
@@ -114,7 +121,7 @@ class Tracker:
         self.recorded: set[Path] = set()
         self._earlier: dict[Path, Any] = {}  # runs of an interrupted attempt at this sweep
         self._times: dict[Path, list[int]] = {}  # start and end; the store hears of them later
-        self._followers, self._has_report = _followers(trial_set), False
+        self._followers, self._has_report = followers_of(trial_set), False
         self._metrics: list[dict[str, float]] = []  # of each trial that has ended
         self._client: Any = None
         self._thread = ThreadPoolExecutor(1)
@@ -221,7 +228,7 @@ class Tracker:
         return self.run_ids[trial.folder]
 
     def _record(self, trial: Trial, result: Result, reused: bool) -> None:
-        self._metrics.append(numbers_of(trial, result))
+        self._metrics.append(numbers_of(used_params(trial, self._trial_set), result))
         if reused and (earlier := self._earlier.get(trial.folder)) and earlier.info.status == "FINISHED":
             self.run_ids[trial.folder] = self._earlier.pop(trial.folder).info.run_id
             self.recorded.add(trial.folder)
@@ -240,7 +247,8 @@ class Tracker:
     def _log(self, run_id: str, trial: Trial, result: Result) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
-        settings = {key: printable(str(value))[:_LONGEST_VALUE] for key, value in trial.params.items()}
+        used = used_params(trial, self._trial_set)
+        settings = {key: printable(str(value))[:_LONGEST_VALUE] for key, value in used.items()}
         params = [Param(key, value) for key, value in settings.items() if key not in self._followers]
         tags = [RunTag(f"setting.{key}", value) for key, value in settings.items() if key in self._followers]
         tags += [RunTag(key, value) for key, value in _tags_of(trial, result).items()]
@@ -249,11 +257,10 @@ class Tracker:
                 run_id, params=params[start : start + _MOST_TEXTS], tags=tags[start : start + _MOST_TEXTS]
             )
         now = _now_ms()
-        metrics = [Metric(key, value, now, 0) for key, value in numbers_of(trial, result).items()]
+        metrics = [Metric(key, value, now, 0) for key, value in numbers_of(used, result).items()]
         if self.parent_id:
             metrics.append(Metric(ORDER, self._trial_set.trials.index(trial), now, 0))
-        samples = (sample for sample in read_progress(trial.folder)[0] if "live_bytes" in sample)
-        for step, sample in enumerate(samples):
+        for step, sample in enumerate(_memory_over_time(trial.folder, result)):
             when = int(sample["time_s"] * 1000)
             metrics += [Metric(f"memory/{key}", sample[key], when, step) for key in sample if key.endswith("_bytes")]
         for start in range(0, len(metrics), _BATCH):

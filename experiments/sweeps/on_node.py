@@ -11,7 +11,7 @@ from typing import Any
 from omegaconf import DictConfig
 
 from ...trials.errors import BadInput
-from ...trials.records.files import read_result, write_result
+from ...trials.records.files import LEFT, read_result, write_result
 from ...trials.records.result import Result
 from ...trials.records.spec import INTERRUPTED
 from ..comparing.peak import keep_checksums
@@ -19,8 +19,6 @@ from ..config.compose import current_config
 from ..config.trials import Trial, check_trials
 from ..config.user_command import attach_command
 from .local import deferred_signals, start_trial
-
-LEFT = ".left-node"  # in a trial's folder, once its result is final
 
 # From these, Lightning and many scripts would take the user's job for a rank that srun has started.
 _TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALID")

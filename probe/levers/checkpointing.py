@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from .job import Job, Use, class_of, is_wrapper, path_in
+from .side_effects import SideEffects
 
 # A library's own switch: the method, its arguments, and what says that it is on.
 _SWITCHES = {
@@ -27,7 +28,7 @@ _CHECKPOINTED = compile(
 
 
 def install(job: Job, use: Use) -> None:
-    decided_by_trainer = []
+    decided_by_trainer, side_effects = [], SideEffects(use)
 
     def under_trainer(model: nn.Module, arguments: Any) -> None:
         name = (_switch_of(model) or "").removesuffix("_enable")
@@ -41,11 +42,13 @@ def install(job: Job, use: Use) -> None:
         setattr(arguments, name, True)
         if name == "gradient_checkpointing":
             arguments.gradient_checkpointing_kwargs = {"use_reentrant": False}
-        use.changed("switch", name=name, trainer=True, **_side_effects([model]))
+        use.changed("switch", name=name, trainer=True)
+        side_effects.parts.append(model)
 
     def add_checkpoints(model: nn.Module) -> None:
         if decided_by_trainer:
             return
+        side_effects.parts.append(model)
         if switched := _outermost_with_a_switch(model):
             _switch_on(model, switched, use)
         elif blocks := _largest_equal_blocks(model):
@@ -88,7 +91,7 @@ def _switch_on(model: nn.Module, switched: list[tuple[nn.Module, str]], use: Use
             part.train()
     paths = [path_in(model, part) for part in parts]
     details = {"name": switch, "model": class_of(model).__name__, "paths": paths, "was_evaluating": was_evaluating}
-    use.changed("switch", **details, **_side_effects(parts))
+    use.changed("switch", **details)
 
 
 def _largest_equal_blocks(model: nn.Module) -> list[nn.Module]:
@@ -97,7 +100,8 @@ def _largest_equal_blocks(model: nn.Module) -> list[nn.Module]:
     for module in model.modules():
         kind, layers = class_of(module), tuple(class_of(each) for each in module.children())
         is_container = kind.forward is nn.Module.forward
-        is_one_layer = not layers and kind.__module__.startswith("torch.")
+        is_parametrized = kind.__module__.startswith("torch.nn.utils.parametri")  # as by spectral_norm
+        is_one_layer = is_parametrized or (not layers and kind.__module__.startswith("torch."))
         if not (is_container or is_one_layer or module is model):
             equals[kind, layers if kind is nn.Sequential else ()].append(module)
     sets = [blocks for blocks in equals.values() if len(blocks) > 1]
@@ -107,15 +111,9 @@ def _largest_equal_blocks(model: nn.Module) -> list[nn.Module]:
     return max(large, key=len, default=[])
 
 
-def _side_effects(parts: list[nn.Module]) -> dict[str, bool]:
-    """A batch norm that runs twice updates its running statistics twice."""
-    has_statistics = any(getattr(each, "track_running_stats", False) for part in parts for each in part.modules())
-    return {"updates_statistics": True} if has_statistics else {}
-
-
 def _wrap(model: nn.Module, blocks: list[nn.Module], use: Use) -> None:
     kind: Any = class_of(blocks[0])
-    details = {"name": kind.__name__, "count": len(blocks), "model": class_of(model).__name__, **_side_effects(blocks)}
+    details = {"name": kind.__name__, "count": len(blocks), "model": class_of(model).__name__}
     if kind is nn.Sequential:
         for block in blocks:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)

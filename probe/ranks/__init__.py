@@ -3,6 +3,7 @@
 from ..hooks import Hooks
 from .ddp_buckets import free_old_buckets_in_time
 from .deepspeed import adapt_deepspeed
+from .first_card import watch_first_card
 from .groups import mirror_groups, record_real_rank
 from .launchers import start_one_rank
 from .libraries import adapt_libraries
@@ -17,6 +18,7 @@ def install(hooks: Hooks) -> None:
         record_real_rank(hooks)
         return
     start_one_rank(hooks, gpu)
+    watch_first_card(hooks, gpu)
     adapt_libraries(hooks, gpu)
     adapt_deepspeed(hooks, gpu)
     mirror_groups(hooks, gpu)

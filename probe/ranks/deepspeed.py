@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,13 +32,20 @@ def adapt_deepspeed(hooks: Hooks, gpu: VirtualGPU) -> None:
 def _machines(args: Any, cards_shown: int) -> tuple[int, int]:
     """How many, and the cards of each."""
     runner = sys.modules[_RUNNER]
-    pool = runner.fetch_hostfile(args.hostfile)
-    if not pool:
-        has_list = args.include.count(":") == 1
-        return 1, args.num_gpus if args.num_gpus > 0 else args.include.count(",") + 1 if has_list else cards_shown
-    chosen = runner.parse_inclusion_exclusion(pool, args.include, args.exclude)
-    machines = args.num_nodes if args.num_nodes > 0 else len(chosen)
-    return machines, args.num_gpus if args.num_gpus > 0 else min(map(len, chosen.values()))
+    if max(args.num_nodes, args.num_gpus) >= 0 and (args.include or args.exclude):
+        raise ValueError("deepspeed takes --num_nodes and --num_gpus, or --include and --exclude, but not both")
+    pool = runner.fetch_hostfile(args.hostfile) or _pool_without_hostfile(args, cards_shown)
+    chosen = list(runner.parse_inclusion_exclusion(pool, args.include, args.exclude).values())
+    chosen = chosen[: args.num_nodes] if args.num_nodes > 0 else chosen
+    return len(chosen), args.num_gpus if args.num_gpus > 0 else min(map(len, chosen))
+
+
+def _pool_without_hostfile(args: Any, cards_shown: int) -> dict[str, int]:
+    """The cluster has the hostfile, and so the machines and cards that the options name."""
+    named = re.findall(r"([^@:]+)(?::([\d,]+))?", f"{args.include}@{args.exclude}")
+    slots = [int(slot) + 1 for _, listed in named for slot in listed.split(",") if slot]
+    hosts = [host for host, _ in named] or [f"machine-{number}" for number in range(max(args.num_nodes, 1))]
+    return dict.fromkeys(hosts, max([cards_shown, *slots]))
 
 
 def _launch(hooks: Hooks, gpu: VirtualGPU, arguments: list[str] | None = None) -> None:
@@ -45,7 +53,7 @@ def _launch(hooks: Hooks, gpu: VirtualGPU, arguments: list[str] | None = None) -
     machines, per_machine = _machines(args, gpu.cards)
     machine, local_rank = place_of_rank(hooks, machines, per_machine)
     hooks.figures.update({"world_size": machines * per_machine, "rank": hooks.settings.rank})
-    if machines * per_machine == 1 and args.num_gpus <= 0:
+    if per_machine == 1 and args.num_gpus <= 0 and not args.include:
         hooks.found("deepspeed_one_rank")
     variables = {
         "RANK": hooks.settings.rank,

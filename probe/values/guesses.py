@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ...devices.torch_names import current, patch
-from .source_lines import Site, users_own_call
+from .source_lines import Site, caller, users_line, users_own_call
 
 _LOW, _MORE = 1e-3, 1000  # the other side of the placeholders 1.0 and 0
 _MOST_SIZES = 4  # a longer array of integers holds indices, which must stay valid
@@ -24,16 +24,20 @@ _ARITHMETIC = ("add", "sub", "mul", "truediv")
 
 class Guesses:
     def __init__(self, peak_bytes: Callable[[], int] = int) -> None:
-        self.uses: list[tuple[str, str, int]] = []  # the line, a key of _TIMES, and the peak until then
+        self.uses: list[tuple[str, str, int]] = []  # the line, a key of _TIMES or "routing", and the peak until then
+        self.last_guess: Site | None = None
+        self.last_read_by_library: Site | None = None  # the user's line, until the next operator
         self._peak_bytes = peak_bytes
         self._counts: Counter[tuple[str, str]] = Counter()
         self._left_alone: Collection[str] | None = None  # None in the first run
+        self._answered_otherwise: Collection[str] = ()  # lines where the job failed on its placeholder
+        self._has_routed = False
         self._wanted: type | None = None  # what the tensor that is being read is converted to
         self._followed: _Followed | None = None  # what it then gives, since an operator cannot return a subclass
 
-    def answer_from_other_side(self, left_alone: Collection[str]) -> None:
-        """For the rest of the process, but for those lines."""
-        self._left_alone = left_alone
+    def answer_from_other_side(self, left_alone: Collection[str] | None, always: Collection[str]) -> None:
+        """For the rest of the process: on the lines `always`, and in a second run on all that are not left alone."""
+        self._left_alone, self._answered_otherwise = left_alone, always
         for name, wanted in (("__bool__", bool), ("__int__", int), ("item", _Followed)):
             patch(f"torch:Tensor.{name}", self._converting(current(f"torch:Tensor.{name}"), wanted))
 
@@ -50,12 +54,22 @@ class Guesses:
 
     def takes_other_side(self, kind: str) -> bool:
         """Notes a use of a placeholder, if it is the user's own and is not only printed."""
+        if self._answered_otherwise and str(site := users_line()) in self._answered_otherwise:
+            self.last_guess = site
+            return True
         if not (site := users_own_call()) or _is_formatted(site) or str(site) in (self._left_alone or ()):
             return False
+        self.last_guess = site
         self._counts[str(site), kind] += 1
         if (count := self._counts[str(site), kind]) <= _TIMES["branch"]:
             self.uses.append((str(site), kind, self._peak_bytes()))
         return self._left_alone is not None and count <= _TIMES[kind]
+
+    def note_routing(self) -> None:
+        """Evenly spread indices gave a size, or reached the host. Libraries count too, since they hold the experts."""
+        if not self._has_routed and not ((own := users_own_call()) and _is_formatted(own)):
+            self._has_routed = True
+            self.uses.append((str(caller()), "routing", self._peak_bytes()))
 
     def number(self, value: Any) -> Any:
         """What the job gets for one that it reads."""
@@ -65,7 +79,11 @@ class Guesses:
             return value + _MORE if self.takes_other_side("size") else value
         if not self.takes_other_side("value"):
             return value
-        if self._wanted is _Followed and isinstance(value, float):
+        if (
+            self._wanted is _Followed
+            and isinstance(value, float)
+            and str(self.last_guess) not in self._answered_otherwise
+        ):
             self._followed = _Followed(_LOW, value, self)
         return _LOW
 

@@ -28,7 +28,7 @@ from .value_store import Certainty, Limits, ValueStore, certainty_of
 
 aten = torch.ops.aten
 
-UNKNOWN, GUESSED, EXACT = Certainty.UNKNOWN, Certainty.GUESSED, Certainty.EXACT
+GUESSED, SPREAD, EXACT = Certainty.GUESSED, Certainty.SPREAD, Certainty.EXACT
 _GATHERS = ("index", "index_select")
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::mv", "aten::addmv")
 _NMS = "torchvision::nms"
@@ -43,6 +43,7 @@ class HostValues(OperatorMode):
         self.rules = ValueRules(self.store)
         self.collectives = Collectives(self, self.store)
         self.operators: set[str] = set()  # that ran on the card
+        self.elements_made = 0  # by those
         self.read_backs: Counter[str] = Counter()  # source line -> times it read a placeholder
         self.guessed_shapes: Counter[str] = Counter()  # source line -> times a placeholder decided a tensor's size
         self.guesses = Guesses()
@@ -72,6 +73,7 @@ class HostValues(OperatorMode):
         if not (any(tensor.is_cuda for tensor in inputs) or getattr(kwargs.get("device"), "type", "") == "cuda"):
             return operator(*args, **kwargs)
         self.operators.add(name := operator._schema.name)
+        self.guesses.last_read_by_library = None
         if name in _PRODUCTS and any(tensor.layout != torch.strided for tensor in inputs):
             self.operators.add("aten::sparse_mm")
         for observe in self.before.get(name, ()):
@@ -124,6 +126,7 @@ class HostValues(OperatorMode):
         targets = changed or tensors_in(outputs)
         if not targets:
             return
+        self.elements_made += targets[0].numel()
         if traits.outputs_by_keyword:
             inputs = tensors_in((args, [kwargs[key] for key in kwargs if key not in traits.outputs_by_keyword]))
         sources = inputs[1:] if traits.ignores_first_values else inputs
@@ -140,6 +143,10 @@ class HostValues(OperatorMode):
     def _note_read(self, certainty: Certainty) -> None:
         if certainty != EXACT:
             self.read_backs[str(caller())] += 1
+        if certainty == SPREAD:
+            self.guesses.note_routing()
+        elif certainty <= GUESSED and not users_own_call():
+            self.guesses.last_read_by_library = users_line()
 
     def _note_stake(self, site: Site, most_bytes: int) -> None:
         self.bytes_at_stake[site] = max(self.bytes_at_stake[site], most_bytes)
@@ -211,6 +218,8 @@ class HostValues(OperatorMode):
         certainty = min(map(certainty_of, deciding))
         if certainty != EXACT:
             self.guessed_shapes[str(caller())] += 1
+        if certainty == SPREAD and operator is not aten.bincount.default:
+            self.guesses.note_routing()
         if certainty > GUESSED or operator is aten.bincount.default:  # its size is the number of classes
             return
         site = users_line() or caller()

@@ -44,8 +44,13 @@ def _picked_dimension(operator: Any, args: Any, kwargs: dict[str, Any]) -> int |
     return -1
 
 
-def spread_indices(operator: Any, args: Any, kwargs: dict[str, Any], shape: torch.Size) -> tuple[Tensor, Certainty]:
-    """The indices for one of `PICKS`. A row's picks are distinct and far apart, and each row starts one further on."""
+def spread_indices(
+    operator: Any, args: Any, kwargs: dict[str, Any], shape: torch.Size, *, unevenly: bool
+) -> tuple[Tensor, Certainty]:
+    """The indices for one of `PICKS`. A row's picks are distinct and far apart, and each row starts one further on.
+
+    `unevenly` is the other extreme: once every choice has been taken, all further rows pick alike.
+    """
     source, dimension = args[0], _picked_dimension(operator, args, kwargs)
     if dimension is None or not source.dim():
         choices, picks = source.numel(), 1
@@ -53,7 +58,9 @@ def spread_indices(operator: Any, args: Any, kwargs: dict[str, Any], shape: torc
         choices = source.shape[dimension]
         picks = shape[dimension] if len(shape) == source.dim() else 1
     rows = shape.numel() // picks
-    starts = torch.arange(rows, device="cpu")[:, None] + int(choices * _FIRST_PICK)
+    used = picks if picks < choices else 1  # of a whole sort, a job may keep only one column
+    last_start = choices // used + choices % used if unevenly else rows
+    starts = torch.arange(rows, device="cpu").clamp(max=last_start)[:, None] + int(choices * _FIRST_PICK)
     indices = (starts + torch.arange(picks, device="cpu") * max(choices // picks, 1)) % choices  # [rows, picks]
     if picks > 1 and dimension is not None:
         others = list(shape)

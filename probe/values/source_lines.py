@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import sysconfig
+import traceback
 from collections.abc import Iterator
 from pathlib import PurePath
 from types import CodeType, FrameType
@@ -82,6 +83,14 @@ def users_line() -> Site | None:
         if is_users(frame.f_code.co_filename, frame.f_globals):
             return Site.of(frame)
     return None
+
+
+def users_line_of(error: BaseException) -> str:
+    """The innermost in its traceback. Empty if it has none."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        if is_users(frame.f_code.co_filename, frame.f_globals):
+            return f"{frame.f_code.co_filename}:{line}"
+    return ""
 
 
 def _operators_caller() -> FrameType | None:

@@ -65,6 +65,7 @@ class ValueRules:
     def __init__(self, store: ValueStore) -> None:
         self.store = store
         self.spreads = 0  # operators whose indices were spread
+        self.routes_unevenly = False
 
     def apply(self, call: Call) -> bool:
         """Sets the values of the targets. Returns False if evenly spread indices were lost for their size."""
@@ -145,7 +146,9 @@ class ValueRules:
             if is_float(target) or not target.is_cuda or not target.numel():
                 values.forget(target)
             elif _is_picked_index(call, target) and self.store.is_small(target):
-                indices, certainty = spread_indices(call.operator, call.args, call.kwargs, target.shape)
+                indices, certainty = spread_indices(
+                    call.operator, call.args, call.kwargs, target.shape, unevenly=self.routes_unevenly
+                )
                 if self.store.admits(target, Certainty.SPREAD):
                     self.store.write(target, indices, certainty)
                     self.spreads += 1

@@ -6,6 +6,8 @@ The record hangs on the tensor's storage, so views share it, and its host memory
 from __future__ import annotations
 
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -103,6 +105,15 @@ class Writes:
         if self in _open_writes:
             _open_writes.remove(self)
         self.forget()  # a capture runs nothing
+
+    @contextmanager
+    def noting(self) -> Iterator[None]:
+        """For work that does run."""
+        _open_writes.append(self)
+        try:
+            yield
+        finally:
+            _open_writes.remove(self)
 
     def forget(self) -> None:
         for storage in self.storages.values():

@@ -15,6 +15,7 @@ from ..settings import Settings
 from ..values.guesses import Guesses
 from ..values.host_values import HostValues
 from ..values.source_lines import shortened
+from . import fft_plans
 from .cycles import CycleWatch
 from .stand_ins import ctc_with_lengths_as_numbers, recurrent_layers_without_cudnn
 from .thread_modes import following_threads
@@ -30,8 +31,12 @@ def watching(gpu: VirtualGPU, settings: Settings, capture: Capture, stats: Calla
     adapt_compilers(gpu, settings, capture.found)
     values, cycles = HostValues(), CycleWatch(lambda: stats().live_bytes)
     values.guesses = Guesses(lambda: stats().peak_live_bytes)
-    if settings.other_side_but is not None:
-        values.guesses.answer_from_other_side(settings.other_side_but)
+    values.rules.routes_unevenly = settings.uneven_routing
+    if settings.other_side_but is not None or settings.answered_otherwise:
+        values.guesses.answer_from_other_side(settings.other_side_but, settings.answered_otherwise)
+    plans = fft_plans.FftPlans()
+    for name in fft_plans.OPERATORS:
+        values.before[name].append(plans.observe)
     try:
         with ExitStack() as stack:
             stack.enter_context(recurrent_layers_without_cudnn(capture.found))
@@ -43,6 +48,8 @@ def watching(gpu: VirtualGPU, settings: Settings, capture: Capture, stats: Calla
             yield
     finally:
         _record_values(values, capture)
+        if plans.most_kept:
+            capture.found("fft_plans", plans=plans.most_kept, size_bytes=plans.most_bytes())
         if cycles.freed_bytes:
             capture.found("cycles", lines=_by_line(cycles.freed_bytes))
         if calls := gpu.counters.unknown_calls:
@@ -72,6 +79,8 @@ def _record_values(values: HostValues, capture: Capture) -> None:
         capture.found("spread_indices")
     if values.store.refused:
         capture.found("values_capped", tensors=values.store.refused)
+    capture.last_guess = str(values.guesses.last_guess or "")
+    capture.last_read_by_library = str(values.guesses.last_read_by_library or "")
     if uses := values.guesses.uses:
         capture.figures["guesses"] = [
             {"line": line, "kind": kind, "peak_live_bytes": peak} for line, kind, peak in uses

@@ -64,7 +64,7 @@ def _start_and_end(hooks: Hooks, start: Callable[[], None], arguments: Arguments
             raise torch.OutOfMemoryError(f"vLLM does not start. {error}") from error
         raise
     _report(hooks, arguments["self"].llm_engine.vllm_config)
-    hooks.end_early()
+    hooks.end_early("vllm_stopped")
 
 
 def _report(hooks: Hooks, config: Any) -> None:

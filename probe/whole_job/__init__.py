@@ -24,10 +24,9 @@ def install(hooks: Hooks, counter: StepCounter) -> None:
 
 def _stop_after_steps(hooks: Hooks, step: int) -> None:
     if step >= (hooks.settings.steps or 0):
-        hooks.found("stopped_early", steps=step)
         if step == 1:
             hooks.found("one_step")
-        hooks.end_early()
+        hooks.end_early("stopped_early", steps=step)
 
 
 class _WholeJob:
@@ -48,11 +47,13 @@ class _WholeJob:
             self._trainers.are_in_charge or self._loaders.have_more_to_show()
         ):
             return
-        if not self._loaders.reached_second_epoch():
-            self._hooks.found("long_loop", steps=step)
-        self._hooks.end_early()
+        if (shortened_at := self._hooks.figures.get("shortened_at")) is not None:
+            self._hooks.end_early("shortened", step=shortened_at)
+        self._hooks.end_early("stopped_early", steps=step)
 
     def _name_what_was_not_seen(self) -> None:
         capture = self._hooks.measurement.capture
-        if (capture.was_stopped or capture.has_found("shortened")) and not capture.failure:
-            self._loaders.name_what_was_not_seen(trainer_was_asked=self._trainers.are_in_charge)
+        if not capture.failure:
+            self._loaders.name_what_was_not_read()
+            if capture.was_stopped or "shortened_at" in capture.figures:
+                self._loaders.name_what_was_not_seen(trainer_was_asked=self._trainers.are_in_charge)

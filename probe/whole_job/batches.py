@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 _MOST_BATCHES, _MOST_ELEMENTS, _LONGEST_S = 50_000, 1 << 30, 30
-_ALIKE_PICTURES = 16  # batches; pictures that were resized or cropped stay alike, which texts do not
+_ALIKE_PICTURES = 16  # batches; pictures are slow to read, and those that were resized or cropped stay alike
 _PARTS_COMPARED, _DEEPEST = 4, 6
 
 Shape = tuple[int, ...]
@@ -73,27 +73,42 @@ def _second_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
     return DataLoader(loader.dataset, batch_sampler=all_ranks_batches(loader) or loader.batch_sampler, **how)
 
 
-def read_ahead(loader: DataLoader[Any], seen: Sizes) -> tuple[list[Any], int | None]:
-    """The batches that are larger than `seen` in some way, and how many were read if there are more."""
+def has_fixed_batches(loader: DataLoader[Any]) -> bool:
+    """Whether every epoch puts the same rows together."""
+    sampler: Any = all_ranks_batches(loader) if hasattr(loader.batch_sampler, "num_processes") else loader.batch_sampler
+    if sampler is None:
+        return not isinstance(loader.dataset, IterableDataset)
+    is_in_order = type(sampler) is BatchSampler and isinstance(sampler.sampler, SequentialSampler)
+    return is_in_order or getattr(sampler, "batch_size", None) == 1
+
+
+@dataclasses.dataclass
+class ReadAhead:
+    larger: list[Any]  # the batches that are larger in some way than those that the job has had
+    unread_after: int | None  # how many were read, if there are more
+    are_alike: bool  # in their sizes, but for the last, which may be short
+
+
+def read_ahead(loader: DataLoader[Any], seen: Sizes, *, stops_if_alike: bool = False) -> ReadAhead:
     largest: dict[int, Any] = {}  # by the index of a size
-    most, elements, count, kinds = list(seen), 0, 0, set()
+    most, elements, count, kinds, sizes = list(seen), 0, 0, {seen}, seen
     deadline = time.monotonic() + _LONGEST_S
     unread_after: int | None = None
     try:
         with _disable_current_modes():
-            for count, batch in enumerate(_second_loader(loader), 1):
-                sizes = sizes_of(batch)
+            for batch in _second_loader(loader):
+                kinds.add(sizes)
+                are_pictures = count == _ALIKE_PICTURES and any(len(each) > 3 for each in _shapes(batch))
+                has_read_enough = count >= _MOST_BATCHES or elements >= _MOST_ELEMENTS or time.monotonic() > deadline
+                if has_read_enough or (stops_if_alike and are_pictures and len(kinds) == 1):
+                    unread_after = count
+                    break
+                count, sizes = count + 1, sizes_of(batch)
+                elements += sizes[0]
                 for index, size in enumerate(sizes):
                     if size > most[index]:
                         most[index], largest[index] = size, batch
-                elements += sizes[0]
-                if count <= _ALIKE_PICTURES:
-                    kinds.add(sizes)
-                if count == _ALIKE_PICTURES and len(kinds) == 1 and any(len(each) > 3 for each in _shapes(batch)):
-                    break
-                if count >= _MOST_BATCHES or elements >= _MOST_ELEMENTS or time.monotonic() > deadline:
-                    unread_after = count
-                    break
     except Exception:  # the job's own dataset, which may not bear a second reader
         unread_after = count
-    return list({id(batch): batch for batch in largest.values()}.values()), unread_after
+    larger = list({id(batch): batch for batch in largest.values()}.values())
+    return ReadAhead(larger, unread_after, are_alike=len(kinds) == 1 and not larger)

@@ -20,8 +20,9 @@ from ...devices.torch_names import current, patch
 from ..hooks import Hooks
 from ..training.phases import Phases
 from ..training.steps import StepCounter
+from ..values.host_values import host_values
 from ..values.source_lines import caller, is_users, shortened, users_line
-from .batches import Sizes, all_ranks_batches, is_on_card, read_ahead, sizes_of
+from .batches import Sizes, all_ranks_batches, has_fixed_batches, is_on_card, read_ahead, sizes_of
 from .work import AMOUNT, Work
 
 _ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
@@ -43,10 +44,20 @@ class _Data:
     epochs: int = 0  # in which the job made a step
     was_read_ahead: bool = False
     unread_after: int | None = None
+    are_alike: bool = False  # its batches, as far as they were read ahead
+    has_fixed_batches: bool = False
+    has_other_readers: bool = False  # ranks that get other batches
+    step_elements: set[int] = field(default_factory=set)  # that operators made from a batch to the end of its step
     was_read_whole: bool = False  # by the job
     larger: deque[Any] = field(default_factory=deque)  # that the job is yet to get
     is_shortened: bool = False
     in_epochs: bool = False  # a `for` loop reads it, so it can end at any time
+
+    def has_shown_its_largest(self) -> bool:
+        """A shuffle makes other batches each time. Steps that differ on equal batches take their sizes elsewhere."""
+        if self.larger or self.unread_after is not None or not (self.was_read_ahead or self.was_read_whole):
+            return False
+        return len(self.step_elements) <= 1 if self.are_alike else self.has_fixed_batches
 
 
 @dataclass
@@ -83,6 +94,8 @@ class Loaders:
         self._datasets: dict[int, _Data] = {}
         self._is_reading_ahead = False
         self._last_larger_step = -2  # in which the job was given such a batch
+        self._last_batch: tuple[_Data, int] | None = None  # whose it was, and the elements made until then
+        counter.after_each.append(self._step_is_over)
         self._watch_loaders()
         self._watch_iterators()
 
@@ -146,13 +159,14 @@ class Loaders:
         if not epoch.has_stepped:
             epoch.has_stepped, data.in_epochs = True, _is_read_by_a_for_loop(reader)
             data.epochs += 1
+            data.has_fixed_batches = has_fixed_batches(epoch.loader)
         if not data.is_shortened and self._work.is_steady():
             batches_a_step = max(epoch.given // steps, 1)
             steps_left = epoch.batches_left() / batches_a_step
             # A trainer's own count of steps may go on for many epochs.
             data.is_shortened = self._work.has_no_room_for(steps_left) and (steps_left > 1 or not data.in_epochs)
             if data.is_shortened or all_ranks_batches(epoch.loader):
-                self._read_ahead(epoch, batches_a_step)
+                self._read_ahead(epoch, batches_a_step, is_cut_short=data.is_shortened)
         return data.is_shortened and data.in_epochs
 
     def _evaluation_ends(self, epoch: _Epoch, reader: FrameType) -> bool:
@@ -169,23 +183,26 @@ class Loaders:
             return False
         if not _is_read_by_a_for_loop(reader) and not _is_lightnings(reader):
             return False
-        self._read_ahead(epoch, 1)
+        self._read_ahead(epoch, 1, is_cut_short=True)
         if keeps_much and not epoch.data.larger:
             self._hooks.found("long_evaluation", line=epoch.data.line, batches=epoch.given, size_bytes=growth)
         return True
 
-    def _read_ahead(self, epoch: _Epoch, batches_a_step: int) -> None:
+    def _read_ahead(self, epoch: _Epoch, batches_a_step: int, *, is_cut_short: bool) -> None:
         data = epoch.data
-        if data.was_read_ahead or (data.was_read_whole and not all_ranks_batches(epoch.loader)):
+        data.has_other_readers = bool(all_ranks_batches(epoch.loader))
+        if data.was_read_ahead or (data.was_read_whole and not data.has_other_readers):
             return
         data.was_read_ahead = True
-        if data.on_card:  # reading would take memory there; such data are slices of one tensor
+        if data.on_card:  # reading would take memory there
+            data.unread_after = epoch.given
             return
         self._is_reading_ahead = True
         try:
-            larger, data.unread_after = read_ahead(epoch.loader, data.seen)
+            read = read_ahead(epoch.loader, data.seen, stops_if_alike=is_cut_short)
         finally:
             self._is_reading_ahead = False
+        larger, data.unread_after, data.are_alike = read.larger, read.unread_after, read.are_alike
         # Whole steps, in which each also meets the gradients of a batch before it.
         count = len(larger) if batches_a_step == 1 else math.ceil(2 * len(larger) / batches_a_step) * batches_a_step
         data.larger.extend(
@@ -200,7 +217,15 @@ class Loaders:
         self._work.batches += 1
         sizes = sizes_of(batch)
         data.seen, data.on_card = tuple(map(max, sizes, data.seen or sizes)), data.on_card or is_on_card(batch)
+        self._last_batch = data, _elements_made()
         return batch
+
+    def _step_is_over(self, step: int) -> None:
+        """The first step also makes the optimizer's state, and a shortened job goes on to other work."""
+        if self._last_batch and step > 1 and "shortened_at" not in self._hooks.figures:
+            data, before = self._last_batch
+            data.step_elements.add(_elements_made() - before)
+        self._last_batch = None
 
     def _training(self) -> list[_Data]:
         return [data for data in self._datasets.values() if data.epochs]
@@ -213,19 +238,14 @@ class Loaders:
         in_first_epoch = any(data.in_epochs and data.epochs < 2 for data in self._training())
         return in_first_epoch or not (self.have_given_the_largest() and has_used_the_largest)
 
-    def reached_second_epoch(self) -> bool:
-        return any(data.in_epochs and data.epochs > 1 for data in self._training())
+    def name_what_was_not_read(self) -> None:
+        for data in self._datasets.values():
+            if data.unread_after is not None and (data.has_other_readers or not data.was_read_whole):
+                self._hooks.found("long_loader", line=data.line, batches=data.unread_after)
 
     def name_what_was_not_seen(self, *, trainer_was_asked: bool) -> None:
         datasets = list(self._datasets.values())
-        for data in datasets:
-            if data.unread_after is not None:
-                self._hooks.found("long_loader", line=data.line, batches=data.unread_after)
-        if (
-            self._training()
-            and self.have_given_the_largest()
-            and all(data.unread_after is None for data in self._training())
-        ):
+        if self._training() and all(data.has_shown_its_largest() for data in self._training()):
             self._phases.saw("largest_batch")
         evaluated = max((data.batch_size for data in datasets if data.seen and not data.epochs), default=0)
         for data in datasets:
@@ -236,3 +256,8 @@ class Loaders:
 
 def _is_lightnings(reader: FrameType) -> bool:
     return "lightning" in reader.f_globals.get("__name__", "").partition(".")[0]
+
+
+def _elements_made() -> int:
+    values = host_values()
+    return values.elements_made if values else 0

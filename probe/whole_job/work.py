@@ -60,5 +60,4 @@ class Work:
         return self.is_steady() and steps * (self._counts[-1] - self._counts[-2]) > self._left() / 2
 
     def note_shortening(self) -> None:
-        if not self._hooks.measurement.capture.has_found("shortened"):
-            self._hooks.found("shortened", step=self._counter.done)
+        self._hooks.found("shortened", step=self._hooks.figures.setdefault("shortened_at", self._counter.done))

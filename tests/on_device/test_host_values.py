@@ -106,7 +106,10 @@ def test_routing_is_spread_evenly(values, route):
     assert one_hot(chosen, 12).flatten(0, -2).sum(0).tolist() == even
     assert [len(torch.where(chosen == expert)[0]) for expert in range(12)] == even
     assert all(len(set(row)) == len(row) for row in chosen.reshape(1200, -1).tolist())
-    assert not values.guesses.uses
+    assert [kind for _, kind, _ in values.guesses.uses] == ["routing"]
+    values.rules.routes_unevenly = True
+    counts = route(unknown(1200, 12)).flatten().bincount()
+    assert len(counts) == 12 and counts.min() > 0 and counts.max() > 1200 - 12
 
 
 def test_a_large_one_hot_mask_is_followed_or_reported():

@@ -45,14 +45,11 @@ class Reading:
         result.update(fields_of(capture.figures))
         if "cap_bytes" in result:
             result["outside_allocator_bytes"] = spec.device.context_bytes
-        if "steps" in result and not (capture.was_stopped or capture.failure):
-            result["seen"] = [*result.get("seen", ()), "end"]
         if recording:
             self._read_trace(recording)
         add_findings(capture, result)
         if self.trace is not None:
-            shortened_at = next((each["step"] for each in capture.findings if each["code"] == "shortened"), None)
-            report_growth(self.trace, result, was_stopped=capture.was_stopped, shortened_at=shortened_at)
+            report_growth(self.trace, result, was_stopped=capture.was_stopped, shortened_at=result.get("shortened_at"))
 
     def _read_trace(self, recording: Recording) -> None:
         spec, result, has_allocator = self._spec, self._result, "cap_bytes" in self._result

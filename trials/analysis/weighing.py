@@ -112,6 +112,13 @@ class _Scales:
             left = f"only {format_bytes(cap_bytes - self._peak_bytes)} is left at the peak"
             add_doubt(self._result, "cudnn_workspaces", f"{left}, and cuDNN's workspaces were not counted")
 
+    def fft_plans(self, plans: int, size_bytes: int) -> None:
+        spare_bytes = self._result.get("cap_bytes", 0) - self._peak_bytes
+        if size_bytes > spare_bytes and not self._capture.failure:
+            kept = f"cuFFT keeps {plans:,} plan{'s' * (plans != 1)} and takes a work area, which were not counted"
+            room = f"they may take up to {format_bytes(size_bytes)}, and {format_bytes(spare_bytes)} is spare"
+            add_doubt(self._result, "fft_plans", f"{kept}: {room}")
+
     def nccl(self, size_bytes: int, kept_bytes: int) -> None:
         """`kept_bytes` is what a pool that already held tensors could not give up."""
         result, estimate = self._result, format_bytes(size_bytes)

@@ -15,7 +15,6 @@ _SEVERAL = (
 _NOTHING = "compute nothing on the virtual GPU: use model.weights=random, or device=cuda"
 
 NOTES = {
-    "shortened": "the job was shortened from step {step:,} on; steps=null runs all of it",
     "no_events": "{allocator} records no trace, and its cap bounds live bytes only",
     "too_many_events": "no trace was kept: the program made more events than one can hold",
     "no_step_time": "a step's time is not estimated: that needs torch.library.get_kernel, which torch {torch} lacks",
@@ -32,7 +31,7 @@ NOTES = {
         "torchrun started one rank. For --nproc_per_node=gpu or auto, list the machine's cards at the start of "
         "the command, as in CUDA_VISIBLE_DEVICES=0,1,2,3"
     ),
-    "deepspeed_one_rank": "deepspeed started one rank: give it --num_gpus, as many as the real machine has",
+    "deepspeed_one_rank": "deepspeed started one rank on each machine: give it --num_gpus, as many as a real one has",
     "own_flash_attention": "flash-attn is not installed, so flash_attention_2 ran on PyTorch's own flash kernels",
     "trained_detector": "a detector's heads were given as many regions as a trained model would send them",
     "all_workers_ran": "mp.spawn's {workers} workers share a queue or a lock, so all of them ran",
@@ -42,7 +41,7 @@ NOTES = {
     ),
     "vllm_starts": (
         "vLLM starts, with {tokens:,} tokens of KV: {requests:.2f} requests of max_model_len={longest:,}. "
-        "The job was stopped there, and no weights were loaded"
+        "No weights were loaded"
     ),
     "vllm_maps_cache": "vLLM maps its KV cache from the driver, in what is left of the card: the peaks leave it out",
 }
@@ -71,18 +70,32 @@ INEXACT = {
 DOUBTS: dict[str, tuple[DoubtCode, str]] = {
     "stopped_early": (
         "stopped_early",
-        "the job was stopped after steps={steps}, so later work such as evaluation or saving was not seen; "
-        "steps=null runs it to its end",
+        "the job was stopped after step {steps:,}, so later work, such as an evaluation, a save or a later epoch, was "
+        "not seen; steps=null runs it to its end",
     ),
-    "long_loop": (
+    "shortened": (
         "stopped_early",
-        "the job was stopped after {steps:,} steps of a loop that has no epochs to shorten, so later work such as "
-        "evaluation or saving may not have been seen; steps=null runs it to its end",
+        "the job was shortened after step {step:,}, so work that only a later step, batch or epoch starts was not "
+        "seen; steps=null runs all of it",
     ),
+    "vllm_stopped": (
+        "stopped_early",
+        "the job was stopped once vLLM had started, so whatever it then puts on the card beside vLLM was not seen",
+    ),
+    "array_tasks": (
+        "other_tasks",
+        "only task {task} of the array's {tasks:,} ran, and the others may need more: run each that differs, as with "
+        "sbatch --array={last}",
+    ),
+    "step_tasks": (
+        "other_tasks",
+        "only task {task} of srun's {tasks:,} ran, and it joined no process group: the others may need more",
+    ),
+    "tasks_share_card": ("other_tasks", "{tasks:,} of srun's tasks share each card, and one was measured alone"),
     "long_loader": (
         "stopped_early",
-        "only the first {batches:,} batches of the loader at {line} could be read ahead, and a later one may be "
-        "larger; steps=null runs the job to its end",
+        "only the first {batches:,} batches of the loader at {line} were read, and a later one may be larger; "
+        "steps=null runs the job to its end",
     ),
     "unread_loader": (
         "stopped_early",

@@ -14,10 +14,10 @@ from ...devices.units import format_bytes
 from ...traces.format import Trace
 from ..analysis.peak import growth_of
 from ..records.cure import CHANGE_RESULTS, Cure
-from ..records.files import TRACE
+from ..records.files import CURES, REPLAY, TRACE, UNCAPPED
 from ..records.options import ScriptOptions
-from ..records.result import Result
-from ..records.spec import REPLAY, UNCAPPED, AllocatorSpec, TrialSpec
+from ..records.result import Result, first_steps
+from ..records.spec import AllocatorSpec, TrialSpec
 from ..stages.context import Context, Steps
 from ..stages.remedy import LOST_UNDER_A_CAP
 from ..stages.replay import replay
@@ -28,7 +28,6 @@ from .key import LEVERS
 
 RunTrial = Callable[[Context], Steps[Result]]  # with all its stages
 
-_FOLDER = "cures"
 _MOST_RUNS = 4
 
 
@@ -79,7 +78,7 @@ class _Runs:
         self.left = _MOST_RUNS
 
     def folder_of(self, levers: Levers) -> Path:
-        return self._context.folder / _FOLDER / _joined(levers)
+        return self._context.folder / CURES / _joined(levers)
 
     def try_levers(self, levers: Levers) -> Steps[Cure]:
         folder, twin = self.folder_of(levers), _with_levers(uncapped_twin(self._context.spec), levers)
@@ -88,7 +87,7 @@ class _Runs:
         used = run.get("levers", {})
         changed = frozenset(name for name, use in used.items() if use.get("changed"))
         cure = Cure(levers=_joined(changed or levers), fits=False, used=used)
-        has_side_effects = any(use.get("updates_statistics") for use in used.values())
+        has_side_effects = any(use.get("updates_statistics") or use.get("draws_again") for use in used.values())
         cure["changes_results"] = has_side_effects or bool(changed & set(CHANGE_RESULTS))
         if run["status"] != "ok" or not (folder / TRACE).exists():
             return cure | {"levers": _joined(levers), "reason": _ending("the run", run)}
@@ -139,7 +138,7 @@ class _Runs:
         self.left -= 1
         context.phase = f"trial with {cure['levers']}"
         trial = yield from self._run_trial(inner)
-        context.interrupted = inner.interrupted
+        context.hear_from(inner)
         if trial["status"] == "ok":
             cure.pop("doubts", None)
             cure.pop("steps", None)
@@ -179,7 +178,7 @@ def _figures_of(run: Result) -> Cure:
         cure["est_step_s"] = run["est_step_s"]
     for code, doubt in zip(run.get("doubt_codes", ()), run.get("doubts", ()), strict=True):
         if code == "stopped_early" and "steps" in run:
-            cure["steps"] = run["steps"]
+            cure["steps"] = first_steps(run)
         else:
             cure.setdefault("doubts", []).append(doubt)
     return cure

@@ -11,19 +11,21 @@ from typing import cast
 
 from ...devices.torch_build import NEWEST_TORCH, release_of
 from ...devices.units import format_bytes
-from ...probe.capture import PROCESSES, WANTED_CARD
 from ..child import describe_exit
 from ..records.files import LOG, TRACE
 from ..records.fingerprint import versions
 from ..records.options import Environment, ScriptOptions
 from ..records.result import DoubtCode, Result, add_doubt, fields_of
-from ..records.secrets import Scrubber
 from ..records.spec import INTERRUPTED, TrialSpec
 from ..rehearsal.layer import Layer
+from ..rehearsal.secret_files import JobScrubber
+from .doubts import doubts_of_job
 from .process_report import ProcessReport
 from .supervisor import Ending
 
 _LISTS = ("notes", "inexact", "doubts", "doubt_codes", "guesses")
+_CUT_SHORT = {"stopped_early", "failed_after_shortening", "process_unseen", "command_failed", "refused"}
+_ONLY_RAISE_THE_NEED = ("caught_oom", "stopped_early")  # so they cannot overturn an OOM
 _LOG_TAIL_BYTES = 500
 _MOST_REFUSALS = 100
 _SOON_S = 10  # a job that fails so soon after a refusal is taken to have failed of it
@@ -39,12 +41,10 @@ def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> R
             trace.replace(folder / TRACE)
     if guesses := [guess for report in ending.reports for guess in report.result.get("guesses", ())]:
         result["guesses"] = guesses
-    if outcome["status"] == "failed" and culprit and culprit.was_shortened and not culprit.ended_of_refusal:
-        text = "the job failed after it was shortened, so its end was not seen; steps=null runs all of it"
-        add_doubt(result, "stopped_early", f"{text}. {outcome['reason']}")
-        outcome = Result(status="ok")
-        for report in ending.reports:  # its launcher failed with it
-            report.error = None
+    if refused := Layer(folder).refused_connections():
+        result["refused_connections"] = refused[-_MOST_REFUSALS:]
+    if outcome["status"] == "failed" and outcome["reason"] != INTERRUPTED:
+        outcome = _lay_the_blame(outcome, culprit, ending, folder, result)
     _add_environment(spec.options_as(ScriptOptions).environment, result)
     _add_rank(ending.reports, result)
     wanted_rank = spec.options_as(ScriptOptions).rank
@@ -59,10 +59,13 @@ def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> R
     for code, doubt in dict.fromkeys(_doubts_of_processes(ending)):
         if code == "assumed_dtype" and outcome["status"] == "ok":  # narrower weights would fit too
             result["inexact"].append(doubt)
-        elif not (code == "caught_oom" and outcome["status"] == "oom"):
+        elif not (code in _ONLY_RAISE_THE_NEED and outcome["status"] == "oom"):
             add_doubt(result, code, doubt)
-    for code, doubt in _doubts(ending, spec, folder) if outcome["status"] == "ok" else ():
-        add_doubt(result, code, doubt)
+    if outcome["status"] == "ok":
+        for code, doubt in doubts_of_job(ending, spec, folder, result):
+            add_doubt(result, code, doubt)
+        if "steps" in result and _CUT_SHORT.isdisjoint(result.get("doubt_codes", ())):
+            result["seen"] = [*result.get("seen", ()), "end"]
     if len(cards := {report.card for report in ending.reports if report.used_the_gpu}) > 1 and shown:
         whose = f"rank {result['rank']}" if "rank" in result else f"`python {shown.command}`"
         result["notes"].append(f"{len(cards)} cards were used. The figures are those of the fullest, {whose}")
@@ -70,8 +73,7 @@ def conclude(ending: Ending, spec: TrialSpec, folder: Path, result: Result) -> R
         result["notes"].append(f"{count} processes used the card. The figures are those of `python {shown.command}`")
     if spec.device.kind != "virtual" and not result["inexact"]:
         del result["inexact"]
-    _add_refusals(Layer(folder), outcome, culprit, result)
-    scrubber = Scrubber()
+    scrubber = JobScrubber(Layer(folder))
     for key in ("notes", "inexact", "doubts", "refused_connections"):
         if key in result:
             result[key] = list(map(scrubber.text, result[key]))
@@ -99,18 +101,33 @@ def _add_environment(started_in: Environment, result: Result) -> None:
             result.setdefault("notes", []).append(text)
 
 
-def _add_refusals(layer: Layer, outcome: Result, culprit: ProcessReport | None, result: Result) -> None:
-    if not (refused := layer.refused_connections()):
-        return
-    result["refused_connections"] = refused[-_MOST_REFUSALS:]
-    ended_of_it = culprit.ended_of_refusal if culprit else None
-    if ended_of_it is None:
-        ended_of_it = time.time() - (layer.root / "refused").stat().st_mtime < _SOON_S
-    if outcome["status"] == "failed" and outcome["reason"] != INTERRUPTED and ended_of_it:
-        outcome["reason"] = (
-            f"a rehearsal sends nothing, and the job ended when this was refused: {refused[-1]}. Turn that off in the "
-            "job, or give workload.network=direct, which lets it send numbers that nobody computed"
+def _lay_the_blame(
+    outcome: Result, culprit: ProcessReport | None, ending: Ending, folder: Path, result: Result
+) -> Result:
+    """A job may fail of what the rehearsal did to it: a refusal, a shortened loop or a placeholder."""
+    ended_of_refusal = culprit.ended_of_refusal if culprit else None
+    if ended_of_refusal is None:
+        ended_of_refusal = time.time() - (Layer(folder).root / "refused").stat().st_mtime < _SOON_S
+    if ended_of_refusal and (refused := result.get("refused_connections")):
+        reason = (
+            f"a rehearsal affects nothing outside itself, and the job ended when this was refused: {refused[-1]}. Turn "
+            "that off in the job. workload.network=direct lets it connect, and send numbers that nobody computed"
         )
+        return {"status": "failed", "reason": reason}
+    # A process that calls sys.exit has no error to show.
+    exited = [report for report in ending.reports if report.pid in {program.pid for program in ending.failed}]
+    if not (culprit := culprit or _largest(exited)):
+        return outcome
+    if "shortened_at" in culprit.result:
+        text = "the job failed after we shortened it, of its own mistake or of that; steps=null runs all of it"
+        add_doubt(result, "failed_after_shortening", f"{text}. {outcome['reason']}")
+        for report in ending.reports:  # its launcher failed with it
+            report.error = None
+        ending.failed = []
+        return Result(status="ok")
+    if culprit.suspect:
+        result["suspect"] = culprit.suspect
+    return outcome
 
 
 def _add_rank(reports: list[ProcessReport], result: Result) -> None:
@@ -173,34 +190,3 @@ def _doubts_of_processes(ending: Ending) -> Iterator[tuple[DoubtCode, str]]:
     for report in ending.reports:
         codes = cast(list[DoubtCode], report.result.get("doubt_codes", []))
         yield from zip(codes, report.result.get("doubts", ()), strict=True)
-
-
-def _doubts(ending: Ending, spec: TrialSpec, folder: Path) -> Iterator[tuple[DoubtCode, str]]:
-    for report in ending.reports:
-        if report.error:
-            why = report.error["reason"]
-            yield "process_unseen", f"a thread or child of the job failed, so its work was not seen: {why}"
-        elif report.cuda_started_s is not None and report.ended_s is None and spec.device.kind != "cpu":
-            yield "process_unseen", f"`python {report.command}` started CUDA and was killed, so its memory was not seen"
-    for report in ending.outlived:
-        yield "process_unseen", f"`python {report.command}` was still running when the script ended, and was stopped"
-    if spec.device.kind == "cpu":
-        return
-    if (wanted := folder / PROCESSES / WANTED_CARD).exists():
-        program = wanted.read_text(errors="replace").partition("\n")[0]
-        yield "process_unseen", f"a child that cannot be followed, {program}, looked for a GPU and was given none"
-    users = [report for report in ending.reports if report.used_the_gpu]
-    if not users:
-        yield "gpu_unused", "the job never used the GPU"
-    by_card = [[each for each in users if each.card == card] for card in {report.card for report in users}]
-    totals = [_most_at_once(sharers, spec.device.context_bytes) for sharers in by_card if len(sharers) > 1]
-    if spec.budget_bytes and max(totals, default=0) > spec.budget_bytes:
-        need = f"together may need {format_bytes(max(totals))}"
-        yield "processes_together", f"processes that ran at once were each measured alone, and {need}"
-
-
-def _most_at_once(users: list[ProcessReport], context_bytes: int) -> int:
-    """If the processes that overlap in time all peaked together. Each has a context of its own."""
-    spans = [(each.cuda_started_s or 0, each.ended_s or 0, each.result["peak_live_bytes"]) for each in users]
-    totals = [sum(peak + context_bytes for start, end, peak in spans if start <= now <= end) for now, _, _ in spans]
-    return max(totals, default=0)

@@ -20,14 +20,18 @@ from ...probe.capture import ENOUGH_SEEN, PROCESSES, Capture, read_captures
 from ...probe.processes import STOP_SIGNAL, descendants, kill_descendants
 from ...probe.settings import Settings
 from ...probe.torch_import import BYTECODE_VARIABLE, CUPY_VARIABLE, NO_CARD_FOLDER, followed
-from ..child import adopt_orphans, signal_on_parents_death
+from ..child import adopt_orphans
+from ..errors import Unsupported
 from ..records.files import cache_folder, shared_by_ranks
 from ..records.options import ScriptOptions
-from ..records.secrets import Scrubber, revealed, without_stand_ins
+from ..records.secrets import revealed, without_stand_ins
 from ..records.spec import TrialSpec
+from ..rehearsal.layer import Layer
+from ..rehearsal.secret_files import JobScrubber
 from .environment import activated
+from .failed_commands import Program, programs_that_failed
 from .process_report import ProcessReport, report_of
-from .slurm import with_stand_ins
+from .slurm import SLURM_FOLDER, with_stand_ins
 
 _LINGER_S = 3  # for helpers, such as data loaders and compile workers, to notice that the job has ended
 _STOP_S = 12  # for a process that is asked to stop, to save its peak and its trace
@@ -41,28 +45,29 @@ class Ending:
     reports: list[ProcessReport]
     top_pid: int
     outlived: list[Capture]  # had imported torch, and were still running after the job's end
+    failed: list[Program]  # before any was stopped
 
 
 def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folder: Path) -> Ending:
     rank = settings.rank if spec.device.kind == "virtual" else None
-    environment = with_stand_ins(
-        _prepare(spec, settings, folder), command, (folder / PROCESSES / "slurm").absolute(), rank
-    )
+    environment = _prepare(spec, settings, folder)
+    try:
+        environment = with_stand_ins(environment, command, (folder / PROCESSES / SLURM_FOLDER).absolute(), rank)
+    except ValueError as error:
+        raise Unsupported(f"the script's #SBATCH lines cannot be followed: {error}") from error
+    cwd = spec.options_as(ScriptOptions).cwd
     asked_to_stop: list[int] = []
     signal.signal(STOP_SIGNAL, lambda number, _: asked_to_stop.append(number))
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, _abandon)
-    signal_on_parents_death(signal.SIGTERM)
     adopt_orphans()
     job = subprocess.Popen(
         revealed(command),
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
-        cwd=spec.options_as(ScriptOptions).cwd,
+        cwd=cwd,
         env=environment,
-        preexec_fn=lambda: signal_on_parents_death(signal.SIGKILL),
+        process_group=0,  # as from a shell, so that its `kill 0` reaches only itself
     )
-    (copying := threading.Thread(target=_copy_output, args=(job,), daemon=True)).start()
+    (copying := threading.Thread(target=_copy_output, args=(job, Layer(folder)), daemon=True)).start()
     try:
         enough_seen = folder / PROCESSES / ENOUGH_SEEN
         while (code := job.poll()) is None and not asked_to_stop and not enough_seen.exists():
@@ -73,12 +78,13 @@ def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folde
         else:
             _linger(lambda: _unfinished(folder) and not asked_to_stop)
             outlived = [] if code is None else _unfinished(folder)
+        failed = programs_that_failed(Layer(folder), {os.getpid(), *descendants(os.getpid())}, Path(cwd))
         _stop(folder)
     finally:
         kill_descendants(os.getpid())
         _collect_the_dead(job)
         copying.join(_LINGER_S)
-    return Ending(code, [report_of(each, spec, folder) for each in read_captures(folder)], job.pid, outlived)
+    return Ending(code, [report_of(each, spec, folder) for each in read_captures(folder)], job.pid, outlived, failed)
 
 
 def clear_away(folder: Path) -> None:
@@ -117,11 +123,12 @@ def _prepare(spec: TrialSpec, settings: Settings, folder: Path) -> dict[str, str
     return environment
 
 
-def _copy_output(job: subprocess.Popen[bytes]) -> None:
+def _copy_output(job: subprocess.Popen[bytes], layer: Layer) -> None:
     """To the log, without secrets. It goes a line at a time, so that none is cut in two."""
     assert job.stdout
-    scrubber, pending = Scrubber(), b""
+    scrubber, pending = JobScrubber(layer), b""
     while data := os.read(job.stdout.fileno(), _LONGEST_LINE_BYTES):
+        scrubber.catch_up()
         pending += data
         whole = len(pending) if len(pending) > _LONGEST_LINE_BYTES else max(map(pending.rfind, b"\r\n")) + 1
         _log(scrubber.data(pending[:whole]))
@@ -133,11 +140,6 @@ def _log(data: bytes) -> None:
     with contextlib.suppress(OSError):  # on a full disk the job must not be left waiting for its pipe
         sys.stdout.buffer.write(data)
         sys.stdout.buffer.flush()
-
-
-def _abandon(number: int, _frame: object) -> None:
-    kill_descendants(os.getpid())
-    os._exit(128 + number)
 
 
 def _collect_the_dead(job: subprocess.Popen[bytes]) -> None:

@@ -7,8 +7,6 @@
 
 #include <ctime>
 
-#include "network.hpp"
-
 namespace rehearsal {
 namespace {
 
@@ -27,9 +25,21 @@ long make_parents(std::string_view stored) {
 
 long make_upper_parents(const Node& node) { return node.parent_in_upper ? 0 : make_parents(node.upper()); }
 
+// Writing there, or deleting, would reach the machine's settings or another program.
+bool is_the_machines(const Node& node) {
+  return is_inside(node.path(), "/sys") || is_inside(node.path(), "/proc/sys") || is_inside(node.path(), "/dev/mqueue");
+}
+
+// For a change that bypasses the layer.
+long prepare_direct(const Node& node) {
+  if (is_the_machines(node)) return refuse("", Path("a change to ", node.path()).view());
+  if (const Path name = shared_memory_mark(node.path()); name.size()) mark(name);
+  return 0;
+}
+
 // The job may change a folder in the view only if it could change the real one.
 long prepare_parent(const Node& node) {
-  if (node.direct) return 0;
+  if (node.direct) return prepare_direct(node);
   if (node.parent_is_real) {
     const Path parent(parent_of(node.path()), "/");
     if (const long error = kernel(SYS_faccessat, AT_FDCWD, parent.c_str(), W_OK)) return error;
@@ -167,6 +177,7 @@ long open_to_write(int folder, const char* path, int flags, int mode) {
   const bool must_be_new = (flags & O_CREAT) && (flags & O_EXCL);
   const Node node(folder, path, !must_be_new && !(flags & O_NOFOLLOW));
   if (node.error) return node.error;
+  if (const long error = node.direct && (node.exists() || (flags & O_CREAT)) ? prepare_direct(node) : 0) return error;
   if (node.direct || (flags & O_PATH)) return kernel(SYS_openat, AT_FDCWD, node.stored(), flags, mode);
   if ((flags & O_TMPFILE) == O_TMPFILE) return open_unnamed(node, flags, mode);
   if (!node.exists()) {
@@ -176,7 +187,7 @@ long open_to_write(int folder, const char* path, int flags, int mode) {
   } else if (must_be_new) {
     return -EEXIST;
   } else if (node.is_users() && node.type == S_IFIFO && guards_network()) {
-    return refuse_connection("", Path("a write to the pipe ", node.path()).view());
+    return refuse("", Path("a write to the pipe ", node.path()).view());
   } else if (node.is_users() && node.type == S_IFREG && (flags & (O_ACCMODE | O_TRUNC))) {
     if (const long error = kernel(SYS_faccessat, AT_FDCWD, node.stored(), W_OK)) return error;
     if (const long error = copy_up(node, !(flags & O_TRUNC))) return error;
@@ -199,7 +210,12 @@ long remove_entry(int folder, const char* path, int flags) {
   const bool wants_folder = flags & AT_REMOVEDIR;
   if (wants_folder != node.is_folder()) return wants_folder ? -ENOTDIR : -EISDIR;
   if (ends_in_dots(path)) return -EINVAL;
-  if (node.direct) return kernel(SYS_unlinkat, AT_FDCWD, node.real(), flags);
+  if (node.direct) {
+    if (const long error = prepare_direct(node)) return error;
+    const long result = kernel(SYS_unlinkat, AT_FDCWD, node.real(), flags);
+    take_mark(shared_memory_mark(node.path()));  // another program may use the name next
+    return result;
+  }
   if (const long error = wants_folder ? check_empty(node) : 0) return error;
   if (const long error = prepare_parent(node)) return error;
   if (const long error = hide_real(node)) return error;

@@ -44,6 +44,10 @@ long kernel(long number, A a = 0, B b = 0, C c = 0, D d = 0, E e = 0) {
   return raw_call(number, (long)a, (long)b, (long)c, (long)d, (long)e, static_cast<long>(pass));
 }
 
+inline long call_with(long number, const long* arguments) {
+  return kernel(number, arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]);
+}
+
 // The S_IFMT bits of what is at `path`, links not followed, or -errno.
 inline long type_at(const char* path, long folder = AT_FDCWD) {
   struct stat status {};

@@ -1,6 +1,9 @@
 // Resolves a path in the view, one name at a time, as the kernel would.
 #include "layer.hpp"
 
+#include <sys/mman.h>
+#include <sys/prctl.h>
+
 #include <atomic>
 
 namespace rehearsal {
@@ -11,7 +14,6 @@ constexpr size_t kMostOwnFolders = 32;
 
 // Plain data, since constructors of globals may run after the layer is loaded.
 char upper_text[PATH_MAX];
-char own_text[4 * PATH_MAX];
 std::string_view upper_folder;
 std::string_view own_folders[kMostOwnFolders];
 bool files_are_guarded, network_is_guarded;
@@ -36,17 +38,15 @@ std::string_view own_folder_around(std::string_view path) {
   return {};
 }
 
-// People keep data in /dev/shm too, so only the names of libraries' shared memory bypass the layer.
-bool is_shared_memory(std::string_view name) {
-  for (const char* start : {"sem.", "torch_", "psm_", "pym-", "nccl-", "cuda.", "__KMP_"}) {
-    if (starts_with(name, start)) return name.find('/') == name.npos;
-  }
-  return false;
+// Libraries' shared memory needs RAM, so it bypasses the layer. What another program made there does not.
+bool is_own_shared_memory(std::string_view path) {
+  const Path name = shared_memory_mark(path);
+  return name.size() && (type_at(Path(path).c_str()) == -ENOENT || is_marked(name));
 }
 
 bool is_direct(std::string_view path) {
   if (is_inside(path, "/proc") || is_inside(path, "/sys") || !own_folder_around(path).empty()) return true;
-  if (is_inside(path, "/dev/shm")) return is_shared_memory(after(path, sizeof "/dev/shm"));
+  if (is_inside(path, "/dev/shm")) return is_own_shared_memory(path);
   return starts_with(path, "/dev/");
 }
 
@@ -74,12 +74,14 @@ long folder_path(int folder, Path& path) {
 
 bool load_layer(const char* root) {
   const Descriptor list(Path(root, "/direct").c_str(), O_RDONLY);
-  const long size = kernel(SYS_read, list.number, own_text, sizeof own_text);
-  if (size <= 0 || size == sizeof own_text) return false;
+  const long size = kernel(SYS_lseek, list.number, 0, SEEK_END);
+  // Mapped, so that /proc shows which processes are the job's, whatever they do to their environment or their parents.
+  const long text = size > 0 ? raw_call(SYS_mmap, 0, size, PROT_READ, MAP_PRIVATE, list.number, 0) : -1;
+  if (text < 0) return false;
   size_t count = 0;
   for (long offset = 0; offset < size; offset += own_folders[count++].size() + 1) {
     if (count == kMostOwnFolders) return false;
-    own_folders[count] = own_text + offset;
+    own_folders[count] = reinterpret_cast<const char*>(text + offset);
   }
   upper_folder = std::strcpy(upper_text, Path(root, "/upper").c_str());
   files_are_guarded = type_at(Path(root, "/guards-files").c_str()) > 0;
@@ -112,6 +114,27 @@ void note_read(int folder, const char* path) {
   const uint64_t hash = hash_of(seen);
   if (whole.too_long() || is_direct(seen) || noted_reads[hash % std::size(noted_reads)].exchange(hash) == hash) return;
   add_to_list("/reads", {seen.data(), seen.size() + 1});
+}
+
+void mark(const Path& name) { const Descriptor file(in_layer("/marks", name.view()).c_str(), O_WRONLY | O_CREAT, 0600); }
+bool is_marked(const Path& name) { return type_at(in_layer("/marks", name.view()).c_str()) == S_IFREG; }
+bool take_mark(const Path& name) { return !kernel(SYS_unlinkat, AT_FDCWD, in_layer("/marks", name.view()).c_str()); }
+
+// People keep data in /dev/shm too.
+Path shared_memory_mark(std::string_view path) {
+  if (parent_of(path) != "/dev/shm") return Path();
+  const std::string_view name = after(path, sizeof "/dev/shm");
+  for (const char* start : {"sem.", "torch_", "psm_", "pym-", "nccl-", "cuda.", "__KMP_"}) {
+    if (starts_with(name, start)) return Path("/dev_shm-", name);
+  }
+  return Path();
+}
+
+long refuse(std::string_view port_name, std::string_view what) {
+  char program[16] = "";
+  kernel(SYS_prctl, PR_GET_NAME, program);
+  add_to_list("/refused", Path(port_name, "\t").add(what).add(", by ").add(program).add("\n").view());
+  return -ENONET;
 }
 
 std::string_view as_seen(std::string_view stored) {

@@ -6,8 +6,10 @@
 //   direct         the folders that bypass the layer, each followed by a zero byte
 //   guards-files, guards-network   empty files; without one, the job does that for real
 //   reads          the paths that the job looked at, each followed by a zero byte. A listing is FOLDER/*
-//   refused        a line for each connection that was refused: its port's name in own-ports/, a tab, and words
-//   own-ports/     an empty file for each port or abstract socket that the job has bound
+//   refused        a line for each refusal: the name that its port would have in marks/, a tab, and words
+//   marks/         an empty file for each port, socket, queue or shared memory that is the job's own
+//   first-process  the id of the process that the job descends from
+//   programs       "start PID PARENT WORDS" and "end PID STATUS", each followed by a zero byte. 0x1f parts the words
 #pragma once
 
 #include <dirent.h>
@@ -34,6 +36,16 @@ Path in_layer(std::string_view tree, std::string_view path);
 // Adds to one of the layer's lists. `entry` ends in the list's separator.
 void add_to_list(std::string_view list, std::string_view entry);
 void note_read(int folder, const char* path);
+
+// `name` begins with a slash. `take_mark` removes the mark, and says whether it was there.
+void mark(const Path& name);
+bool is_marked(const Path& name);
+bool take_mark(const Path& name);
+// The name of its mark, if the path is of the kind that libraries give their shared memory. Otherwise empty.
+Path shared_memory_mark(std::string_view path);
+
+// Adds to the layer's list, and returns the error that the job gets.
+long refuse(std::string_view port_name, std::string_view what);
 
 // The job's name for a path that the kernel reported.
 std::string_view as_seen(std::string_view stored);
@@ -105,7 +117,7 @@ template <class Visit>
 long for_each_entry(const Node& folder, Visit visit) {
   // Hashes of the names that the layer has here, which spare a large real folder two look-ups an entry.
   std::bitset<8192> changed;
-  const auto mark = [&](const dirent64& entry) -> long {
+  const auto note = [&](const dirent64& entry) -> long {
     changed[hash_of(entry.d_name) % changed.size()] = true;
     return 0;
   };
@@ -114,7 +126,7 @@ long for_each_entry(const Node& folder, Visit visit) {
     if (upper.number < 0) return upper.number;
     const long error = for_each_stored(upper.number, [&](dirent64& entry) -> long {
       if (entry.d_type == DT_LNK) entry.d_type = DT_UNKNOWN;  // it may stand for a moved file
-      mark(entry);
+      note(entry);
       return visit(entry);
     });
     if (error || folder.place != Place::kReal) return error;
@@ -122,7 +134,7 @@ long for_each_entry(const Node& folder, Visit visit) {
   const Descriptor real(folder.real(), O_RDONLY | O_DIRECTORY);
   const Descriptor hidden(in_layer("/hidden", folder.path()).c_str(), O_RDONLY | O_DIRECTORY);
   if (real.number < 0) return real.number;
-  if (hidden.number >= 0) for_each_stored(hidden.number, mark);
+  if (hidden.number >= 0) for_each_stored(hidden.number, note);
   return for_each_stored(real.number, [&](dirent64& entry) -> long {
     if (changed[hash_of(entry.d_name) % changed.size()]) {
       if (folder.in_upper && type_at(entry.d_name, upper.number) > 0) return 0;

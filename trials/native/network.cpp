@@ -1,12 +1,12 @@
 #include "network.hpp"
 
 #include <arpa/inet.h>
-#include <sys/prctl.h>
 #include <sys/un.h>
 
 #include <algorithm>
 #include <cstddef>
 
+#include "processes.hpp"
 #include "wrap.hpp"
 
 namespace rehearsal {
@@ -37,7 +37,7 @@ bool is_this_machine(const sockaddr* address, socklen_t size) {
   return is_bound;
 }
 
-// Its name in own-ports/. Empty for an address that the job cannot own there.
+// Its name in marks/. Empty for an address that the job cannot own there.
 Path port_name(int socket, const sockaddr* address, socklen_t size) {
   Path name;
   if (is_internet(address) && is_this_machine(address, size)) {
@@ -52,16 +52,44 @@ bool may_reach_file(const Path& file) {
   const Node node(AT_FDCWD, file.c_str(), true);
   const auto is_it = [&](std::string_view service) { return is_inside(node.path(), service); };
   if (node.error || !node.exists() || std::any_of(std::begin(kNameServices), std::end(kNameServices), is_it)) return true;
-  Path marker = in_layer("/own-ports", "/file-");  // for a job that writes its files directly
-  return node.place == Place::kUpper || type_at(marker.add_number(hash_of(node.path())).c_str()) > 0;
+  // The mark is for a job that writes its files directly.
+  return node.place == Place::kUpper || is_marked(Path("/file-").add_number(hash_of(node.path())));
+}
+
+int option_of(int socket, int name) {
+  int value = 0;
+  socklen_t size = sizeof value;
+  kernel(SYS_getsockopt, socket, SOL_SOCKET, name, &value, &size);
+  return value;
+}
+
+// One end of a socket. `call` is getsockname or getpeername.
+struct End {
+  End(long call, int socket) : error(kernel(call, socket, &storage, &size)) {}
+  const sockaddr* address() const { return reinterpret_cast<const sockaddr*>(&storage); }
+
+  sockaddr_storage storage{};
+  socklen_t size = sizeof storage;
+  const long error;
+};
+
+Path client_name(const End& end) { return Path("/client-").add_number(port_of(end.address())); }
+
+bool is_own_client(int connection) {
+  if (option_of(connection, SO_DOMAIN) == AF_UNIX) {
+    ucred client{};
+    socklen_t size = sizeof client;
+    return !kernel(SYS_getsockopt, connection, SOL_SOCKET, SO_PEERCRED, &client, &size) && is_own_process(client.pid);
+  }
+  const End client(SYS_getpeername, connection);
+  if (client.error) return true;  // it has hung up, so nothing can reach it
+  return is_this_machine(client.address(), client.size) && take_mark(client_name(client));
 }
 
 }  // namespace
 
 bool is_datagram(int socket) {
-  int type = SOCK_STREAM;
-  socklen_t size = sizeof type;
-  kernel(SYS_getsockopt, socket, SOL_SOCKET, SO_TYPE, &type, &size);
+  const int type = option_of(socket, SO_TYPE);
   return type == SOCK_DGRAM || type == SOCK_RAW;
 }
 
@@ -72,15 +100,43 @@ Path file_of(const sockaddr* address, socklen_t size) {
 }
 
 void note_own_port(int socket) {
-  sockaddr_storage storage{};
-  socklen_t size = sizeof storage;
-  const auto* address = reinterpret_cast<const sockaddr*>(&storage);
-  if (!guards_network() || kernel(SYS_getsockname, socket, &storage, &size)) return;
-  Path name = port_name(socket, address, size);
-  if (const Path file = file_of(address, size); file.size()) {
+  const End own(SYS_getsockname, socket);
+  if (!guards_network() || own.error) return;
+  Path name = port_name(socket, own.address(), own.size);
+  if (const Path file = file_of(own.address(), own.size); file.size()) {
     name.add("/file-").add_number(hash_of(Node(AT_FDCWD, file.c_str(), true).path()));
   }
-  const Descriptor marker(in_layer("/own-ports", name.view()).c_str(), O_WRONLY | O_CREAT, 0600);
+  mark(name);
+}
+
+long check_port_is_free(int socket, const sockaddr* address, socklen_t size) {
+  if (!guards_network() || !address || !is_internet(address) || !port_of(address)) return 0;
+  const int is_stream = !is_datagram(socket);
+  if (!option_of(socket, SO_REUSEPORT) && (is_stream || !option_of(socket, SO_REUSEADDR))) return 0;
+  const long probe = kernel(SYS_socket, address->sa_family, option_of(socket, SO_TYPE) | SOCK_CLOEXEC);
+  kernel(SYS_setsockopt, probe, SOL_SOCKET, SO_REUSEADDR, &is_stream, sizeof is_stream);  // past closed connections
+  const long result = kernel(SYS_bind, probe, address, size);
+  kernel(SYS_close, probe);
+  if (result != -EADDRINUSE || is_marked(port_name(socket, address, size))) return 0;
+  return refuse("", Path("a share of another program's port ").add_number(port_of(address)).view());
+}
+
+void note_own_client(int socket, const sockaddr* server, socklen_t size) {
+  if (!guards_network() || !server || !is_internet(server) || is_datagram(socket)) return;
+  if (!is_marked(port_name(socket, server, size))) return;
+  sockaddr_in6 any{};
+  any.sin6_family = server->sa_family;
+  kernel(SYS_bind, socket, &any, sizeof any);  // which gives it its port now, unless it has one
+  mark(client_name(End(SYS_getsockname, socket)));
+}
+
+bool may_serve(int connection) {
+  if (!guards_network() || is_own_client(connection)) return true;
+  const End own(SYS_getsockname, connection);
+  Path what("a connection from outside the job");
+  if (is_internet(own.address())) what.add(" to its port ").add_number(port_of(own.address()));
+  refuse("", what.view());
+  return false;
 }
 
 bool may_reach(int socket, const sockaddr* address, socklen_t size) {
@@ -88,14 +144,7 @@ bool may_reach(int socket, const sockaddr* address, socklen_t size) {
   if (address->sa_family == AF_UNSPEC || address->sa_family == AF_NETLINK) return true;
   if (is_internet(address) && port_of(address) == kNameServerPort) return true;
   if (const Path file = file_of(address, size); file.size()) return may_reach_file(file);
-  return type_at(in_layer("/own-ports", port_name(socket, address, size).view()).c_str()) == S_IFREG;
-}
-
-long refuse_connection(std::string_view port_name, std::string_view what) {
-  char program[16] = "";
-  kernel(SYS_prctl, PR_GET_NAME, program);
-  add_to_list("/refused", Path(port_name, "\t").add(what).add(", by ").add(program).add("\n").view());
-  return -ENONET;
+  return is_marked(port_name(socket, address, size));
 }
 
 long refuse_address(int socket, const sockaddr* address, socklen_t size) {
@@ -110,7 +159,7 @@ long refuse_address(int socket, const sockaddr* address, socklen_t size) {
     const Path file = file_of(address, size);
     what.add(file.size() ? file.view() : "another program's socket");
   }
-  return refuse_connection(port_name(socket, address, size).view(), what.view());
+  return refuse(port_name(socket, address, size).view(), what.view());
 }
 
 }  // namespace rehearsal

@@ -7,14 +7,18 @@
 
 namespace rehearsal {
 
-// Adds to the layer's list, and returns the error that the job gets.
-long refuse_connection(std::string_view port_name, std::string_view what);
-
 // Whether the job may connect or send to this address.
 bool may_reach(int socket, const sockaddr* address, socklen_t size);
 long refuse_address(int socket, const sockaddr* address, socklen_t size);
 bool is_datagram(int socket);
 void note_own_port(int socket);
+
+// Refuses a port that another program has, which the kernel lets some sockets share.
+long check_port_is_free(int socket, const sockaddr* address, socklen_t size);
+// Before a connection to the job's own server, so that the server will know it.
+void note_own_client(int socket, const sockaddr* server, socklen_t size);
+// Whether a connection that the job has accepted is from one of its own processes. Any other is listed as refused.
+bool may_serve(int connection);
 
 // The file that a Unix socket's address names. Empty for any other address.
 Path file_of(const sockaddr* address, socklen_t size);

@@ -1,4 +1,5 @@
 // The calls that give a socket an address. A Unix socket's path in the layer is longer than an address can be.
+#include <poll.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -69,6 +70,7 @@ long rehearsal::connect_socket(int socket, const sockaddr* address, socklen_t si
     if (address->sa_family == AF_UNIX || !is_datagram(socket)) return refuse_address(socket, address, size);
     kernel(SYS_shutdown, socket, SHUT_WR);  // programs connect such a socket only to learn their own address, too
   }
+  note_own_client(socket, address, size);
   const Redirect redirect(AT_FDCWD, file_of(address, size).c_str());
   if (!redirect.node.diverted) return kernel(SYS_connect, socket, address, size);
   return redirect.error ? redirect.error : call_through_folder(SYS_connect, socket, redirect.path);
@@ -84,10 +86,25 @@ WRAP(int, bind, (int socket, const sockaddr* address, socklen_t size)) {
     const Node node(AT_FDCWD, file.c_str(), false);
     if (!node.direct) return as_libc(bind_in_layer(socket, file, node));
   }
+  if (const long error = check_port_is_free(socket, address, size)) return as_libc(error);
   if (NEXT(bind)(socket, address, size)) return -1;
   note_own_port(socket);
   return 0;
 }
+
+WRAP(int, accept4, (int socket, sockaddr* address, socklen_t* size, int flags)) {
+  pollfd waiting{socket, POLLIN, 0};
+  // Its caller may have seen the connection come, and so not expect to wait for another.
+  const bool must_not_wait = !(kernel(SYS_fcntl, socket, F_GETFL) & O_NONBLOCK) && poll(&waiting, 1, 0) > 0;
+  while (true) {
+    const int connection = NEXT(accept4)(socket, address, size, flags);
+    if (connection < 0 || may_serve(connection)) return connection;
+    kernel(SYS_close, connection);
+    if (must_not_wait && poll(&waiting, 1, 0) <= 0) return as_libc(-ECONNABORTED);
+  }
+}
+
+WRAP(int, accept, (int socket, sockaddr* address, socklen_t* size)) { return wrapped_accept4(socket, address, size, 0); }
 
 WRAP(ssize_t, sendto, (int socket, const void* data, size_t bytes, int flags, const sockaddr* to, socklen_t size)) {
   return send_if_allowed(socket, to, size, [&] { return NEXT(sendto)(socket, data, bytes, flags, to, size); });

@@ -1,4 +1,5 @@
-// Has the kernel stop every system call that changes a file or makes a connection, and does it the rehearsal's way.
+// Has the kernel stop every system call that changes a file or reaches another program, and does it the
+// rehearsal's way.
 //
 // Wrapping libc would not do: safetensors renames with its own `syscall` instruction, and libc calls itself directly.
 // The filter outlives exec, so a program that does not load this library dies of SIGSYS at the first of them.
@@ -12,7 +13,9 @@
 #include <cstddef>
 
 #include "changes.hpp"
+#include "ipc.hpp"
 #include "network.hpp"
+#include "processes.hpp"
 #include "wrap.hpp"
 
 namespace rehearsal {
@@ -54,16 +57,15 @@ constexpr int kEntryCalls[] = {
 #endif
 };
 
+// Not tgkill: libc sends its own threads' signals with that, while it blocks the trap's.
+constexpr int kSignalCalls[] = {SYS_kill, SYS_rt_sigqueueinfo, kPidfdSendSignal};
+
 // These could change files unseen. Their users all cope with a kernel that lacks them.
 constexpr int kRefusedCalls[] = {kIoUringSetup, kOpenat2, kSetxattrat, kRemovexattrat};
 
 volatile bool has_trapped = false;
 
 const char* text(long argument) { return reinterpret_cast<const char*>(argument); }
-
-long call_with(long number, const long* arguments) {
-  return kernel(number, arguments[0], arguments[1], arguments[2], arguments[3], arguments[4]);
-}
 
 long change_attributes_by_descriptor(long number, long* arguments) {
   const Path link = descriptor_link(arguments[0]);
@@ -104,8 +106,16 @@ long make_link(long target, int folder, long path) {
   return kernel(SYS_symlinkat, target, AT_FDCWD, node.stored());
 }
 
+// A program that cannot load this library would serve anyone, so it must not get this far.
+long start_listening(int socket, int backlog) {
+  const long result = kernel(SYS_listen, socket, backlog);
+  if (!result) note_own_port(socket);
+  return result;
+}
+
 long perform(long number, long* a) {
   switch (number) {
+    case SYS_listen: return start_listening(a[0], a[1]);
     case SYS_connect: return connect_socket(a[0], reinterpret_cast<const sockaddr*>(a[1]), a[2]);
     case SYS_openat: return open_to_write(a[0], text(a[1]), a[2], a[3]);
     case SYS_unlinkat: return remove_entry(a[0], text(a[1]), a[2]);
@@ -130,6 +140,12 @@ long perform(long number, long* a) {
   }
   for (const AttributeCall& call : kAttributeCalls) {
     if (call.number == number) return change_attributes(call, a);
+  }
+  for (const int call : kSignalCalls) {
+    if (call == number) return send_signal(number, a);
+  }
+  for (const int call : kIpcCalls) {
+    if (call == number) return use_ipc(number, a);
   }
   return -ENOSYS;
 }
@@ -166,7 +182,10 @@ class Filter {
       add(BPF_JMP | BPF_JEQ, number, 0, 1);
       add(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS);
     }
+    for (const int number : kSignalCalls) trap_if(BPF_JEQ, number);
+    for (const int number : kIpcCalls) trap_if(BPF_JEQ, number);
     if (guards_network()) trap_if(BPF_JEQ, SYS_connect);
+    if (guards_network()) trap_if(BPF_JEQ, SYS_listen);
     if (guards_files()) trap_changes();
     add(BPF_RET, SECCOMP_RET_ALLOW);
     trap_unless_ours();
@@ -224,12 +243,11 @@ class Filter {
 
 bool traps() {
   has_trapped = false;
-  if (guards_files()) raw_call(SYS_unlinkat, AT_FDCWD, reinterpret_cast<long>(""), 0, 0, 0, 0);
-  else raw_call(SYS_connect, -1, 0, 0, 0, 0, 0);
+  raw_call(SYS_shmctl, -1, 0, 0, 0, 0, 0);
   return has_trapped;
 }
 
-[[noreturn]] void refuse(std::string_view reason) {
+[[noreturn]] void give_up(std::string_view reason) {
   Path message("alloclab: the script cannot be rehearsed: ", reason);
   message.add("\n");
   kernel(SYS_write, 2, message.c_str(), message.size());
@@ -237,7 +255,7 @@ bool traps() {
 }
 
 // This runs before libc's own constructors, so `environ` is not set yet.
-__attribute__((constructor)) void start(int, char**, char** environment) {
+__attribute__((constructor)) void start(int count, char** arguments, char** environment) {
   const char* root = find_variable(environment, kLayerVariable);
   if (!root) return;
   struct sigaction action {};
@@ -246,11 +264,12 @@ __attribute__((constructor)) void start(int, char**, char** environment) {
   sigaction(SIGSYS, &action, nullptr);
   const uint64_t trap_signal = uint64_t{1} << (SIGSYS - 1);
   kernel(SYS_rt_sigprocmask, SIG_UNBLOCK, &trap_signal, 0, sizeof trap_signal);
-  if (!load_layer(root)) refuse("its rehearsal has ended");
+  if (!load_layer(root)) give_up("its rehearsal has ended");
   remember_library();
+  note_program(count, arguments);
   if (!guards_files() && !guards_network()) return;
   if (!traps()) Filter().install();
-  if (!traps()) refuse("this system has no seccomp filters. workload.files=direct workload.network=direct needs none");
+  if (!traps()) give_up("this system has no seccomp filters. workload.files=direct workload.network=direct needs none");
 }
 
 }  // namespace

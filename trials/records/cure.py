@@ -18,7 +18,8 @@ class LeverUse(TypedDict, total=False):
     count: int  # of blocks
     paths: list[str]  # within the model, of the parts that it changed
     was_evaluating: bool  # the model had to be put in training mode
-    updates_statistics: bool  # batch norms run twice, so their running statistics differ
+    updates_statistics: bool  # blocks that run twice also update their buffers or counters twice
+    draws_again: bool  # and draw other random numbers the second time
     host_bytes: int  # the most that it kept in pinned memory
     trainer: bool  # transformers' Trainer runs the job, and has an argument for this change
 

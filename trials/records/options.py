@@ -67,6 +67,7 @@ class ScriptOptions(Options):
     environment: Environment = Environment()
     levers: list[str] = field(default_factory=list)  # changes made from outside, to show what an edit would give
     other_side_but: list[str] | None = None  # set in a second run: the lines whose placeholders stay as they were
+    answered_otherwise: list[str] = field(default_factory=list)  # the lines where it failed on its placeholder
 
     @property
     def argv(self) -> list[str]:

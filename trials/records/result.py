@@ -19,18 +19,25 @@ FORMAT_VERSION = 1
 Status = Literal["ok", "oom", "unsupported", "timeout", "failed"]
 DoubtCode = Literal[
     "stopped_early",
+    "failed_after_shortening",
     "one_step",
     "growth",
     "caught_oom",
     "gpu_unused",
     "process_unseen",
+    "command_failed",
+    "refused",
+    "other_tasks",
     "processes_together",
     "guessed_branch",
     "guessed_size",
     "lost_routing",
+    "even_routing",
     "cycle_collector",
     "cudnn_workspaces",
+    "fft_plans",
     "ranks_differ",
+    "other_contexts",
     "nccl_buffers",
     "late_fraction",
     "assumed_dtype",
@@ -54,8 +61,15 @@ class Guess(TypedDict):
     """A line of the user's that used a placeholder."""
 
     line: str
-    kind: str  # branch, size or value
+    kind: str  # branch, size, value or routing
     peak_live_bytes: int  # until then
+
+
+class Suspect(TypedDict):
+    """The last line that read a placeholder before the job failed."""
+
+    line: str
+    error: str  # the name of its class
 
 
 class Timing(TypedDict, total=False):
@@ -111,11 +125,14 @@ class Result(TypedDict, total=False):
     rank: int
     rank_peaks: dict[str, int]  # the peak live bytes of each rank that ran
     ranks_to_run: list[int]  # only between stages
+    other_contexts_bytes: int  # that the other ranks of a machine leave on its card 0
     steps: int
+    shortened_at: int  # the last step that ran as in the whole job
     seen: list[str]  # of largest_batch, evaluation, save and end: what the job came to beside its steps
     peak_phase: str
     refused_connections: list[str]
     guesses: list[Guess]  # only between stages
+    suspect: Suspect  # only between stages
     est_step_s: float
     kv_cache_tokens: int  # that vLLM gets
     outside_allocator_bytes: int  # the context, and NCCL's buffers
@@ -190,8 +207,14 @@ def add_doubt(result: Result, code: DoubtCode, sentence: str) -> None:
 
 
 def has_doubts(result: Result) -> bool:
-    """Whether it has any but `stopped_early`, which the headline gives in words of its own."""
-    return len(result.get("doubts", ())) > result.get("doubt_codes", []).count("stopped_early")
+    """Whether it has any but `stopped_early` after some steps, which the headline gives in words of its own."""
+    worded = result.get("doubt_codes", []).count("stopped_early") if "steps" in result else 0
+    return len(result.get("doubts", ())) > worded
+
+
+def first_steps(result: Result) -> int:
+    """Those that ran with nothing left out before them."""
+    return result.get("shortened_at", result["steps"])
 
 
 def remarks_of(result: Result) -> list[str]:

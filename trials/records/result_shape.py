@@ -27,8 +27,6 @@ def is_result(data: Any) -> TypeGuard[Result]:
     needed = [other for key in data for other in _COMPANIONS.get(key, ())]
     if data["status"] in ("ok", "oom"):
         needed += ["workload", "device"]
-    if "stopped_early" in data.get("doubt_codes", ()):
-        needed.append("steps")
     if data["status"] == "oom":
         needed.append("oom")
     if data["status"] == "ok" and "host_pinned_bytes" in data:

@@ -42,7 +42,7 @@ def is_secret_name(name: str) -> bool:
     return bool(_SECRET_NAME.search(words)) and not _ORDINARY_NAME.search(words)
 
 
-def _is_secret(name: str, value: str) -> bool:
+def is_secret(name: str, value: str) -> bool:
     return bool(value) and is_secret_name(name) and not _ORDINARY_VALUE.fullmatch(value)
 
 
@@ -51,14 +51,18 @@ def _stand_in_for(value: str) -> str:
     return next(name for name in names if os.environ.setdefault(name, value) == value)
 
 
-def hidden_within(text: str) -> str:
+def secret_spans(text: str) -> list[tuple[int, int]]:
     spans = [match.span(1) for match in _URL_PASSWORD.finditer(text) if not _ORDINARY_VALUE.fullmatch(match[1])]
     for match in _NAMED_VALUE.finditer(text):
         part = next(part for part in ("double", "single", "bare") if match[part])
-        if _is_secret(match["name"] or match["flag"], match[part]):
+        if is_secret(match["name"] or match["flag"], match[part]):
             spans.append(match.span(part))
+    return sorted(spans)
+
+
+def hidden_within(text: str) -> str:
     pieces, done = [], 0
-    for start, end in sorted(spans):
+    for start, end in secret_spans(text):
         if start >= done:
             pieces += text[done:start], _stand_in_for(text[start:end])
             done = end
@@ -70,9 +74,9 @@ def hidden(words: Sequence[str]) -> list[str]:
     result = []
     for before, word in itertools.pairwise(["", *words]):
         name, _, value = word.partition("=")
-        if re.fullmatch(r"--?[\w.-]+", before) and not word.startswith("-") and _is_secret(before, word):
+        if re.fullmatch(r"--?[\w.-]+", before) and not word.startswith("-") and is_secret(before, word):
             result.append(_stand_in_for(word))
-        elif re.fullmatch(r"\+*[\w.-]+", name) and _is_secret(name, value):
+        elif re.fullmatch(r"\+*[\w.-]+", name) and is_secret(name, value):
             result.append(f"{name}={_stand_in_for(value)}")
         else:
             result.append(hidden_within(word))
@@ -98,12 +102,17 @@ class Scrubber:
     def __init__(self) -> None:
         values = set()
         for name, value in os.environ.items():
-            values.update(each for each in _URL_PASSWORD.findall(value) if len(each) >= _SHORTEST_GIVEN)
-            if _STAND_IN.fullmatch(name):
-                values.update([value] if len(value) >= _SHORTEST_GIVEN else [])
-            elif is_secret_name(name) and len(value) >= _SHORTEST_INHERITED and not os.path.exists(value):
+            values.update(_URL_PASSWORD.findall(value))
+            if _STAND_IN.fullmatch(name) or (
+                is_secret_name(name) and len(value) >= _SHORTEST_INHERITED and not os.path.exists(value)
+            ):
                 values.add(value)
-        self._values = [os.fsencode(value) for value in sorted(values, key=len, reverse=True)]
+        self._values: list[bytes] = []
+        self.learn(values)
+
+    def learn(self, values: Iterable[str]) -> None:
+        new = (os.fsencode(value) for value in values if len(value) >= _SHORTEST_GIVEN)
+        self._values = sorted({*self._values, *new}, key=len, reverse=True)
 
     def finds_any(self, data: bytes) -> bool:
         return any(value in data for value in self._values)

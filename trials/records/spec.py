@@ -21,7 +21,6 @@ from .result import Result
 
 SPEC_VERSION = 1  # a spec without one is older, and reads the same
 INTERRUPTED = "interrupted"  # the reason of a trial that the user stopped
-UNCAPPED, REPLAY = "uncapped", "replay"  # the folders of a trial's other stages, within its own
 
 _T = TypeVar("_T")
 _O = TypeVar("_O", bound=Options)
@@ -80,6 +79,7 @@ class TrialSpec:
     timeout_s: int | float = 3600
     notes: list[str] = field(default_factory=list)  # what the user should know about how the config was read
     measured: bool = True  # False for the runs that only serve the measured one: dry run, uncapped rerun, search
+    uneven_routing: bool = False  # set in a run that tries the worst routing of a mixture of experts
 
     def options_as(self, kind: type[_O]) -> _O:
         if not isinstance(self.options, kind):
@@ -133,6 +133,7 @@ class TrialSpec:
             threads=self.threads,
             trace=self.trace,
             measured=self.measured,
+            uneven_routing=self.uneven_routing,
         )
         shared = vars(settings).keys() & vars(self.options).keys() if isinstance(self.options, ScriptOptions) else ()
         return replace(settings, **{name: getattr(self.options, name) for name in shared})

@@ -14,6 +14,9 @@ from .layer import Layer
 
 # Recognized by layout, since a script can put these caches anywhere.
 _HUB_ENTRY = re.compile(r"/(models|datasets|spaces|kernels)--[^/]+/(?P<part>blobs|refs|snapshots|trees|\.no_exist)/")
+# Xet downloads are stored once for all repositories. Beside each is a list of the links to it.
+_SHARED_BLOB = re.compile(r"/blobs/[0-9a-f]{2}/[0-9a-f]{64}(?P<links>\.refs)?$")
+_SHARED_BLOBS_MARKER = "/blobs/.huggingface-shared-blobs"
 _TORCH_HUB_ENTRY = re.compile(r"/hub/checkpoints/[^/]+$")
 
 
@@ -30,10 +33,27 @@ def keep_downloads(layer: Layer, changes: Mapping[Path, Path]) -> list[Path]:
             return bool(entry) and os.path.isfile(os.path.normpath(path.parent / stored.readlink()))
         if entry and entry["part"] not in ("blobs", "snapshots"):  # what the hub said about the repository
             return True
-        return bool(entry or _TORCH_HUB_ENTRY.search(str(path))) and finished_at.get(path) == stored.stat().st_mtime_ns
+        if str(path).endswith(_SHARED_BLOBS_MARKER):
+            return True
+        is_in_a_cache = entry or _SHARED_BLOB.search(str(path)) or _TORCH_HUB_ENTRY.search(str(path))
+        return bool(is_in_a_cache) and finished_at.get(path) == stored.stat().st_mtime_ns
 
-    links_last = sorted(changes.items(), key=lambda change: change[1].is_symlink())  # so that none ever dangles
-    return [path for path, stored in links_last if belongs(path, stored) and _add(stored, path)]
+    # So that no link ever dangles: a snapshot's leads to its repository's blob, which may lead to a shared one.
+    in_order = sorted(changes.items(), key=lambda change: (change[1].is_symlink(), "snapshots" in change[0].parts))
+    kept = [path for path, stored in in_order if belongs(path, stored) and _add(stored, path)]
+    for path, stored in changes.items():
+        if (blob := _SHARED_BLOB.search(str(path))) and blob["links"] and os.path.isfile(path.with_suffix("")):
+            _add_links(stored, path)
+    return kept
+
+
+def _add_links(stored: Path, path: Path) -> None:
+    """The hub deletes a shared blob once no link on its list is left."""
+    with contextlib.suppress(OSError), path.open("a+b") as listed:
+        listed.seek(0)
+        known = listed.readlines()
+        listed.writelines(line for line in stored.read_bytes().splitlines(keepends=True) if line not in known)
+        stored.unlink()
 
 
 def _add(stored: Path, path: Path) -> bool:

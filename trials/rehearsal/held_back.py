@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import os
 import shutil
+import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...devices.units import MIB, format_bytes
+from ..records.files import HELD_BACK
 from ..records.secrets import Scrubber
+from .secret_files import is_named_for_secrets, secrets_in
 
-HELD_BACK = "held-back"
 _OUTSIDE = "_elsewhere"  # in it, for paths outside the job's folder
 _MOST_BYTES, _MOST_SHARE_OF_FREE = 64 * MIB, 0.01  # so that no number of trials fills the disk
 _NAMES_SHOWN = 4
@@ -25,7 +27,7 @@ def hold_back(changes: Mapping[Path, Path], folder: Path, cwd: Path, scrubber: S
         stored = changes[path]
         if sizes[path] > room_bytes:
             too_large.append(path)
-        elif scrubber.finds_any(os.fsencode(path) + b" " + (b"" if stored.is_symlink() else stored.read_bytes())):
+        elif _may_hold_a_secret(path, stored, cwd, scrubber):
             with_secrets.append(path)
         else:
             inside = path.relative_to(cwd) if path.is_relative_to(cwd) else _OUTSIDE / path.relative_to("/")
@@ -39,7 +41,20 @@ def hold_back(changes: Mapping[Path, Path], folder: Path, cwd: Path, scrubber: S
         size = format_bytes(sum(sizes[path] for path in too_large))
         yield f"{size} that the job wrote has not landed, and is too much to keep: {listed(too_large, cwd)}"
     if with_secrets:
-        yield f"not kept, since the job wrote a secret there: {listed(with_secrets, cwd)}"
+        yield f"not kept, since there may be a secret in them: {listed(with_secrets, cwd)}"
+
+
+def _may_hold_a_secret(path: Path, stored: Path, cwd: Path, scrubber: Scrubber) -> bool:
+    """A change to an earlier file brings what that held along, and dotfiles and private files hold passwords."""
+    if stored.is_symlink():
+        return scrubber.finds_any(os.fsencode(path))
+    if os.path.isfile(path):
+        is_dotfile = not path.is_relative_to(cwd) and any(part.startswith(".") for part in path.parts)
+        if is_dotfile or not path.stat().st_mode & (stat.S_IRGRP | stat.S_IROTH):
+            return True
+    if is_named_for_secrets(path) and any(secrets_in(stored)):
+        return True
+    return scrubber.finds_any(os.fsencode(path) + b" " + stored.read_bytes())
 
 
 def listed(paths: Sequence[Path], cwd: Path) -> str:

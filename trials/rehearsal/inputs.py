@@ -18,11 +18,15 @@ from ..records.secrets import is_secret_name
 _CHANGED = "changed while the job ran"
 # These appear beside the user's files. A module's source stands for its bytecode, which any Python may write.
 _OURS = re.compile(r"outputs|multirun|mlruns|mlflow\.db.*|__pycache__|.*\.cpython-\d.*\.pyc")
-# These tell one terminal or login from the next, or are set by alloclab itself.
+# These tell one terminal or login from the next, or are set by alloclab itself. Any other may steer a job.
 _SESSIONS_OWN = re.compile(
-    r"_|SHLVL|(OLD)?PWD|COLUMNS|LINES|DISPLAY|STY|WINDOW(ID)?|.*(TERM|TTY|SESSION|SOCK|_PID|_ID|IPC).*|DO_NOT_TRACK|OC_CAUSE"
-    r"|(SSH|TMUX|XDG|DBUS|VSCODE|GNOME|KITTY|SLURM|PYTEST|HYDRA|_?MLFLOW|ALLOCLAB)(_.*)?"
+    r"_|SHLVL|(OLD)?PWD|COLUMNS|LINES|DISPLAY|WAYLAND_DISPLAY|XAUTHORITY|STY|WINDOW(ID)?|GPG_TTY|DO_NOT_TRACK|OC_CAUSE"
+    r"|(COLOR|LC_)?TERM(INAL|CAP)?|TERM_(SESSION_ID|PROGRAM|PROGRAM_VERSION)|WT_SESSION|WSL_INTEROP|JPY_PARENT_PID"
+    r"|XDG_(SESSION_\w+|SEAT|VTNR|RUNTIME_DIR)|ALLOCLAB_(?!SECRET_)\w+"
+    r"|SLURMD?_(?!ARRAY_TASK|NTASKS|NNODES|JOB_NUM_NODES|GPUS|PROCID|LOCALID)\w+"
+    r"|(SSH|TMUX|DBUS|VSCODE|GNOME|KITTY|KONSOLE|ITERM|ALACRITTY|WEZTERM|ZELLIJ|PYTEST|HYDRA|_?MLFLOW)(_.*)?"
 )
+_DIGITS_OF_A_SECRET = 4  # enough to show a change, and too few to confirm a guess
 
 
 def _digest(value: object) -> str:
@@ -55,8 +59,11 @@ def _stamps(paths: Iterable[str], since_ns: int | None = None) -> dict[str, str]
     for path in (path for path, stamp in stamps.items() if stamp not in ("absent", "there")):
         suffixes[os.path.realpath(os.path.dirname(path))].add(os.path.splitext(path)[1])
     stamps |= {path: _listing(path[:-1], suffixes[path[:-2]]) for path in stamps if path.endswith("/*")}
-    names = [name for name in os.environ if not (_SESSIONS_OWN.fullmatch(name) or is_secret_name(name))]
-    return stamps | {f"${name}": _digest(os.environ[name]) for name in names}
+    return stamps | {f"${name}": _variable(name) for name in os.environ if not _SESSIONS_OWN.fullmatch(name)}
+
+
+def _variable(name: str) -> str:
+    return _digest(os.environ[name])[: _DIGITS_OF_A_SECRET if is_secret_name(name) else None]
 
 
 def save_inputs(file: Path, paths: Iterable[str], since_ns: int) -> None:

@@ -8,7 +8,8 @@ import stat
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-LAYER = "rehearsal-layer"  # within a stage's folder
+from ..records.files import LAYER
+
 _MOVED_PREFIX = "/././."
 
 
@@ -19,11 +20,11 @@ class Layer:
     def create(self, direct: Sequence[Path], *, guards_files: bool, guards_network: bool) -> None:
         """Starts empty. Paths under those in `direct` will bypass the layer."""
         remove_tree(self.root)
-        for name in ("upper", "hidden", "scratch", "own-ports"):
+        for name in ("upper", "hidden", "scratch", "marks"):
             (self.root / name).mkdir(parents=True)
         (self.root / "direct").write_bytes(b"".join(os.fsencode(path) + b"\0" for path in direct))
-        for name in ("reads", "refused", "downloads"):
-            (self.root / name).touch()
+        for name in ("reads", "refused", "downloads", "programs"):
+            (self.root / name).touch(0o600)
         if guards_files:
             (self.root / "guards-files").touch()
         if guards_network:
@@ -49,10 +50,21 @@ class Layer:
         entries = os.fsdecode((self.root / name).read_bytes()).split(separator)[:-1]
         return list(dict.fromkeys(reversed(entries)))[::-1]
 
+    def reads_since(self, offset: int) -> tuple[list[str], int]:
+        """The paths past that place in the list, and the place after them."""
+        with (self.root / "reads").open("rb") as file:
+            file.seek(offset)
+            whole, end, _ = file.read().rpartition(b"\0")
+        return os.fsdecode(whole).split("\0"), offset + len(whole) + len(end)
+
+    def marks(self) -> list[list[str]]:
+        """The kind and the name of each thing that is the job's own."""
+        return [path.name.split("-", 1) for path in self.root.glob("marks/*-*")]
+
     def refused_connections(self) -> list[str]:
         """Without tries at one of the job's own servers that came before it had started."""
         lines = (line.partition("\t") for line in self.entries("refused", "\n"))
-        return [words for port, _, words in lines if not os.path.isfile(f"{self.root}/own-ports{port}")]
+        return [words for port, _, words in lines if not os.path.isfile(f"{self.root}/marks{port}")]
 
     def _leaves(self, name: str) -> Iterator[tuple[Path, Path, int]]:
         tree = self.root / name

@@ -15,12 +15,14 @@ from pathlib import Path
 from ...devices.libraries import library_path
 from ...devices.units import GIB, format_bytes
 from ..errors import BadInput
-from ..records.files import INPUTS
-from ..records.secrets import Scrubber
+from ..records.files import HELD_BACK, INPUTS
+from ..records.folder import not_of_a_trial
 from .downloads import keep_downloads
-from .held_back import HELD_BACK, hold_back, listed
+from .held_back import hold_back, listed
 from .inputs import save_inputs
+from .keeper import discard, kill_processes_of
 from .layer import Layer, remove_tree
+from .secret_files import JobScrubber
 
 _PRELOAD_SEPARATORS = frozenset(" :$")  # the loader splits on the first two and expands the third
 _LEFT_FREE_BYTES = 2 * GIB  # on the disk, or half of what was free if that is less
@@ -58,6 +60,7 @@ class Rehearsal:
         remove_tree(self._folder / HELD_BACK)
         self._layer = Layer(self._folder)
         self._layer.create(direct, guards_files=guards_files, guards_network=guards_network)
+        self._there_before = set(os.listdir(self._folder))
         self._started_ns = time.time_ns()
         self._least_free_bytes = min(_LEFT_FREE_BYTES, shutil.disk_usage(self._folder).free // 2)
 
@@ -86,18 +89,31 @@ class Rehearsal:
             f"free under {self._folder}, and what it wrote was deleted. Free some space, or have it save less"
         )
 
-    def finish(self, scrubber: Scrubber, *, keeps_changes: bool) -> list[str]:
+    def kill_orphans(self) -> None:
+        kill_processes_of(self._layer)
+
+    def finish(self, *, keeps_changes: bool) -> list[str]:
         """Returns notes. Call it once all of the job's processes are dead."""
         try:
-            return self._sort_out(scrubber, keeps_changes)
+            return self._sort_out(keeps_changes)
         finally:
             self.discard()
 
     def discard(self) -> None:
-        for folder in filter(None, (self._alias_folder, self._layer.root)):
-            remove_tree(folder)
+        discard(self._layer)
+        if self._alias_folder:
+            remove_tree(self._alias_folder)
 
-    def _sort_out(self, scrubber: Scrubber, keeps_changes: bool) -> list[str]:
+    def _take_in_strays(self) -> None:
+        """The stage's own folder bypasses the layer, and the job may have been told to write there too."""
+        for name in set(not_of_a_trial(self._folder)) - self._there_before if self._guards_files else ():
+            upper = self._layer.root / "upper" / self._folder.relative_to("/")
+            upper.mkdir(parents=True, exist_ok=True)
+            (self._folder / name).rename(upper / name)
+
+    def _sort_out(self, keeps_changes: bool) -> list[str]:
+        self._take_in_strays()
+        scrubber = JobScrubber(self._layer)
         reads = self._layer.entries("reads", "\0")
         reads = [path for path in reads if not scrubber.finds_any(os.fsencode(path)) or os.path.lexists(path)]
         save_inputs(self._folder / INPUTS, reads, self._started_ns)
@@ -123,7 +139,8 @@ class Rehearsal:
 
 def _is_worth_keeping(path: Path, stored: Path) -> bool:
     """Downloads have left the layer by now. A lock is all that remains of one."""
-    if not os.path.lexists(stored) or not {"__pycache__", ".locks"}.isdisjoint(path.parts):
+    is_a_hubs_lock = ".locks" in path.parts or ("blobs" in path.parts and path.suffix == ".lock")
+    if not os.path.lexists(stored) or is_a_hubs_lock or "__pycache__" in path.parts:
         return False
     is_readable = os.path.isfile(path) and os.access(path, os.R_OK)
     return stored.is_symlink() or not (is_readable and filecmp.cmp(stored, path, shallow=False))

@@ -47,6 +47,11 @@ class Context:
     def hear(self, stage: str, result: Result) -> None:
         self.remarks += [(stage, remark) for remark in remarks_of(result)]
 
+    def hear_from(self, inner: Context) -> None:
+        """One that was made from this for a stage."""
+        self.interrupted = inner.interrupted
+        self.replayed_under_torch |= inner.replayed_under_torch
+
     def start(self, spec: TrialSpec, folder: Path) -> WorkerProcess:
         self.replayed_under_torch |= spec.workload == "snapshot" and load_backend(spec.allocator.backend).needs_torch
         return WorkerProcess(spec, folder, self.environment, one_of_many=self.one_of_many)

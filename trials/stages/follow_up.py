@@ -6,9 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..cures.trying import RunTrial, find_cures
-from ..records.files import TRACE
+from ..records.files import REPLAY, TRACE, UNCAPPED
 from ..records.result import Result, fields_of
-from ..records.spec import REPLAY, UNCAPPED, AllocatorSpec, TrialSpec
+from ..records.spec import AllocatorSpec, TrialSpec
 from .context import Context, Steps
 from .remedy import find_remedy
 from .replay import replay

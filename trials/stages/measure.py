@@ -6,11 +6,11 @@ from dataclasses import replace
 
 from ...allocators import AllocatorError
 from ...allocators.planned import Planned
-from ..records.files import LOG, PLAN, TRACE
+from ..records.files import LOG, PLAN, TRACE, UNCAPPED
 from ..records.fingerprint import spec_fingerprint
 from ..records.options import SnapshotOptions
-from ..records.result import Result
-from ..records.spec import INTERRUPTED, UNCAPPED, TrialSpec
+from ..records.result import Result, fields_of
+from ..records.spec import INTERRUPTED, TrialSpec
 from .context import Context, Steps
 from .plan_cache import CachedPlan
 from .ranks import run_ranks
@@ -78,4 +78,9 @@ def _without_dry_run(context: Context, dry: Result) -> Result:
     reason = f"the dry run for allocator=planned did not finish: {dry.get('reason', 'it left no trace')}"
     if (log := context.folder / UNCAPPED / LOG).exists():
         (context.folder / LOG).write_bytes(log.read_bytes())
-    return context.spec.first_fields() | {"status": status, "reason": INTERRUPTED if context.interrupted else reason}
+    of_placeholders = fields_of({key: dry.get(key) for key in ("guesses", "suspect")})
+    return (
+        context.spec.first_fields()
+        | of_placeholders
+        | {"status": status, "reason": INTERRUPTED if context.interrupted else reason}
+    )

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from ...devices.units import format_bytes
 from ..records.files import INPUTS, LOG, PLAN, PROGRESS, RANKS, SHARED_BY_RANKS, TRACE, write_result
 from ..records.options import ScriptOptions
 from ..records.result import DoubtCode, Result, add_doubt
@@ -21,7 +22,9 @@ _OF_A_RANK = (LOG, PROGRESS, TRACE)
 
 def run_ranks(context: Context, spec: TrialSpec, folder: Path, stage: str = "", deadline: float = 0) -> Steps[Result]:
     if not (isinstance(spec.options, ScriptOptions) and spec.options.every_rank):
-        return (yield from context.wait(context.start(spec, folder), stage, deadline))
+        result = yield from context.wait(context.start(spec, folder), stage, deadline)
+        _weigh_other_contexts(result, [result])
+        return result
     remove_tree(folder / RANKS)
     try:
         results = {0: (yield from context.wait(context.start(spec, folder), stage, deadline))}
@@ -34,6 +37,7 @@ def run_ranks(context: Context, spec: TrialSpec, folder: Path, stage: str = "", 
         if (folder / RANKS).exists() and not any((folder / RANKS).iterdir()):
             (folder / RANKS).rmdir()
     result = _together(results, folder)
+    _weigh_other_contexts(result, list(results.values()))
     if context.interrupted and (waiting or any(each.get("reason") == INTERRUPTED for each in results.values())):
         result.update({"status": "failed", "reason": INTERRUPTED})
     elif waiting:
@@ -82,8 +86,8 @@ def _together(results: dict[int, Result], folder: Path) -> Result:
     whole["notes"] = list(dict.fromkeys([*results[0].get("notes", ()), *(whole.get("notes", ()) if fullest else ())]))
     if guesses := [guess for result in judged.values() for guess in result.get("guesses", ())]:
         whole["guesses"] = guesses
-    if "refused_connections" in results[0]:
-        whole["refused_connections"] = results[0]["refused_connections"]
+    if refused := [line for result in results.values() for line in result.get("refused_connections", ())]:
+        whole["refused_connections"] = list(dict.fromkeys(refused))
     for rank, result in results.items():
         if rank not in judged:
             add_doubt(
@@ -95,6 +99,23 @@ def _together(results: dict[int, Result], folder: Path) -> Result:
                 if code not in known:
                     add_doubt(whole, cast(DoubtCode, code), f"on rank {rank}, {doubt}")
     return whole
+
+
+def _weigh_other_contexts(whole: Result, ranks: list[Result]) -> None:
+    """The first of `ranks` stands for the one on card 0."""
+    if whole["status"] != "ok" or not (size_bytes := max(each.get("other_contexts_bytes", 0) for each in ranks)):
+        return
+    whole["other_contexts_bytes"], first = size_bytes, ranks[0]
+    held_bytes = first.get("outside_allocator_bytes", 0) + first.get("peak_reserved_bytes", 0)
+    spare_bytes = max(first["device_bytes"] - held_bytes, 0)
+    text = (
+        f"ranks use card 0 before they call torch.cuda.set_device, so their contexts take {format_bytes(size_bytes)} "
+        f"there. That was not counted, and {format_bytes(spare_bytes)} is spare"
+    )
+    if size_bytes > spare_bytes:
+        add_doubt(whole, "other_contexts", text)
+    else:
+        whole.setdefault("inexact", []).append(text)
 
 
 def _put_first(folder: Path, rank: int) -> None:

@@ -13,9 +13,9 @@ from ...devices.torch_build import release_of
 from ...devices.units import MIB, format_bytes
 from ...traces.format import Trace
 from ...traces.formats.private_pools import private_streams
-from ..records.files import TRACE
+from ..records.files import REMEDIES, TRACE, UNCAPPED
 from ..records.result import Result
-from ..records.spec import UNCAPPED, AllocatorSpec, TrialSpec
+from ..records.spec import AllocatorSpec, TrialSpec
 from ..workloads.leaner import Leaner, leaner_than
 from .context import Context, Steps
 from .replay import replay
@@ -26,7 +26,6 @@ _VARIABLES = {"expandable": "expandable_segments:True", "caching": "expandable_s
 # A replay's card is as large as its cap. Under a cap below the card, expandable segments lose up to three pages of
 # 20 MiB: we hold PyTorch one short, and it counts a whole request though the pages at its two ends may be mapped.
 LOST_UNDER_A_CAP = {"expandable": 60 * MIB}
-_FOLDER = "remedies"
 
 
 class Remedy(NamedTuple):
@@ -67,7 +66,7 @@ def find_remedy(context: Context, result: Result, ran: AllocatorSpec, uncapped: 
         limit = min(card_bytes - unusable_bytes, card_bytes if change.raises_the_cap else cap_bytes)
         if limit < card_bytes:
             limit -= LOST_UNDER_A_CAP.get(change.allocator.name, 0)
-        folder = context.folder / _FOLDER / change.allocator.name
+        folder = context.folder / REMEDIES / change.allocator.name
         replayed = yield from replay(context, trace, change.allocator, folder, limit)
         if replayed["status"] == "ok":
             return Remedy(_words(change, context.spec, result, result["device_bytes"] - card_bytes, replayed), True)
@@ -86,7 +85,7 @@ def _without_an_allocator(context: Context, missing_bytes: int, uncapped: Result
         kind = max(kinds, key=kinds.__getitem__)
         largest = f". The largest kind of memory at its peak is {kind}, {format_bytes(kinds[kind])}"
     if leaner := leaner_than(context.spec):
-        run = yield from context.wait(context.start(leaner.spec, context.folder / _FOLDER / "settings"), "remedy")
+        run = yield from context.wait(context.start(leaner.spec, context.folder / REMEDIES / "settings"), "remedy")
         if run["status"] == "ok":
             sentence = f"no allocator finishes the job as it is set{largest}. {_other_settings(leaner, run)}"
             return Remedy(f"{sentence}:\n{' '.join(leaner.keys)}", True)

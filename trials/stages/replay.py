@@ -33,5 +33,5 @@ def replay(
     inner.clear_folder()
     context.phase = f"replay under {allocator.name}"
     result = yield from measure(inner)
-    context.interrupted = inner.interrupted
+    context.hear_from(inner)
     return result

@@ -14,7 +14,8 @@ from ..records.spec import INTERRUPTED, TrialSpec
 from .context import Context, Interrupted, Steps
 from .follow_up import follow_up
 from .measure import measure
-from .other_side import try_other_side
+from .other_answer import try_other_answer
+from .other_side import try_other_side, try_uneven_routing
 
 
 def _stages(context: Context) -> Steps[Result]:
@@ -23,13 +24,18 @@ def _stages(context: Context) -> Steps[Result]:
     write_json(context.folder / SPEC, spec.to_json())
     try:
         result = yield from measure(context)
+        if not context.interrupted:
+            result = yield from try_other_answer(context, result)
     except BadInput as error:  # the script's files cannot be protected here
         return write_result(context.folder, spec.first_fields() | {"status": "unsupported", "reason": str(error)})
     if not context.interrupted:
         yield from try_other_side(context, result)
     if not context.interrupted:
+        yield from try_uneven_routing(context, result)
+    if not context.interrupted:
         yield from follow_up(context, result, _stages)
     result.pop("guesses", None)
+    result.pop("suspect", None)
     _note_other_allocator(context, result)
     known = remarks_of(result)
     news = [f"in the {stage}: {remark}" for stage, remark in context.remarks if remark not in known]

@@ -11,10 +11,10 @@ from pathlib import Path
 from ...devices import discover
 from ...devices.device import MOST_VIRTUAL_BYTES
 from ..errors import BadInput
-from ..records.files import INPUTS, LOG, RESULT, SPEC, TRACE, read_result
+from ..records.files import INPUTS, LOG, RESULT, SPEC, TRACE, UNCAPPED, read_result
 from ..records.options import ScriptOptions
 from ..records.result import Result
-from ..records.spec import INTERRUPTED, UNCAPPED, AllocatorSpec, TrialSpec
+from ..records.spec import INTERRUPTED, AllocatorSpec, TrialSpec
 from .context import Context, Interrupted, Steps
 from .ranks import run_ranks
 

@@ -30,8 +30,8 @@ from ..records.files import (
 )
 from ..records.options import ScriptOptions
 from ..records.result import Result, Status
-from ..records.secrets import Scrubber
 from ..records.spec import INTERRUPTED, TrialSpec
+from ..rehearsal.keeper import Keeper
 from ..rehearsal.rehearsal import Rehearsal
 from .template import Template
 
@@ -107,6 +107,7 @@ class WorkerProcess:
             self._shared = shared_by_ranks(folder, spec.options.ranks_before)
             untouched = [cache_folder(), self._shared] if spec.options.ranks_before else [cache_folder()]
             self._rehearsal = Rehearsal(folder, Path(spec.options.cwd), untouched=untouched, **guards)
+            self._keeper = Keeper(folder.resolve())
             if spec.options.sees_first_ranks_files:
                 self._rehearsal.start_from(self._shared)
             variables = self._rehearsal.environment(variables)
@@ -117,8 +118,9 @@ class WorkerProcess:
     def poll(self, deadline: float) -> Result | None:
         self._read_progress()
         if self._rehearsal and (why := self._rehearsal.why_disk_is_full()):
-            self._process.end()
+            self._end_processes()
             self._rehearsal.discard()
+            self._keeper.dismiss()
             self._rehearsal = None
             (self._folder / RESULT).unlink(missing_ok=True)  # it would blame whatever failed for want of room
             return self._end("failed", why)
@@ -149,9 +151,15 @@ class WorkerProcess:
             os.kill(self._process.trial_pid, STOP_SIGNAL)
         return time.monotonic() > self._asked_to_stop_at + _GRACE_S
 
+    def _end_processes(self) -> None:
+        has_cleared_up = self._process.poll() == 0
+        self._process.end()
+        if self._rehearsal and not has_cleared_up:
+            self._rehearsal.kill_orphans()
+
     def _end(self, status: Status, reason: str) -> Result:
         """`status` and `reason` apply unless the worker came to an end of its own."""
-        self._process.end()
+        self._end_processes()
         self._read_progress()
         result = read_result(self._folder)
         if result is None:
@@ -165,6 +173,7 @@ class WorkerProcess:
             if options.every_rank and not options.ranks_before and result.get("world_size", 1) > 1:
                 self._rehearsal.leave_for_others(self._shared)
             keeps_changes = self._spec.measured and not options.ranks_before
-            result["notes"] += self._rehearsal.finish(Scrubber(), keeps_changes=keeps_changes)
+            result["notes"] += self._rehearsal.finish(keeps_changes=keeps_changes)
+            self._keeper.dismiss()
             self._rehearsal = None
         return write_result(self._folder, result)

@@ -9,9 +9,9 @@ from ...allocators import Allocator
 from ...allocators.plan import Plan
 from ...allocators.planned import Planned
 from ...traces.format import Trace
-from ..records.files import PLAN, TRACE
+from ..records.files import PLAN, TRACE, UNCAPPED
 from ..records.result import Result
-from ..records.spec import UNCAPPED, TrialSpec
+from ..records.spec import TrialSpec
 
 
 def supply_plan(allocator: Allocator, spec: TrialSpec, folder: Path, demand: Trace | None = None) -> Result:
