@@ -5,10 +5,11 @@ BIN := .venv/bin
 ORACLE := .venv/oracle
 HOST :=# not the variable that some shells export
 CUDA_12 := .venv/cuda12
+NEWEST := .venv/newest
 ENVIRONMENT ?= $(CUDA_12)
 NATIVE := CMakeLists.txt $(wildcard */native/*)
 
-.PHONY: run test test-slow test-all pytest lint install environment-check gpu-check
+.PHONY: run test test-slow test-all pytest lint install environment-check newest-torch-check gpu-check
 
 run: install
 	$(BIN)/python run.py $(or $(ARGS),allocator=rmm chunk=128)
@@ -25,6 +26,9 @@ test-all:
 
 environment-check: install $(ENVIRONMENT)
 	$(BIN)/python -m pytest -n 2 --dist worksteal tests/test_job_environment.py --environment="$(ENVIRONMENT)" $(ARGS)
+
+newest-torch-check:
+	$(MAKE) --no-print-directory environment-check ENVIRONMENT=$(NEWEST)
 
 pytest: install $(ORACLE)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(CHOSEN) $(ARGS)
@@ -56,6 +60,11 @@ $(ORACLE): | $(BIN)/python
 $(CUDA_12): | $(BIN)/python
 	$(BIN)/python -m venv $@
 	$@/bin/python -m pip install --quiet 'torch==2.8.*' || (rm -rf $@; false)
+
+# What `uv tool install` and `uv add torch` give a user today.
+$(NEWEST): | .venv/installed
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --no-cache --python $@ torch || (rm -rf $@; false)
 
 # docs/real-gpu.md explains GPU_CUDA, WHEELS, HOST and PARTS.
 gpu-check:

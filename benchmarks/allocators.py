@@ -23,6 +23,7 @@ from statistics import mean
 from typing import Any
 
 import numpy as np
+from scale import FEWER_LAYERS, TINY, sized
 from tables import show
 
 from alloclab.allocators import Allocator, Functions, install, load_backend
@@ -50,8 +51,10 @@ RUNTIMES = {
         "device=a100_80gb",
     ),
 }
-_LEAST_EVENTS = 200_000  # a timing; shorter traces are repeated
-_TENSORS = 10_000  # a timing through torch
+if TINY:
+    RUNTIMES = {"layerwise": ("tokens=256", *FEWER_LAYERS)}
+_LEAST_EVENTS = sized(200_000, tiny=2000)  # a timing; shorter traces are repeated
+_TENSORS = sized(10_000, tiny=100)  # a timing through torch
 
 
 def fresh_process() -> ProcessPoolExecutor:
@@ -197,7 +200,7 @@ def show_times(times: dict[str, dict[str, float]], torch_ns: dict[str, float]) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--snapshots", type=lambda text: Path(text).absolute(), help="a folder of PyTorch snapshots")
-    parser.add_argument("--rounds", type=int, default=21, help="timings a cell; the fastest is kept")
+    parser.add_argument("--rounds", type=int, default=sized(21, tiny=1), help="timings a cell; the fastest is kept")
     options = parser.parse_args()
     if not options.snapshots:
         print("No --snapshots folder was given, so only the runtime's traces are used.")

@@ -7,16 +7,19 @@ import tempfile
 import time
 from pathlib import Path
 
+from scale import sized
 from tables import show
 
 from alloclab.devices.units import format_bytes
 from alloclab.experiments.api import run
 
+CARD = sized(["device=a100_80gb"], tiny=["device=a100_80gb", "budget=14GiB", "steps=2"])
 JOB = """
-import torch
+import sys, torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments
 
 config = LlamaConfig(vocab_size=128256, intermediate_size=14336, num_key_value_heads=8, max_position_embeddings=8192)
+config.num_hidden_layers = int(sys.argv[1])
 with torch.device("cuda"):
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 arguments = TrainingArguments("out", per_device_train_batch_size=2, bf16=True, save_strategy="no", report_to="none")
@@ -29,7 +32,7 @@ def main() -> None:
         os.chdir(folder)
         Path("job.py").write_text(JOB)
         started_s = time.monotonic()
-        (result,) = run("device=a100_80gb", "--", "python", "job.py")
+        (result,) = run(*CARD, "--", "python", "job.py", str(sized(32, tiny=1)))
         wall_s = time.monotonic() - started_s
     own, rows = result["oom"]["uncapped"], []
     for levers, fits, each in [

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from scale import sized
 from tables import show
 
 from allocators import in_fresh_process
 from alloclab.devices.units import GIB, MIB
 
-EVENTS, SITES, DEPTH = 1_000_000, 2000, 30
+EVENTS, SITES, DEPTH = sized(1_000_000, tiny=5000), 2000, 30
 EXTRA_BYTES, EXTRA_LINE = 512 * MIB, 5
 RUN = Path(__file__).resolve().parent.parent / "run.py"
 

@@ -8,14 +8,15 @@ import itertools
 import tempfile
 from pathlib import Path
 
+from scale import FEWER_LAYERS, TINY, sized
 from tables import show
 
 from alloclab.experiments.api import run
 from alloclab.runtime.rounding.formats import KV_FORMATS, WEIGHT_FORMATS
 from alloclab.trials.records.result import Result
 
-CARDS = ("rtx3090", "rtx4090", "a100_40gb", "a100_80gb", "h100_80gb")
-LENGTHS = {32768: "32k", 65536: "64k", 131000: "128k"}
+CARDS = sized(("rtx3090", "rtx4090", "a100_40gb", "a100_80gb", "h100_80gb"), tiny=("rtx4090",))
+LENGTHS = sized({32768: "32k", 65536: "64k", 131000: "128k"}, tiny={1024: "1k"})
 UNRECORDED = "trace=false", "rerun_uncapped=false"  # neither changes an estimate, and both take time
 
 # Llama 3 or 3.1 8B in 16 bits, measured by others: the card, the phase, the settings, seconds, and the source.
@@ -40,6 +41,8 @@ PUBLISHED_STEPS = (
     (10, "bf16, compiled, batch 32", 32768, 142156),
 )
 GPT2 = Path(__file__).resolve().parent / "published/gpt2.py"
+if TINY:
+    PUBLISHED, PUBLISHED_STEPS = PUBLISHED[:2], PUBLISHED_STEPS[2:3]
 
 
 def prefill_s(result: Result) -> str:
@@ -53,7 +56,7 @@ def decode_ms(result: Result) -> str:
 def published() -> None:
     rows = []
     for card, phase, settings, real_s, source in PUBLISHED:
-        (result,) = run(f"device={card}", *settings.split(), *UNRECORDED)
+        (result,) = run(f"device={card}", *settings.split(), *UNRECORDED, *FEWER_LAYERS)
         estimate_s = result["est_prefill_s" if phase == "prefill" else "est_decode_s_per_token"]
         times = (f"{s:.3g} s" if phase == "prefill" else f"{1000 * s:.3g} ms" for s in (real_s, estimate_s))
         rows.append([f"`{card}`", f"{phase}, `{settings}`", *times, f"{estimate_s / real_s - 1:+.0%}", source])
@@ -74,7 +77,8 @@ def knobs() -> None:
     usual, rows = {"chunk": 1024, "num_kv_buffers": 2, "utilization": 0.9}, []
     changes = {"chunk": (4096, 1024, 256, 64), "num_kv_buffers": (1, 4), "utilization": (0.75,)}
     for settings in (usual | {key: value} for key, values in changes.items() for value in values):
-        (result,) = run("device=rtx3090", *(f"{key}={value}" for key, value in settings.items()), *UNRECORDED)
+        keys = [f"{key}={value}" for key, value in settings.items()] + sized([], tiny=["tokens=1024"])
+        (result,) = run("device=rtx3090", *keys, *UNRECORDED, *FEWER_LAYERS)
         rows.append([*map(str, (*settings.values(), result["num_gpu_blocks"])), prefill_s(result), decode_ms(result)])
     columns = [*(f"`{key}`" for key in usual), "Resident blocks", "Prefill, s", "Decode, ms a token"]
     show("knobs (docs/experiments.md)", columns, rows)
@@ -84,7 +88,7 @@ def by_length(title: str, columns: list[str], jobs: list[tuple[list[str], list[s
     """A row for each job, which is its first cells and its keys."""
     rows = []
     for cells, keys in jobs:
-        results = run("-m", *keys, f"tokens={','.join(map(str, LENGTHS))}", *UNRECORDED)
+        results = run("-m", *keys, f"tokens={','.join(map(str, LENGTHS))}", *UNRECORDED, *FEWER_LAYERS)
         rows.append([*(f"`{cell}`" for cell in cells), *map(prefill_s, results), *map(decode_ms, results)])
     times = [f"{phase} {length}" for phase in ("Prefill", "Decode") for length in LENGTHS.values()]
     show(f"{title}: prefill in s, decode in ms a token (docs/experiments.md)", [*columns, *times], rows)

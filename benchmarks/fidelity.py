@@ -12,6 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from scale import sized
 from tables import show
 
 from alloclab.experiments.api import run
@@ -61,7 +62,9 @@ def compared(row: dict[str, str], result: Result) -> list[str]:
 
 def main() -> None:
     keys, words = ([each for each in sys.argv[1:] if ("=" in each) == is_key] for is_key in (True, False))
-    rows = [row for row in published_rows() if any(word in row["program"] for word in words or [""])]
+    rows = [
+        row for row in published_rows() if any(word in row["program"] for word in words or sized([""], tiny=["qwen3"]))
+    ]
     credits = list(dict.fromkeys(row["credit"] for row in published_rows()))
     table = []
     for row in rows:

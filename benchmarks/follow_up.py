@@ -9,6 +9,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
+from scale import FEWER_LAYERS, sized
 from tables import show
 
 from alloclab.experiments.config.compose import compose_all
@@ -22,7 +23,8 @@ def main() -> None:
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--appended", type=int, default=200, help="tokens")
     options = parser.parse_args()
-    (composed,) = compose_all(["device=rtx3090", "trace=false", f"new_tokens={options.appended + 1}", *options.keys])
+    keys = options.keys or sized([], tiny=["tokens=1024", *FEWER_LAYERS])
+    (composed,) = compose_all(["device=rtx3090", "trace=false", f"new_tokens={options.appended + 1}", *keys])
     spec = resolve(composed)
     generation, sizing = spec.generation, sizing_of(spec)
     with tempfile.TemporaryDirectory() as folder, (session := Session(spec, Path(folder))).measuring():

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import random
 
+from scale import sized
 from tables import show
 
 from allocators import create, in_fresh_process
@@ -20,11 +21,12 @@ from alloclab.devices.virtual import load_library
 from alloclab.probe.recording.gpu import Recorder
 from alloclab.traces.format import Trace
 from alloclab.traces.replay import Replayer
+from alloclab.trials.analysis.reading import trace_of
 
 ALLOCATORS = ("remap", "expandable")
 ROOMS = (2.0, 1.1, 1.02)  # the card, over peak live bytes
-WARM_STEPS, STEPS = 4, 12
-LAYERS, WIDTH, VOCABULARY, BATCH, LONGEST = 12, 768, 50257, 8, 1024
+WARM_STEPS, STEPS = sized((4, 12), tiny=(2, 2))
+LAYERS, WIDTH, VOCABULARY, BATCH, LONGEST = sized(12, tiny=1), 768, 50257, 8, 1024
 
 
 def record_training(lengths: list[int]) -> Trace:
@@ -45,7 +47,7 @@ def record_training(lengths: list[int]) -> Trace:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    return recorder.so_far()
+    return trace_of(recorder.so_far())
 
 
 def per_step(name: str, trace: Trace) -> list[str]:

@@ -16,6 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
+from scale import FEWER_LAYERS, sized
 from tables import show
 
 from alloclab.devices.device import PAGE_BYTES
@@ -26,7 +27,8 @@ from alloclab.traces.replay import demand_of
 
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 TARGET_CPU_S, TARGET_HOST_BYTES = 30, GIB  # for a million events
-GROWING_CACHE = ("workload=transformers", "tokens=16384", "chunk=1024", "device=a100_80gb", "allocator=arena")
+GROWING_CACHE = ("workload=transformers", f"tokens={sized(16384, tiny=1024)}", "device=a100_80gb", "allocator=arena")
+FEWER = sized(1, tiny=100)  # events, in the made-up traces
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,8 @@ def recorded_traces(snapshots: Path | None, folder: Path) -> dict[str, Path]:
     from allocators import gather
     from alloclab.experiments.api import run
 
-    (result,) = run(*GROWING_CACHE)
-    kept = {path.stem: path for path in sorted(TESTS.glob("recorded/*.zip"))}
+    (result,) = run(*GROWING_CACHE, "chunk=1024", *FEWER_LAYERS)
+    kept = {path.stem: path for path in sorted(TESTS.glob(sized("recorded/*.zip", tiny="recorded/vit*.zip")))}
     return {"transformers": Path(result["folder"], "trace.zip"), **kept, **gather(snapshots, folder)}
 
 
@@ -83,13 +85,13 @@ def million_event_traces(folder: Path) -> dict[str, Path]:
     import synthetic
 
     requests = {
-        "equal training steps": synthetic.training_requests(steps=1042, layers=120),
-        "training steps of varying length": synthetic.varying_steps(steps=139, layers=900),
-        "equal layers that overlap": synthetic.rebinding_layers(27_800),
-        "a cache that grows by a token": synthetic.growing_cache(10_420),
-        "random, in short bursts": synthetic.random_requests(0, 1_000_000, most_live=4),
-        "random, 60 live": synthetic.random_requests(0, 1_000_000, most_live=120),
-        "random, 5,000 live": synthetic.random_requests(0, 1_000_000, most_live=10_000),
+        "equal training steps": synthetic.training_requests(steps=1042 // FEWER, layers=120),
+        "training steps of varying length": synthetic.varying_steps(steps=139 // FEWER, layers=900),
+        "equal layers that overlap": synthetic.rebinding_layers(27_800 // FEWER),
+        "a cache that grows by a token": synthetic.growing_cache(10_420 // FEWER),
+        "random, in short bursts": synthetic.random_requests(0, 1_000_000 // FEWER, most_live=4),
+        "random, 60 live": synthetic.random_requests(0, 1_000_000 // FEWER, most_live=120),
+        "random, 5,000 live": synthetic.random_requests(0, 1_000_000 // FEWER, most_live=10_000),
     }
     paths = {label: folder / f"million_{number}.zip" for number, label in enumerate(requests)}
     for label, steps in requests.items():

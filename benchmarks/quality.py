@@ -12,6 +12,7 @@ from pydoc_data.topics import topics
 from typing import Any
 
 import torch
+from scale import sized
 from tables import show
 from torch import Tensor
 from transformers import AutoTokenizer
@@ -52,8 +53,10 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--dtype", default="float32")
     parser.add_argument("--text", type=Path, help="by default, Python's own help on its execution model")
-    parser.add_argument("--tokens", type=int, default=1024)
-    parser.add_argument("--needle-tokens", type=int, nargs=len(PASSCODES), default=(500, 1000, 2000))
+    parser.add_argument("--tokens", type=int, default=sized(1024, tiny=PROMPT_TOKENS + 2))
+    parser.add_argument(
+        "--needle-tokens", type=int, nargs=len(PASSCODES), default=sized((500, 1000, 2000), tiny=(128,) * 3)
+    )
     options = parser.parse_args()
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     text = options.text.read_text(encoding="utf-8-sig") if options.text else topics["execmodel"]
@@ -62,7 +65,7 @@ def main() -> None:
         parser.error(f"the text must have more than {PROMPT_TOKENS} tokens")
 
     rows, exact = [], None
-    for kv_format, weight_format in FORMATS:
+    for kv_format, weight_format in sized(FORMATS, tiny=(FORMATS[0], FORMATS[-1])):
         dtype = getattr(torch, options.dtype)
         model = load_model(options.model, device=options.device, dtype=dtype, weight_format=weight_format)
         predicted = predictions(model, kv_format, ids)

@@ -10,10 +10,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from alloclab.trials.rehearsal import Rehearsal, restore_kept_files
+from scale import sized
+from tables import show
 
-FILES = 100_000
-REPEATS = 5
+from alloclab.trials.rehearsal.rehearsal import Rehearsal
+
+FILES = sized(100_000, tiny=100)
+REPEATS = sized(5, tiny=1)
 JOBS = {
     "nothing": "pass",
     "import torch and transformers": "import torch; from transformers import GPT2LMHeadModel",
@@ -25,10 +28,9 @@ def run_s(code: str, work: Path, *, protected: bool) -> float:
     command = [sys.executable, "-c", code]
     start = time.perf_counter()
     if protected:
-        restore_kept_files(work)
-        rehearsal = Rehearsal(work.parent / "stage", work, lands=True)
+        rehearsal = Rehearsal(work.parent / "stage", work, guards_files=True, guards_network=True)
         subprocess.run(command, cwd=work, env=rehearsal.environment(os.environ), check=True)
-        rehearsal.finish()
+        rehearsal.finish(keeps_changes=True)
     else:
         subprocess.run(command, cwd=work, check=True)
     return time.perf_counter() - start
@@ -40,10 +42,11 @@ def main() -> None:
         work.mkdir()
         for number in range(FILES):
             (work / f"{number}.jpg").touch()
+        rows = []
         for name, code in JOBS.items():
             pairs = [(run_s(code, work, protected=False), run_s(code, work, protected=True)) for _ in range(REPEATS)]
-            plain_s, protected_s = map(statistics.median, zip(*pairs, strict=True))
-            print(f"{name}: {plain_s:.2f} s, protected {protected_s:.2f} s")
+            rows.append([name, *(f"{statistics.median(times):.2f}" for times in zip(*pairs, strict=True))])
+    show(f"Seconds, the median of {REPEATS}", ["job", "plain", "protected"], rows)
 
 
 if __name__ == "__main__":

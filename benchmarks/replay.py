@@ -6,6 +6,7 @@ import resource
 import time
 
 import numpy as np
+from scale import sized
 from tables import show
 
 from allocators import ALLOCATORS, create, in_fresh_process
@@ -15,6 +16,7 @@ from alloclab.traces.format import EVENT, Kind, Trace
 from alloclab.traces.replay import Replayer
 
 CAP_BYTES = 64 * GIB
+EVENTS = sized(10**6, tiny=2000)
 
 
 def random_trace(events: int) -> Trace:
@@ -45,9 +47,9 @@ def measure(name: str) -> list[str]:
                 deallocate(live.pop(address), size, 0, None)
         return time.perf_counter() - start
 
-    million = random_trace(10**6)
+    million = random_trace(EVENTS)
     native, python = native_s(million), min(python_s(million) for _ in range(3))
-    ten = native_s(random_trace(10**7))
+    ten = native_s(random_trace(10 * EVENTS))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / GIB
     return [name, f"{native:.3f}", f"{python:.2f}", f"{python / native:.1f}x", f"{ten / native:.1f}x", f"{peak:.2f}"]
 

@@ -9,6 +9,7 @@ import sys
 import tempfile
 from statistics import median
 
+from scale import FEWER_LAYERS, sized
 from tables import show
 
 from alloclab.devices.units import GIB
@@ -23,7 +24,7 @@ def above_weights(result: Result) -> float:
 
 
 def memory(lengths: str, chunk: int) -> None:
-    common = "-m", "device=rtx3090", "utilization=1", f"chunk={chunk}", f"tokens={lengths}"
+    common = "-m", "device=rtx3090", "utilization=1", f"chunk={chunk}", f"tokens={lengths}", *FEWER_LAYERS
     peers = run(*common, "workload=transformers", "workload.mode=offloaded")
     ours = [run(*common, f"runtime={name}", "num_gpu_blocks=0", "num_kv_buffers=1") for name in SCHEDULES]
     peaks, launches = [], []
@@ -71,11 +72,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=("memory", "speed"))
     parser.add_argument("--chunk", type=int, default=1024)
-    parser.add_argument("--memory-tokens", default="65536,131072,262144")
-    parser.add_argument("--speed-tokens", default="2048,8000")
+    parser.add_argument("--memory-tokens", default=sized("65536,131072,262144", tiny="2048"))
+    parser.add_argument("--speed-tokens", default=sized("2048,8000", tiny="32"))
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu", help="where speed is measured")
-    parser.add_argument("--dtypes", default="float32,bfloat16")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--dtypes", default=sized("float32,bfloat16", tiny="float32"))
+    parser.add_argument("--rounds", type=int, default=sized(3, tiny=1))
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         if options.only != "speed":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import subprocess
 import sys
 import time
@@ -53,6 +54,7 @@ _PROGRAMS = Path(__file__).parent / "card_check/programs.py"
 _COMPARED = ("peak_live_bytes", "peak_reserved_bytes", "allocations", "h2d_bytes")
 _TOLERANCE = 0.01  # for the sizes among those. A card's autotuner makes allocations of its own
 _TESTS = ("tests/test_on_device.py", "tests/test_real_gpu.py", "tests/test_triton_kernels.py")
+_SUITES = [f"tests/on_device/test_{name}.py" for name in ("contract", "logits", "attention", "turns")]
 
 
 def make_spec(device: str, allocator: str, runtime: str, workload: str, folder: Path) -> TrialSpec:
@@ -154,6 +156,14 @@ def _check_trials(trials: Sequence[Choices], saved: Path | None, folder: Path) -
     return int(_has_failed(side, rows))
 
 
+def _collect_tests() -> int:
+    """Whether this environment has all that the tests import, with the suites that they start. It needs no card."""
+    collect = [sys.executable, "-m", "pytest", "--collect-only", "-qq"]
+    on_device = os.environ | {"ALLOCLAB_TEST_ON": "virtual:caching"}
+    runs = subprocess.run([*collect, "-m", "gpu", *_TESTS]), subprocess.run([*collect, *_SUITES], env=on_device)
+    return int(any(run.returncode for run in runs))
+
+
 def _parts() -> dict[str, list[Choices]]:
     """What can be asked for by name, beside the tests and the speeds."""
     return {
@@ -166,7 +176,7 @@ def _parts() -> dict[str, list[Choices]]:
 
 def main(arguments: Sequence[str] = ()) -> int:
     parts = _parts()
-    names = "tests", "kernels", "formats", *parts
+    names = "tests", "collect", "kernels", "formats", *parts
     parser = argparse.ArgumentParser(prog="python -m alloclab.experiments.gpu_check", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(names)}; by default, trials")
     parser.add_argument("--compare", type=Path, metavar="FILE", help="a card's saved side; this needs no GPU")
@@ -179,6 +189,8 @@ def main(arguments: Sequence[str] = ()) -> int:
         if "tests" in chosen:
             discover.require_real_gpu()  # or they would all skip, and pass
             status = int(subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu", *_TESTS]).returncode != 0)
+        if "collect" in chosen:
+            status |= _collect_tests()
         if "kernels" in chosen:
             status |= check_kernels(discover.require_real_gpu())
         if "formats" in chosen:

@@ -22,8 +22,9 @@ _ROOT = Path(__file__).resolve().parents[2]
 _NOT_NEEDED = ("hydra-core", "mlflow", "omegaconf")
 _CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
 _BUILD_TOOLS = ("cmake", "ninja")  # the build asks for them where the host has none
+_FOR_TESTS = ("pytest", "hypothesis")
 # What a host with torch and transformers may lack. The second group is taken without its large dependencies.
-_SMALL = ("chardet", "psutil", "pydantic", "pytest", "rich", "hypothesis")
+_SMALL = ("chardet", "psutil", "pydantic", "rich", *_FOR_TESTS)
 _ALONE = ("omnimalloc>=1.0,<1.1", "rmm-cu{cuda}>=26.10", "librmm-cu{cuda}>=26.10", "rapids-logger")
 
 
@@ -54,7 +55,7 @@ def pip_commands(cuda: int, wheels: Path | None, *, download: bool) -> list[list
     """Arguments of pip that install from the index or from `wheels`, or that fill `wheels`."""
     project = tomllib.loads((_ROOT / "pyproject.toml").read_text())
     wanted = [each for each in project["project"]["dependencies"] if not each.startswith(_NOT_NEEDED)]
-    wanted += [*project["project"]["optional-dependencies"][f"cu{cuda}"], "pytest"]
+    wanted += [*project["project"]["optional-dependencies"][f"cu{cuda}"], *_FOR_TESTS]
     torch = [each for each in wanted if each.startswith("torch>")]
     if wheels and not download:
         offline = ["install", "--no-index", "--find-links", str(wheels)]
