@@ -13,7 +13,7 @@ from tables import show
 from alloclab.devices.units import format_bytes
 from alloclab.experiments.api import run
 
-CARD = sized(["device=a100_80gb"], tiny=["device=a100_80gb", "budget=14GiB", "steps=2"])
+CARD = sized(["device=a100_80gb"], tiny=["device=rtx3060", "steps=2"])
 JOB = """
 import sys, torch
 from transformers import AutoModelForCausalLM, LlamaConfig, Trainer, TrainingArguments

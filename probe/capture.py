@@ -70,7 +70,7 @@ class Capture:
     was_stopped: bool = False  # it did not come to its own end
     was_terminated: bool = False  # by SIGTERM
     last_guess: str = ""  # the last line of the user's that read a placeholder
-    last_read_by_library: str = ""  # the user's line under which a library read one, if no operator ran after that
+    last_read_by_library: str = ""  # the user's line under which a library read one, if no tensor was made since
     figures: dict[str, Any] = field(default_factory=dict)  # by the names of a result's fields
     findings: list[Finding] = field(default_factory=list)
     failure: Failure | None = None

@@ -127,6 +127,7 @@ def test_a_size_from_even_routing_is_a_doubt_if_the_worst_routing_does_not_fit(j
         "for _ in range(9): assert loss < 0.5",
         "value = loss.item()\nassert loss.item() < 9\nif value > 0.5: raise SystemExit('diverged')",
         "torch.testing.assert_close(loss, torch.zeros((), device='cuda'))",
+        "torch.testing.assert_close(loss.repeat(8, 8), torch.zeros(8, 8, device='cuda'))",
     ],
 )
 def test_a_job_that_fails_on_a_placeholder_gets_the_other_answer_in_every_run(job, check):

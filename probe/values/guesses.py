@@ -26,7 +26,7 @@ class Guesses:
     def __init__(self, peak_bytes: Callable[[], int] = int) -> None:
         self.uses: list[tuple[str, str, int]] = []  # the line, a key of _TIMES or "routing", and the peak until then
         self.last_guess: Site | None = None
-        self.last_read_by_library: Site | None = None  # the user's line, until the next operator
+        self.last_read_by_library: Site | None = None  # the user's line, until the next operator that makes a tensor
         self._peak_bytes = peak_bytes
         self._counts: Counter[tuple[str, str]] = Counter()
         self._left_alone: Collection[str] | None = None  # None in the first run

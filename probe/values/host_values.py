@@ -73,7 +73,6 @@ class HostValues(OperatorMode):
         if not (any(tensor.is_cuda for tensor in inputs) or getattr(kwargs.get("device"), "type", "") == "cuda"):
             return operator(*args, **kwargs)
         self.operators.add(name := operator._schema.name)
-        self.guesses.last_read_by_library = None
         if name in _PRODUCTS and any(tensor.layout != torch.strided for tensor in inputs):
             self.operators.add("aten::sparse_mm")
         for observe in self.before.get(name, ()):
@@ -84,6 +83,7 @@ class HostValues(OperatorMode):
             return self._suppress_no_boxes(operator, args, kwargs)
         if traits_of(operator).returns_python_value:
             return self._run_for_python_value(operator, args, kwargs, inputs)
+        self.guesses.last_read_by_library = None
         if operator is aten.repeat_interleave.Tensor and kwargs.get("output_size") is not None:
             return self._repeat_to_size(args[0], kwargs["output_size"])
         if has_dynamic_shape(operator):
