@@ -186,6 +186,25 @@ def test_no_child_outlives_a_killed_worker(tmp_path, victims):
     assert not [each for each in children if each.is_running() and each.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
+def test_a_kill_between_ranks_leaves_no_copy_of_a_password(tmp_path):
+    home = fill(tmp_path / "home", {".netrc": "machine a login me password s3cr3t\n"})
+    program = """
+import os, time, torch.distributed as dist
+dist.init_process_group("nccl")
+if dist.get_rank():
+    print("the last rank", flush=True), time.sleep(600)
+open(os.path.expanduser("~/.netrc"), "a").write("machine b")
+"""
+    work = fill(tmp_path / "work", {"job.py": program})
+    with start(work, "hydra.run.dir=run -- torchrun --nproc_per_node=2 job.py", HOME=str(home)) as parent:
+        log = work / "run/ranks/1/trial.log"
+        wait_for(lambda: log.exists() and "the last rank" in log.read_text())
+        (copy,) = (work / "run").rglob(".netrc")
+        parent.kill()
+    wait_for(lambda: not copy.exists(), 30)
+
+
 @pytest.mark.parametrize(
     ("line", "name"),
     [

@@ -73,12 +73,10 @@ class Rehearsal:
     def leave_for_others(self, folder: Path) -> None:
         """What the job wrote, as links, for `start_from`."""
         with contextlib.suppress(shutil.Error):  # a socket or the like, which another rank cannot use
-            shutil.copytree(self._layer.root / "upper", folder / "upper", symlinks=True, copy_function=os.link)
+            _link_changes(self._layer, Layer(folder))
 
     def start_from(self, folder: Path) -> None:
-        shutil.copytree(
-            folder / "upper", self._layer.root / "upper", symlinks=True, copy_function=os.link, dirs_exist_ok=True
-        )
+        _link_changes(Layer(folder), self._layer)
 
     def why_disk_is_full(self) -> str | None:
         """Set once the job must be ended, before it takes the room that the user's other work needs."""
@@ -135,6 +133,12 @@ class Rehearsal:
             raise BadInput(f"both {library} and TMPDIR have a space, colon or $ in them: set TMPDIR to a plain path")
         self._alias_folder = self._alias_folder or Path(tempfile.mkdtemp(prefix="alloclab-"))
         return Path(shutil.copy(library, self._alias_folder))
+
+
+def _link_changes(source: Layer, target: Layer) -> None:
+    shutil.copytree(
+        source.root / "upper", target.root / "upper", symlinks=True, copy_function=os.link, dirs_exist_ok=True
+    )
 
 
 def _is_worth_keeping(path: Path, stored: Path) -> bool:

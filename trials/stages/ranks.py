@@ -13,6 +13,7 @@ from ..records.options import ScriptOptions
 from ..records.result import DoubtCode, Result, add_doubt
 from ..records.spec import INTERRUPTED, TrialSpec
 from ..rehearsal.inputs import add_inputs
+from ..rehearsal.keeper import Keeper
 from ..rehearsal.layer import remove_tree
 from .context import Context, Steps
 
@@ -26,6 +27,8 @@ def run_ranks(context: Context, spec: TrialSpec, folder: Path, stage: str = "", 
         _weigh_other_contexts(result, [result])
         return result
     remove_tree(folder / RANKS)
+    shared = folder / RANKS / SHARED_BY_RANKS
+    keeper = Keeper(shared.resolve())  # the first rank's files wait there, and may hold a copy of a password
     try:
         results = {0: (yield from context.wait(context.start(spec, folder), stage, deadline))}
         while (waiting := _waiting(results)) and len(results) < _MOST_RANKS and not context.interrupted:
@@ -33,7 +36,8 @@ def run_ranks(context: Context, spec: TrialSpec, folder: Path, stage: str = "", 
                 context, spec, folder, waiting[0], list(results), stage, deadline
             )
     finally:
-        remove_tree(folder / RANKS / SHARED_BY_RANKS)
+        remove_tree(shared)
+        keeper.dismiss()
         if (folder / RANKS).exists() and not any((folder / RANKS).iterdir()):
             (folder / RANKS).rmdir()
     result = _together(results, folder)
