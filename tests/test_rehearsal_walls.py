@@ -6,6 +6,7 @@ import random
 import signal
 import socket
 import subprocess
+import sys
 import uuid
 from pathlib import Path
 
@@ -41,6 +42,7 @@ SIGNALS = {
     "psutil": lambda pid: python(f"import psutil; psutil.Process({pid}).kill()"),
     "pidfd": lambda pid: python(f"import os, signal; signal.pidfd_send_signal(os.pidfd_open({pid}), 15)"),
     "sigqueue": lambda pid: python(f"import ctypes; ctypes.CDLL(None).sigqueue({pid}, 15, 0)"),
+    "a thread": lambda pid: python(f"import ctypes; ctypes.CDLL(None).tgkill({pid}, {pid}, 15)"),
 }
 
 
@@ -53,6 +55,52 @@ def test_no_signal_reaches_another_process(tmp_path, outsider, way, network):
     assert refused.startswith("signal ") and str(outsider.pid) in refused
     with pytest.raises(subprocess.TimeoutExpired):
         outsider.wait(0.1)
+
+
+CONTROLS = [
+    "renice -n 19 -p {}",
+    "renice -n 19 -g {}",
+    "ionice -c 3 -p {}",
+    "chrt --idle -p 0 {}",
+    f"taskset -pc {min(os.sched_getaffinity(0))} {{}}",
+    "prlimit --nofile=50 --pid {}",
+    "echo 900 > /proc/{}/oom_score_adj",
+    f'{sys.executable} -c "import ctypes, sys; sys.exit(-ctypes.CDLL(None).ptrace(0x4206, {{}}, 0, 0))"',  # seize
+]
+
+
+def settings_of(pid):
+    process = psutil.Process(pid)
+    by_name = process.as_dict(["nice", "ionice", "cpu_affinity"])
+    score = Path(f"/proc/{pid}/oom_score_adj").read_text()
+    return by_name, os.sched_getscheduler(pid), process.rlimit(psutil.RLIMIT_NOFILE), score
+
+
+@pytest.mark.parametrize("command", CONTROLS)
+def test_a_job_traces_and_slows_down_only_its_own_processes(rehearsed, outsider, command):
+    own = "setsid sleep 600 & trap 'kill $!' EXIT; until grep -q '(sleep)' /proc/$!/stat; do :; done"
+    rehearsed.run(shell(f"{own}; {command.format('$!')}"))
+    assert rehearsed.refused() == []
+    before = settings_of(outsider.pid)
+    rehearsed.run(shell(command.format(outsider.pid)), status=1)
+    (refused,) = rehearsed.refused()
+    assert str(outsider.pid) in refused and settings_of(outsider.pid) == before
+
+
+def test_a_job_sets_up_its_own_threads_and_reads_anothers_limits(rehearsed, outsider):
+    program = f"""
+        import os, resource, signal, threading
+        (thread := threading.Thread(target=threading.Event().wait, daemon=True)).start()
+        os.sched_setaffinity(thread.native_id, cores := {{min(os.sched_getaffinity(0))}})
+        os.setpriority(os.PRIO_PROCESS, thread.native_id, 19), signal.pthread_kill(thread.ident, signal.SIGWINCH)
+        assert os.sched_getaffinity(thread.native_id) == cores and os.nice(20) == 19
+        for name in ("self", "thread-self", f"self/task/{{thread.native_id}}"):
+            with open(f"/proc/{{name}}/comm", "w") as file:
+                file.write("trainer")
+        assert resource.prlimit({outsider.pid}, resource.RLIMIT_CORE) == resource.getrlimit(resource.RLIMIT_CORE)
+    """
+    rehearsed.run(python(program))
+    assert rehearsed.refused() == []
 
 
 def test_a_job_signals_its_own_children_groups_and_orphans_but_not_its_worker(job):

@@ -7,6 +7,8 @@
 
 #include <ctime>
 
+#include "processes.hpp"
+
 namespace rehearsal {
 namespace {
 
@@ -27,7 +29,8 @@ long make_upper_parents(const Node& node) { return node.parent_in_upper ? 0 : ma
 
 // Writing there, or deleting, would reach the machine's settings or another program.
 bool is_the_machines(const Node& node) {
-  return is_inside(node.path(), "/sys") || is_inside(node.path(), "/proc/sys") || is_inside(node.path(), "/dev/mqueue");
+  if (is_inside(node.path(), "/proc")) return !is_own_entry_of_proc(node.path());
+  return is_inside(node.path(), "/sys") || is_inside(node.path(), "/dev/mqueue");
 }
 
 // For a change that bypasses the layer.

@@ -43,18 +43,6 @@ struct Process {
 
 long first_process() { return number_in(contents(in_layer("/first-process", "")).view()); }
 
-// The first is alloclab's worker, which must live to report.
-bool may_signal(long pid) { return pid == kernel(SYS_getpid) || (pid != first_process() && is_own_process(pid)); }
-
-bool may_signal_group(long group) {
-  const Descriptor all("/proc", O_RDONLY | O_DIRECTORY);
-  const auto is_anothers_member = [&](const dirent64& entry) -> long {
-    const long pid = number_in(entry.d_name);
-    return pid && Process(pid).group == group && !may_signal(pid);
-  };
-  return for_each_stored(all.number, is_anothers_member) == 0;
-}
-
 long process_behind(long descriptor) {
   const Path about = contents(Path("/proc/self/fdinfo/").add_number(descriptor));
   if (const size_t at = about.view().find("\nPid:\t"); at != std::string_view::npos) {
@@ -69,16 +57,7 @@ Path marker_of(long signalled) { return Path("/signalled-").add_number(std::abs(
 
 // The job is told that its signal was sent, and from then on that the process is gone. It may wait for that.
 long hold_back_signal(long number, long target) {
-  Path what("signal ");
-  what.add_number(number);
-  if (target == -1) {
-    what.add(" to every process");
-  } else if (target < 0) {
-    what.add(" to process group ").add_number(-target);
-  } else {
-    what.add(" to process ").add_number(target).add(" (").add(Process(target).name).add(")");
-  }
-  refuse("", what.view());
+  refuse("", Path("signal ").add_number(number).add(" to ").add(words_for(target).view()).view());
   mark(marker_of(target));
   return 0;
 }
@@ -116,8 +95,34 @@ bool is_own_process(long pid) {
   return pid == first || kernel(SYS_kill, pid, 0) == -ESRCH;
 }
 
+bool is_own_entry_of_proc(std::string_view path) {
+  const long pid = number_in(after(path, std::strlen("/proc/")));
+  return pid && is_own_process(pid);
+}
+
+bool may_affect(long target) {
+  if (target == kEveryProcess) return false;
+  if (target > 0) {
+    const bool is_our_thread = kernel(SYS_tgkill, kernel(SYS_getpid), target, 0) == 0;
+    return is_our_thread || (target != first_process() && is_own_process(target));
+  }
+  const Descriptor all("/proc", O_RDONLY | O_DIRECTORY);
+  const auto is_anothers_member = [&](const dirent64& entry) -> long {
+    const long pid = number_in(entry.d_name);
+    return pid && Process(pid).group == -target && !may_affect(pid);
+  };
+  return for_each_stored(all.number, is_anothers_member) == 0;
+}
+
+Path words_for(long target) {
+  if (target == kEveryProcess) return Path("every process");
+  if (target < 0) return Path("process group ").add_number(-target);
+  return Path("process ").add_number(target).add(" (").add(Process(target).name).add(")");
+}
+
 long send_signal(long number, const long* arguments) {
-  const int signal = static_cast<int>(arguments[1]);
+  const bool names_a_thread_too = number == SYS_tgkill || number == SYS_rt_tgsigqueueinfo;
+  const int signal = static_cast<int>(arguments[names_a_thread_too ? 2 : 1]);
   long target = static_cast<int>(arguments[0]);
   if (number == kPidfdSendSignal) {
     if (!(target = process_behind(target))) return call_with(number, arguments);  // which fails
@@ -125,8 +130,7 @@ long send_signal(long number, const long* arguments) {
     target = -kernel(SYS_getpgid, 0);
   }
   if (signal == 0) return is_marked(marker_of(target)) ? -ESRCH : call_with(number, arguments);
-  const bool is_own = target > 0 ? may_signal(target) : target != -1 && may_signal_group(-target);
-  return is_own ? call_with(number, arguments) : hold_back_signal(signal, target);
+  return may_affect(target) ? call_with(number, arguments) : hold_back_signal(signal, target);
 }
 
 }  // namespace rehearsal

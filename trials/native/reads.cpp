@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "changes.hpp"
+#include "controls.hpp"
 #include "wrap.hpp"
 
 using namespace rehearsal;
@@ -187,7 +188,7 @@ WRAP(char*, getcwd, (char* buffer, size_t size)) {
 WRAP(char*, __getcwd_chk, (char* buffer, size_t size, size_t)) { return wrapped_getcwd(buffer, size); }
 WRAP(char*, get_current_dir_name, ()) { return wrapped_getcwd(nullptr, 0); }
 
-// Rust and libuv reach the newer calls this way.
+// Rust and libuv reach the newer calls this way, and chrt the scheduler.
 WRAP(long, syscall, (long number, ...)) {
   long a[6];
   va_list more;
@@ -196,6 +197,11 @@ WRAP(long, syscall, (long number, ...)) {
   va_end(more);
   constexpr long kStatxFlags = 2, kFaccessat2 = 439;
   switch (number) {
+    case SYS_tgkill:
+    case SYS_sched_setaffinity:
+    case SYS_sched_setscheduler:
+    case SYS_sched_setparam:
+    case SYS_prlimit64: return as_libc(make_untrapped_call(number, a));
     case SYS_statx: return call_in_view(number, a, 1, follows(a[kStatxFlags]));
     case SYS_newfstatat:
     case kFaccessat2: return call_in_view(number, a, 1, follows(a[3]));

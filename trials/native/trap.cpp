@@ -13,6 +13,7 @@
 #include <cstddef>
 
 #include "changes.hpp"
+#include "controls.hpp"
 #include "ipc.hpp"
 #include "network.hpp"
 #include "processes.hpp"
@@ -57,8 +58,7 @@ constexpr int kEntryCalls[] = {
 #endif
 };
 
-// Not tgkill: libc sends its own threads' signals with that, while it blocks the trap's.
-constexpr int kSignalCalls[] = {SYS_kill, SYS_rt_sigqueueinfo, kPidfdSendSignal};
+constexpr int kSignalCalls[] = {SYS_kill, SYS_tkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo, kPidfdSendSignal};
 
 // These could change files unseen. Their users all cope with a kernel that lacks them.
 constexpr int kRefusedCalls[] = {kIoUringSetup, kOpenat2, kSetxattrat, kRemovexattrat};
@@ -144,6 +144,9 @@ long perform(long number, long* a) {
   for (const int call : kSignalCalls) {
     if (call == number) return send_signal(number, a);
   }
+  for (const int call : kControlCalls) {
+    if (call == number) return control_process(number, a);
+  }
   for (const int call : kIpcCalls) {
     if (call == number) return use_ipc(number, a);
   }
@@ -183,6 +186,7 @@ class Filter {
       add(BPF_RET, SECCOMP_RET_ERRNO | ENOSYS);
     }
     for (const int number : kSignalCalls) trap_if(BPF_JEQ, number);
+    for (const int number : kControlCalls) trap_if(BPF_JEQ, number);
     for (const int number : kIpcCalls) trap_if(BPF_JEQ, number);
     if (guards_network()) trap_if(BPF_JEQ, SYS_connect);
     if (guards_network()) trap_if(BPF_JEQ, SYS_listen);
@@ -267,7 +271,7 @@ __attribute__((constructor)) void start(int count, char** arguments, char** envi
   if (!load_layer(root)) give_up("its rehearsal has ended");
   remember_library();
   note_program(count, arguments);
-  if (!guards_files() && !guards_network()) return;
+  if (!guards_processes()) return;
   if (!traps()) Filter().install();
   if (!traps()) give_up("this system has no seccomp filters. workload.files=direct workload.network=direct needs none");
 }
