@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from ...devices.units import MIB, format_bytes
 from ...probe.capture import Capture
+from ..listing import first_few
 from ..records.result import Result, add_doubt
 from .wording import DOUBTS, INEXACT, NOTES, worded
 
@@ -38,8 +39,7 @@ def add_findings(capture: Capture, result: Result) -> None:
 
 
 def _listed(lines: Lines) -> str:
-    shown = [f"{line} ({count}x)" for line, count in lines[:_LINES_SHOWN]]
-    return ", ".join(shown) + (f" and {len(lines) - len(shown)} more" if len(lines) > len(shown) else "")
+    return first_few([f"{line} ({count}x)" for line, count in lines], _LINES_SHOWN)
 
 
 class _Scales:

@@ -8,6 +8,7 @@ from pathlib import Path
 from ...devices.units import format_bytes
 from ...probe.capture import PROCESSES, WANTED_CARD
 from ..analysis.wording import DOUBTS, worded
+from ..listing import first_few
 from ..records.files import LOG
 from ..records.result import DoubtCode, Result
 from ..records.spec import TrialSpec
@@ -27,8 +28,7 @@ def doubts_of_job(ending: Ending, spec: TrialSpec, folder: Path, result: Result)
         if finding["code"] != "step_tasks" or result.get("world_size", 1) == 1:  # ranks are run in turn
             yield DOUBTS[finding["code"]][0], worded(DOUBTS[finding["code"]][1], finding)
     if refused := result.get("refused_connections"):
-        others = f" and {len(refused) - 1} more" if len(refused) > 1 else ""
-        yield "refused", f"the rehearsal refused {refused[0]}{others}, so what would follow from that was not seen"
+        yield "refused", f"the rehearsal refused {first_few(refused, 1)}, so what would follow from that was not seen"
     if spec.device.kind != "cpu":
         yield from _of_the_card(ending, spec, folder)
 

@@ -30,6 +30,10 @@ print(json.dumps([sys.prefix, sys.version_info[:3], values and [values["__versio
 """
 
 
+def is_python(program: str) -> bool:
+    return bool(_PYTHON.fullmatch(os.path.basename(program)))
+
+
 @dataclass(frozen=True)
 class _Python:
     program: str
@@ -103,7 +107,7 @@ def _python_of(command: list[str]) -> _Python | None:
     if folder := _uvs_environment(command):
         return _python_in(str(folder / "bin"))
     if program := shutil.which(command[0]):
-        if _PYTHON.fullmatch(os.path.basename(program)):
+        if is_python(program):
             return _ask(os.path.abspath(program), os.environ.get("PYTHONPATH"))
         with open(program, "rb") as file:  # torchrun and its like name their Python
             named = re.match(rb"#!(?:/bin/sh\n'''exec' )?[\"']?(/[^\n\"']*/python[\d.]*)\b", file.read(4096))
@@ -151,7 +155,7 @@ def in_environment(command: list[str], environment: Environment) -> list[str]:
     """The command, with the whole path of the program that it starts there."""
     command, at = list(command), _program_at(command)
     name = os.path.basename(command[at])
-    if environment.activate and _PYTHON.fullmatch(name):
+    if environment.activate and is_python(name):
         command[at] = os.path.join(_bin_of(environment), "python") if environment.folder else sys.executable
     elif environment.why_own and Path(command[at]).parent.name == "bin":  # a launcher of the one that was passed over
         is_theirs = (Path(command[at]).parent / "python").exists()

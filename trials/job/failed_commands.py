@@ -11,8 +11,9 @@ from pathlib import Path
 
 from ..records.secrets import hidden_within
 from ..rehearsal.layer import Layer
+from .environment import is_python
 
-_PYTHON, _SHELL = re.compile(r"python[\d.]*"), re.compile(r"(ba|da|z|k)?sh")
+_SHELL = re.compile(r"(ba|da|z|k)?sh")
 _LONGEST_COMMAND = 200
 # A shell starts nothing for these, so only its message shows them. /bin/sh is a library that looks for a tool.
 _NOT_STARTED = re.compile(
@@ -30,7 +31,7 @@ class Program:
 
     @property
     def is_python(self) -> bool:
-        return bool(_PYTHON.fullmatch(os.path.basename(self.words[0])))
+        return is_python(self.words[0])
 
     def is_a_stage(self, cwd: Path) -> bool:
         """Python, a limit on its time, or a program of the user's own. A tool such as grep fails to say no."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from ...probe.capture import PROGRESS
 from ..errors import BadInput
+from ..listing import first_few
 from . import files
 from .spec import read_spec
 
@@ -52,7 +53,7 @@ def _has_held_a_trial(folder: Path) -> bool:
 
 
 def _refusal(folder: Path, names: list[str], kind: str) -> BadInput:
-    listed = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    listed = first_few(names, 3)
     return BadInput(
         f"{folder} holds {listed}, which no earlier {kind} made. A {kind} there could write over your files: give it a "
         "new or empty folder"

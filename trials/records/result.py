@@ -217,6 +217,11 @@ def first_steps(result: Result) -> int:
     return result.get("shortened_at", result["steps"])
 
 
+def guesses_of_values(result: Result) -> list[Guess]:
+    """Those that another answer can be tried for, which leaves out routing."""
+    return [guess for guess in result.get("guesses", ()) if guess["kind"] != "routing"]
+
+
 def remarks_of(result: Result) -> list[str]:
     return [*result.get("doubts", ()), *result.get("inexact", ()), *result.get("notes", ())]
 

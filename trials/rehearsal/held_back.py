@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ...devices.units import MIB, format_bytes
+from ..listing import first_few
 from ..records.files import HELD_BACK
 from ..records.secrets import Scrubber
 from .secret_files import is_named_for_secrets, secrets_in
@@ -61,5 +62,4 @@ def listed(paths: Sequence[Path], cwd: Path) -> str:
     """The job's own folder comes first."""
     shown = [path.relative_to(cwd) if path.is_relative_to(cwd) else path for path in paths]
     shown.sort(key=lambda path: (path.is_absolute(), path))
-    names = os.fsencode(", ".join(map(str, shown[:_NAMES_SHOWN]))).decode(errors="backslashreplace")
-    return names if len(paths) <= _NAMES_SHOWN else f"{names} and {len(paths) - _NAMES_SHOWN} more"
+    return os.fsencode(first_few(list(map(str, shown)), _NAMES_SHOWN)).decode(errors="backslashreplace")

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ...probe.values.source_lines import shortened
 from ..records.files import LOG, SPEC, write_json
 from ..records.options import ScriptOptions
-from ..records.result import Result, add_doubt
+from ..records.result import Result, add_doubt, guesses_of_values
 from ..records.spec import TrialSpec
 from .context import Context, Steps
 from .measure import measure
@@ -61,7 +61,7 @@ def _next_lines(failed: Result, tried: list[str]) -> list[str]:
         return []
     if failed["suspect"]["line"] not in tried:
         return [failed["suspect"]["line"]]
-    lines = (guess["line"] for guess in failed.get("guesses", ()) if guess["kind"] != "routing")
+    lines = (guess["line"] for guess in guesses_of_values(failed))
     return [line for line in dict.fromkeys(lines) if line not in tried]
 
 

@@ -10,7 +10,7 @@ from ...devices.units import MIB, format_bytes
 from ...probe.values.source_lines import shortened
 from ..records.files import OTHER_SIDE
 from ..records.options import ScriptOptions
-from ..records.result import Guess, Result, add_doubt
+from ..records.result import Guess, Result, add_doubt, guesses_of_values
 from ..records.spec import AllocatorSpec, TrialSpec
 from .context import Context, Steps
 from .uncapped import run_shared
@@ -23,7 +23,7 @@ _DECIDED = {"branch": "a branch", "size": "a size or a loop count", "value": "wh
 
 def try_other_side(context: Context, result: Result) -> Steps[None]:
     """An answer that ends the job, as in an assertion, is no healthy run's. That line then keeps its placeholder."""
-    if not (guesses := _of_values(result)) or result["status"] not in ("ok", "oom"):
+    if not (guesses := guesses_of_values(result)) or result["status"] not in ("ok", "oom"):
         return
     spec, left_alone = context.spec, []
     for _ in range(_MOST_RUNS):
@@ -31,9 +31,9 @@ def try_other_side(context: Context, result: Result) -> Steps[None]:
         other = yield from _run(context, replace(spec, options=options), context.folder / OTHER_SIDE, result)
         if other["status"] in ("ok", "oom"):
             return _compare(result, other)
-        if context.interrupted or not _of_values(other):
+        if context.interrupted or not guesses_of_values(other):
             break
-        left_alone = [*left_alone, _of_values(other)[-1]["line"]]
+        left_alone = [*left_alone, guesses_of_values(other)[-1]["line"]]
     _doubt(result, guesses[0], "The job did not finish with other answers, so their effect is not known")
 
 
@@ -61,10 +61,6 @@ def _run(context: Context, spec: TrialSpec, folder: Path, first: Result) -> Step
     return (yield from run_shared(context, second, folder, "second run", deadline))
 
 
-def _of_values(result: Result) -> list[Guess]:
-    return [guess for guess in result.get("guesses", ()) if guess["kind"] != "routing"]
-
-
 def _demand_bytes(result: Result) -> int:
     oom = result.get("oom", {})
     return max(result.get("peak_live_bytes", 0), oom.get("live_bytes", 0) + oom.get("requested_bytes", 0))
@@ -73,7 +69,7 @@ def _demand_bytes(result: Result) -> int:
 def _compare(first: Result, other: Result) -> None:
     before, after = _demand_bytes(first), _demand_bytes(other)
     margin = max(_SHARE_THAT_MATTERS * before, MIB)
-    if not (earlier := [each for each in _of_values(other) if each["peak_live_bytes"] <= before + margin]):
+    if not (earlier := [each for each in guesses_of_values(other) if each["peak_live_bytes"] <= before + margin]):
         return
     ends_sooner = "steps" in first and other.get("steps", 0) <= first["steps"]
     if first["status"] == "ok" and after > before + margin:
