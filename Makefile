@@ -25,7 +25,7 @@ test-all:
 	$(MAKE) --no-print-directory test CHOSEN=
 
 environment-check: install $(ENVIRONMENT)
-	$(BIN)/python -m pytest -n 2 --dist worksteal tests/test_job_environment.py --environment="$(ENVIRONMENT)" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal tests/probe/test_job_environment.py --environment="$(ENVIRONMENT)" $(ARGS)
 
 newest-torch-check:
 	$(MAKE) --no-print-directory environment-check ENVIRONMENT=$(NEWEST)

@@ -53,7 +53,11 @@ _SIDE = "card.json"
 _PROGRAMS = Path(__file__).parent / "card_check/programs.py"
 _COMPARED = ("peak_live_bytes", "peak_reserved_bytes", "allocations", "h2d_bytes")
 _TOLERANCE = 0.01  # for the sizes among those. A card's autotuner makes allocations of its own
-_TESTS = ("tests/test_on_device.py", "tests/test_real_gpu.py", "tests/test_triton_kernels.py")
+_TESTS = (
+    "tests/devices/test_on_device.py",
+    "tests/devices/test_real_gpu.py",
+    "tests/runtime/test_triton_kernels.py",
+)
 _SUITES = [f"tests/on_device/test_{name}.py" for name in ("contract", "logits", "attention", "turns")]
 
 

@@ -10,7 +10,7 @@ from synthetic import trace_of
 from alloclab.devices.units import MIB
 from alloclab.traces.packing.planner import make_plan
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1]
 OURS = ("arena:set_device", "rmm:set_device", "planned:set_device", "remap:set_device", "remap:by_name")
 TORCHS = ("caching:set_device", "caching:by_name")
 

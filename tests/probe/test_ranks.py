@@ -24,7 +24,7 @@ from alloclab.trials.job.supervisor import Ending
 from alloclab.trials.rehearsal.layer import Layer
 from alloclab.trials.stages.trial_process import TrialProcess
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1]
 RANK = HERE / "scripts/one_of_many_ranks.py"
 WEIGHTS = 6 * 1024 * 1024
 RING_BYTES = 24 * (10 + 2) * MIB  # on an NVLink card: the channels, times the two allocations that NCCL logs for each

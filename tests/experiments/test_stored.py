@@ -19,7 +19,7 @@ from alloclab.traces.format import Trace
 from alloclab.trials.records.spec import TrialSpec
 from alloclab.trials.stages.trial_process import TrialProcess
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def test_a_version_1_sweep_opens_whole(tmp_path):

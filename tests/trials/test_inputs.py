@@ -66,7 +66,7 @@ def test_a_module_is_an_input_and_its_bytecode_is_not(tmp_path, compiled_before)
 
 def test_what_lies_beside_the_checkout_cannot_be_imported():
     path = subprocess.check_output([sys.executable, "-I", "-c", "import sys; print(*sys.path, sep='\\n')"], text=True)
-    assert str(Path(__file__).resolve().parents[2]) not in path.splitlines()
+    assert str(Path(__file__).resolve().parents[3]) not in path.splitlines()
 
 
 @pytest.mark.parametrize("variable", ["BATCH", "MODEL_ID", "DETERMINISTIC", "MODEL_KEY", "SLURM_ARRAY_TASK_ID"])

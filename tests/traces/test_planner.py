@@ -105,7 +105,7 @@ def test_the_example_in_the_docs():
     ],
 )
 def test_searches_finish_what_greedy_packing_cannot(name):
-    trace = Trace.load(Path(__file__).parent / f"recorded/{name}.zip")
+    trace = Trace.load(Path(__file__).parents[1] / f"recorded/{name}.zip")
     enough = max(1.002 * trace.peak_live_bytes, trace.peak_live_bytes + 2 * MIB)
     assert make_plan(trace).size_bytes <= enough < make_plan(trace, searches=()).size_bytes
 

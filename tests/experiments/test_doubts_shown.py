@@ -28,7 +28,7 @@ def sweep_with(tmp_path):
     """The stored sweep, with changes to the result of its one trial that fits."""
 
     def change(**fields):
-        folder = shutil.copytree(Path(__file__).parent / "stored/v1", tmp_path / "v1")
+        folder = shutil.copytree(Path(__file__).parents[1] / "stored/v1", tmp_path / "v1")
         path = folder / "1/result.json"
         path.write_text(json.dumps(json.loads(path.read_text()) | fields))
         return folder
@@ -97,7 +97,7 @@ def test_a_job_that_was_stopped_says_so(trials, tmp_path):
 
 
 def test_every_code_is_documented():
-    manual = "".join(path.read_text() for path in (Path(__file__).parent.parent / "docs").glob("*.md"))
+    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
     assert [code for code in get_args(DoubtCode) if f"| `{code}` |" not in manual] == []
 
 
@@ -107,7 +107,7 @@ def test_escape_codes_stay_out_of_the_report(sweep_with):
 
 
 def test_every_finding_and_refusal_of_the_probe_has_its_wording():
-    source = "".join(path.read_text() for path in (Path(__file__).parents[1] / "probe").rglob("*.py"))
+    source = "".join(path.read_text() for path in (Path(__file__).parents[2] / "probe").rglob("*.py"))
     found, refused = (set(re.findall(rf'\b{call}\(\s*"(\w+)"', source)) for call in ("found", "_?refuse"))
     assert len(found) > 30 and len(refused) > 15
     assert found - {*wording.NOTES, *wording.INEXACT, *wording.DOUBTS, *WEIGHED} == set()

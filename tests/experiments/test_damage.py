@@ -18,7 +18,7 @@ from alloclab.experiments.sweeps.resume import Ledger
 from alloclab.trials.errors import BadInput
 from alloclab.trials.records.files import read_result
 
-STORED = Path(__file__).parent / "stored/v1"
+STORED = Path(__file__).parents[1] / "stored/v1"
 DAMAGES = {
     "empty": lambda data: b"",
     "cut": lambda data: data[: len(data) // 2],

@@ -18,7 +18,7 @@ FURTHER_SUITES = {
 
 
 def run_suites(rig, *suites, chosen="not slow"):
-    folder = Path(__file__).parent / "on_device"
+    folder = Path(__file__).parents[1] / "on_device"
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-m", chosen]
     command += [str(folder / suite) for suite in suites]
     environment = os.environ | {"ALLOCLAB_TEST_ON": rig, "OMP_NUM_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}

@@ -28,7 +28,7 @@ from alloclab.traces.events import GRADIENTS, PARAMETERS
 from alloclab.traces.format import Kind
 from alloclab.traces.kinds import label_blocks
 
-STORED, BASE = Path(__file__).parent / "stored/v1", 1 << 40
+STORED, BASE = Path(__file__).parents[1] / "stored/v1", 1 << 40
 FITS = {"status": "ok", "device_kind": "virtual", "peak_live_bytes": 20 * GIB, "peak_reserved_bytes": 21 * GIB}
 FITS |= {"min_budget_bytes": 21 * GIB, "need": 1.05, "est_prefill_s": 12.5}
 FRAGMENTED = {"status": "oom", "device_kind": "virtual", "oom": {"verdict": "fragmentation", "live_bytes": 1}}
