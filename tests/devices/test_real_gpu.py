@@ -14,11 +14,11 @@ from command_line import ROOT
 from alloclab.allocators.rmm_pool import torch_plugin_path
 from alloclab.devices.presets import preset, virtual_card
 from alloclab.devices.units import GIB, MIB
-from alloclab.experiments import gpu_check
 from alloclab.traces.format import Trace
 from alloclab.trials.records.options import ScriptOptions
 from alloclab.trials.records.spec import AllocatorSpec, TrialSpec
 from alloclab.trials.stages.trial_process import TrialProcess
+from tools.card_check import gpu_check
 
 TORCH_ONLY = "import torch\nx = torch.empty(1 << 30, dtype=torch.uint8, device='cuda')\n"
 TOO_MUCH = "torch.empty(3 << 30, dtype=torch.uint8, device='cuda')\n"
@@ -74,7 +74,7 @@ def test_gpu_check_compares_twins_without_hydra_or_mlflow(tmp_path):
     card = {"status": "ok", "peak_live_bytes": 9 * MIB}
     table = gpu_check.table_of([("arena", card, card | {"peak_live_bytes": 12 * MIB})])
     assert next(iter(table.columns[2].cells)).endswith("(+3.0)")
-    program = "import sys, alloclab.experiments.gpu_check, alloclab.experiments.trial; print(*sys.modules)"
+    program = "import sys, tools.card_check.gpu_check, alloclab.experiments.trial; print(*sys.modules)"
     imported = subprocess.run(
         [sys.executable, "-c", program], capture_output=True, text=True, check=True
     ).stdout.split()

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter, ValidationError
 
-from ...devices import Device
-from ...trials.errors import BadInput
-from ...trials.records.files import write_json
-from ...trials.text_files import read_text
+from alloclab.devices import Device
+from alloclab.trials.errors import BadInput
+from alloclab.trials.records.files import write_json
+from alloclab.trials.text_files import read_text
 
 _MOST_BYTES = 1 << 20
 

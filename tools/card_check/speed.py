@@ -13,13 +13,13 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ...devices import Device, discover
-from ...devices.presets import preset_like
-from ...trials.records.figures import decode_s_per_token, prefill_s
-from ...trials.records.result import Result
-from ...trials.stages.trial_process import TrialProcess
-from ..config.composed import defaults
-from ..config.resolve import resolve
+from alloclab.devices import Device, discover
+from alloclab.devices.presets import preset_like
+from alloclab.experiments.config.composed import defaults
+from alloclab.experiments.config.resolve import resolve
+from alloclab.trials.records.figures import decode_s_per_token, prefill_s
+from alloclab.trials.records.result import Result
+from alloclab.trials.stages.trial_process import TrialProcess
 
 _TOLERANCE = 0.01  # of the largest number in a result: ten times what float16 loses
 _JOB = {  # four of Llama 3.1 8B's layers, with all KV on the card
@@ -43,7 +43,7 @@ _FORMATS: dict[str, dict[str, str]] = {
 
 def check_kernels(card: Device) -> int:
     """Each kernel alone. Returns 1 if one does not run, or differs from its twin."""
-    done = subprocess.run([sys.executable, "-P", "-m", f"{__package__}.kernel_times"], stdout=subprocess.PIPE)
+    done = subprocess.run([sys.executable, "-m", f"{__package__}.kernel_times"], stdout=subprocess.PIPE)
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     wrong = [each for each in kernels if not each["error"] <= _TOLERANCE]
     remarks = [f"{each['name']} is {each['error']:.1%} from its twin" for each in wrong]

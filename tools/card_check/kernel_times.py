@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.testing import do_bench
 
-from ...runtime.rounding import triton_kernels, twins
-from ...runtime.rounding.formats import KV_BITS, Rounding, kv_roundings
-from ...runtime.rounding.rounded import Kernels, Rounded
+from alloclab.runtime.rounding import triton_kernels, twins
+from alloclab.runtime.rounding.formats import KV_BITS, Rounding, kv_roundings
+from alloclab.runtime.rounding.rounded import Kernels, Rounded
 
 _TOKENS, _HEADS, _KV_HEADS, _HEAD_SIZE = 65536, 32, 8, 128
 _WEIGHTS = {"gate_up": (28672, 4096), "down": (4096, 14336), "out": (4096, 4096)}

@@ -16,17 +16,18 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from ..devices import Device, DeviceError, discover
-from ..devices.units import MIB, format_bytes
-from ..trials.errors import BadInput
-from ..trials.records.fingerprint import versions
-from ..trials.records.result import Result, fields_of
-from ..trials.records.spec import TrialSpec
-from ..trials.stages.trial_process import TrialProcess
-from .card_check.card_side import CardSide, Measured
-from .card_check.speed import check_formats, check_kernels
-from .config.composed import defaults
-from .config.resolve import resolve
+from alloclab.devices import Device, DeviceError, discover
+from alloclab.devices.units import MIB, format_bytes
+from alloclab.experiments.config.composed import defaults
+from alloclab.experiments.config.resolve import resolve
+from alloclab.trials.errors import BadInput
+from alloclab.trials.records.fingerprint import versions
+from alloclab.trials.records.result import Result, fields_of
+from alloclab.trials.records.spec import TrialSpec
+from alloclab.trials.stages.trial_process import TrialProcess
+
+from .card_side import CardSide, Measured
+from .speed import check_formats, check_kernels
 
 Choices = tuple[str, str, str]  # the allocator, the runtime or a script's program, and the workload
 Row = tuple[str, Result, Result]  # a trial's name, its result on the card, and its twin's
@@ -50,7 +51,7 @@ _JOB = {
     "repeats": 1,
 }
 _SIDE = "card.json"
-_PROGRAMS = Path(__file__).parent / "card_check/programs.py"
+_PROGRAMS = Path(__file__).parent / "programs.py"
 _COMPARED = ("peak_live_bytes", "peak_reserved_bytes", "allocations", "h2d_bytes")
 _TOLERANCE = 0.01  # for the sizes among those. A card's autotuner makes allocations of its own
 _TESTS = (
@@ -181,7 +182,7 @@ def _parts() -> dict[str, list[Choices]]:
 def main(arguments: Sequence[str] = ()) -> int:
     parts = _parts()
     names = "tests", "collect", "kernels", "formats", *parts
-    parser = argparse.ArgumentParser(prog="python -m alloclab.experiments.gpu_check", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tools.card_check.gpu_check", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(names)}; by default, trials")
     parser.add_argument("--compare", type=Path, metavar="FILE", help="a card's saved side; this needs no GPU")
     options = parser.parse_args(arguments)
