@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import sys
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from ...trials.errors import BadInput
 from ...trials.records.files import LOG, RESULT
 from ...trials.records.result import Result
 from ...trials.records.secrets import hidden
 from ...trials.records.spec import INTERRUPTED
 from ..config.compose import compose_all
 from ..config.hydra_flags import answer_flags
+from ..config.overrides import is_hydras
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet, check_trials
-from ..config.user_command import SEPARATOR, split_command, with_overrides, without_secrets
+from ..config.user_command import SEPARATOR, split_command, without_secrets
 from ..reports.build import build_report, sweep_answer
 from ..reports.sweep_data import write_manifest
 from ..reports.terminal import device_of, print_line, print_summary, program, row, say, versions_of
 from ..sweeps import mlflow_store as store
-from ..sweeps.cluster import launched_by_hydra, split_launcher
 from ..sweeps.local import Runner, deferred_signals, run_trials
 from ..sweeps.mlflow_runs import Tracker
 from ..sweeps.resume import Ledger
@@ -32,20 +32,20 @@ from ..sweeps.resume import Ledger
 def main(arguments: Sequence[str]) -> int:
     ours, command = split_command(without_secrets(arguments))
     as_json = "--json" in ours
-    here, launcher = split_launcher([each for each in ours if each != "--json"])
+    ours = [each for each in ours if each != "--json"]
     suffix = [SEPARATOR, *command] if command else []
-    if answer_flags(here, suffix, remote=bool(launcher)) or not (configs := compose_all([*here, *suffix])):
+    if answer_flags(ours, suffix):
         return 0
-    for composed in configs:
-        composed.remote = bool(launcher)
+    configs = compose_all([*ours, *suffix], may_launch=True)
     runner: Runner = run_trials
-    if launcher:
-        if not (sweep_folder := configs[0].sweep_folder):
-            raise BadInput("hydra/launcher is for sweeps: add -m")
-        runner = launched_by_hydra([*with_overrides(here, launcher), *suffix], sweep_folder)
+    if configs[0].remote:
+        from ..sweeps.cluster import run_as_jobs  # submitit is an extra
+
+        runner = functools.partial(run_as_jobs, configs)
+    shown = [hidden([each])[0] if is_hydras(each) else each for each in ours]  # a launcher's `setup` may hold a secret
     with contextlib.redirect_stdout(sys.stderr if as_json else sys.stdout):
         trial_set = check_trials(configs)
-        code, results = execute(trial_set, command_line([*here, *hidden(launcher), *suffix]), runner)
+        code, results = execute(trial_set, command_line([*shown, *suffix]), runner)
     if as_json:
         answer = sweep_answer(trial_set.sweep_folder) if trial_set.sweep_folder else next(iter(results.values()), None)
         print(json.dumps(answer, indent=2))
@@ -120,15 +120,15 @@ def _print_ending(trial_set: TrialSet, results: dict[Path, Result], tracker: Tra
         for refused in dict.fromkeys(line for each in results.values() for line in each.get("refused_connections", ())):
             row("refused", refused)
         if _were_cut_short(results):
-            row("note", "the same command runs the trials that have no verdict, and keeps the others")
+            row("note", "the same command runs the trials that did not end, and keeps the others")
         row("results", str(trial_set.sweep_folder))
     else:
         for folder, result in results.items():
             row("result", str(folder / RESULT))
             if result["status"] in ("failed", "timeout") or result.get("workload") == "script":
                 row("log", str(folder / LOG))
-    if tracker.recorded:
-        row("MLflow", "\n".join(tracker.links()))
+    if tracker.recorded and tracker.links:
+        row("MLflow", "\n".join(tracker.links))
         if not store.is_served(tracker.uri):
             row("", f"(serve it with `{program()} ui`)")
     if tracker.view_error and not tracker.error:

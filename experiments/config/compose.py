@@ -1,193 +1,131 @@
-"""Has Hydra compose every trial of a command, before any of them runs."""
+"""From a command line to the config of each of its trials, before any of them runs."""
 
 from __future__ import annotations
 
+import argparse
+import functools
 import itertools
+import math
 import os
-import pkgutil
-import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
-from unittest import mock
+from typing import Any
 
-import hydra
-from hydra.core.hydra_config import HydraConfig
-from hydra.core.override_parser.types import Override
-from hydra.core.plugins import Plugins
-from hydra.errors import HydraException
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.types import Glob
 from hydra.types import RunMode
-from omegaconf import DictConfig, OmegaConf
-from omegaconf.errors import OmegaConfBaseException
-from yaml import YAMLError
+from omegaconf import OmegaConf
 
 from ...trials.errors import BadInput
-from ...trials.keys import GROUPS, lookup, unknown_key
+from ...trials.keys import unknown_key
 from .composed import Composed
-from .many_trials import derive_trials, require_few_enough
-from .overrides import config_flags, key_of, other_sweeper, prepare, refusal, top_level_keys
-from .quoting import NAME_KEYS, TEXT_KEYS, override_for, quote
-from .user_command import SEPARATOR, attach_command, split_command, with_implied_workload, with_overrides
+from .composer import Composer, initialized, parse
+from .overrides import in_our_words, is_hydras, key_of, other_sweeper, prepare, with_small_model
+from .quoting import quote
+from .user_command import split_command, with_implied_workload
 
-_SWEEPER = "hydra._internal.core_plugins.basic_sweeper.BasicSweeper"
-_declared: dict[tuple[str, str], frozenset[str]] = {}  # by group and choice
-
-
-def _options_by_group(choices: dict[str, str]) -> dict[str, frozenset[str]]:
-    """The keys that the chosen files declare. New ones are composed together, since each call to Hydra is slow."""
-    if new := [pair for pair in choices.items() if pair not in _declared]:
-        files = hydra.compose(overrides=[f"+{group}={quote(choice)}" for group, choice in new])
-        _declared.update({(group, choice): frozenset(files[group]) for group, choice in new})
-    return {group: _declared[group, choice] for group, choice in choices.items()}
+MOST_TRIALS = 10_000
 
 
-def _tidy(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _tidy(item) for key, item in value.items()}
-    return float(f"{value:.12g}") if isinstance(value, float) else value  # range() yields 0.7999999999999999
-
-
-def _resolved(value: Any) -> Any:
-    is_node = OmegaConf.is_config(value)
-    return _tidy(OmegaConf.to_container(value, resolve=True, throw_on_missing=True) if is_node else value)
-
-
-def _for_one_trial(override: str, config: dict[str, Any]) -> str:
-    """One of Hydra's overrides as it would be typed."""
-    key = key_of(override)
-    if key in TEXT_KEYS + NAME_KEYS and isinstance(text := lookup(config, key), str):
-        return override_for(key, text)
-    return override.removeprefix("++")
-
-
-def current_config(config: DictConfig) -> Composed:
-    """Call inside one of Hydra's runs."""
-    run = HydraConfig.get()
-    written = cast(list[str], OmegaConf.to_container(run.overrides.task, resolve=False))  # with each ${ as it was
-    sweep_folder = Path(run.sweep.dir).absolute() if run.mode == RunMode.MULTIRUN else None
-    return _composed(config, run.runtime.choices, written, Path(run.runtime.output_dir), sweep_folder)
-
-
-def _composed(
-    config: DictConfig, choices: Any, overrides: Sequence[str], folder: Path, sweep_folder: Path | None
-) -> Composed:
-    values = {str(key): _resolved(config[key]) for key in config if key != "hydra"}
-    composed = Composed(
-        config=values,
-        choices={group: str(choices.get(group)) for group in GROUPS},
-        given=[key_of(each) for each in overrides if key_of(each) not in ("experiment", "hydra.mode")],
-        overrides=[_for_one_trial(each, values) for each in overrides],
-        folder=folder,
-        sweep_folder=sweep_folder,
-    )
-    for group in GROUPS:
-        if not isinstance(composed.config.get(group), dict):
-            raise BadInput(f"{group} cannot be removed: choose one of its options, which --help lists")
-    for group, options in _options_by_group(composed.choices).items():
-        composed.declared |= {f"{group}.{key}" for key in options}
-        for key in composed.config[group].keys() - options:
-            composed.stray.add(f"{group}.{key}")
-            del composed.config[group][key]
-    for key in composed.config.keys() - top_level_keys() - {"mlflow"}:
-        raise unknown_key(key, top_level_keys())
-    return composed
-
-
-def run_hydra(task: Any, arguments: Sequence[str], *, as_typed: bool = False) -> None:
-    before, sys.argv = sys.argv, [sys.argv[0], *(arguments if as_typed else prepare(arguments))]
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # raise, instead of printing and exiting with 1
-    try:
-        cast(Any, hydra.main("pkg://alloclab.conf", "config", version_base="1.3")(task))()
-    except (HydraException, OmegaConfBaseException, YAMLError) as error:
-        raise refusal(error) from error
-    finally:
-        sys.argv = before
-
-
-def _sweeps_trials(launcher: Any, trials: Sequence[Sequence[str]], first_number: int) -> Iterator[Composed]:
-    def compose(overrides: Sequence[str]) -> DictConfig:
-        return launcher.hydra_context.config_loader.load_sweep_config(launcher.config, list(overrides))
-
-    sweep_folder = Path(launcher.config.hydra.sweep.dir).absolute()
-    is_numbered = OmegaConf.to_container(launcher.config.hydra.sweep)["subdir"] == "${hydra.job.num}"  # pyright: ignore
-    configs = derive_trials(compose, trials) if is_numbered else map(compose, trials)
-    for number, overrides, config in zip(itertools.count(first_number), trials, configs):
-        ours = [each for each in overrides if not key_of(each).startswith(("hydra.", "hydra/"))]
-        if "experiment" in map(key_of, ours):
-            ours.append("hydra.mode=RUN")  # or the experiment would make a sweep of this trial's command
-        config.hydra.job.id = config.hydra.job.num = number
-        folder = sweep_folder / str(number if is_numbered else config.hydra.sweep.subdir)
-        yield replace(_composed(config, config.hydra.runtime.choices, ours, folder, sweep_folder), number=number)
-
-
-def _require_plain_sweep(config: DictConfig) -> None:
-    choices = config.hydra.runtime.choices
-    if not config.hydra.sweeper._target_.endswith(".BasicSweeper"):
-        raise other_sweeper(choices["hydra/sweeper"])
-    if not config.hydra.launcher._target_.endswith(".BasicLauncher"):
-        raise BadInput(
-            f"hydra/launcher={choices['hydra/launcher']} works only on the command line of a sweep: "
-            "not in a config file, for fit or check, or from Python"
-        )
-
-
-def compose_all(arguments: Sequence[str]) -> list[Composed]:
-    """Empty if Hydra answered the command itself, as for --help."""
-    found: list[Composed] = []
-    refusals: list[BadInput] = []
-
-    def collect(config: DictConfig) -> None:
-        try:
-            found.append(current_config(config))
-        except BadInput as error:  # raised from here, it would get a line of Hydra's own above it
-            refusals.append(error)
-
-    def collect_sweep(launcher: Any, trials: Sequence[Sequence[str]], initial_job_idx: int) -> list[Any]:
-        try:
-            found.extend(_sweeps_trials(launcher, trials, initial_job_idx))
-        except BadInput as error:
-            refusals.append(error)
-        return []
-
-    def plain_sweeper(plugins: Plugins, *, config: DictConfig, **context: Any) -> Any:
-        _require_plain_sweep(config)
-        return instantiate_sweeper(plugins, config=config, **context)
-
-    def split_if_few_enough(overrides: list[Override], batch_size: int | None) -> Any:
-        require_few_enough(overrides)
-        return split_arguments(overrides, batch_size)
-
+def compose_all(arguments: Sequence[str], *, may_launch: bool = False) -> list[Composed]:
+    """Also makes the folder of the trial, or of the sweep."""
     ours, command = split_command(arguments)
-    instantiate_sweeper = Plugins.instantiate_sweeper
-    Plugins.instance()  # it loads Hydra's own launcher anew, so it comes before the patch
-    split_arguments = pkgutil.resolve_name(_SWEEPER).split_arguments
-    with (
-        mock.patch("hydra.plugins.sweeper.Sweeper.validate_batch_is_legal"),  # it would compose every trial
-        mock.patch("hydra._internal.core_plugins.basic_launcher.BasicLauncher.launch", collect_sweep),
-        mock.patch(f"{_SWEEPER}.split_arguments", staticmethod(split_if_few_enough)),
-        mock.patch.object(OmegaConf, "save"),  # it would write in the sweep's folder before that is checked
-        mock.patch.object(Plugins, "instantiate_sweeper", plain_sweeper),
-    ):
-        run_hydra(collect, with_implied_workload(ours, command))
-    if refusals:
-        raise refusals[0]
-    for composed in found:
-        attach_command(composed, command)
-        composed.overrides += config_flags(ours)
-    declared = {key for composed in found for key in composed.declared}
-    for key in sorted({key for composed in found for key in composed.stray} - declared):
-        raise unknown_key(key, (each for each in declared if each.partition(".")[0] == key.partition(".")[0]))
-    return found
+    flags = _flags(ours)
+    own_files = bool(flags.config_dir) or "hydra.searchpath" in map(key_of, flags.overrides)
+    with in_our_words():
+        overrides = prepare(with_implied_workload(flags.overrides, command), sweep=flags.multirun, own_files=own_files)
+        overrides = with_small_model(overrides)
+        fixed = [each for each in overrides if not parse(each).is_sweep_override()]
+        composer = Composer(fixed, flags.config_dir, command)
+        settings = composer.written([])["hydra"]
+        is_sweep = flags.multirun or settings["mode"] == RunMode.MULTIRUN
+        trials = _sweep(composer, overrides, settings) if is_sweep else [_single(overrides)]
+        found = [composer.trial(each, number) for number, each in enumerate(trials)]
+        first = OmegaConf.create(composer.written(trials[0]))  # one config, in which ${now} has one value
+        folder = Path(str(first.hydra.sweep.dir if is_sweep else first.hydra.run.dir)).absolute()
+        launcher = _launcher(first.hydra, may_launch=may_launch and is_sweep)
+    for key in sorted({key for composed in found for key in composed.stray} - composer.declared):
+        group = key.partition(".")[0]
+        raise unknown_key(key, (each for each in composer.declared if each.startswith(f"{group}.")))
+    folder.mkdir(parents=True, exist_ok=True)
+    if not is_sweep:
+        return [replace(found[0], folder=Path(os.path.abspath(folder)))]
+    return [replace(each, folder=folder / each.folder, sweep_folder=folder, launcher=launcher) for each in found]
 
 
 @contextmanager
-def composed_aside(arguments: Sequence[str]) -> Iterator[list[Composed]]:
+def composed_aside(arguments: Sequence[str], *, may_launch: bool = False) -> Iterator[list[Composed]]:
     """As `compose_all`, with the trials' folders in a temporary one, so that nothing is left behind."""
-    ours, command = split_command(arguments)
+    ours = split_command(arguments)[0]
     with tempfile.TemporaryDirectory(prefix="alloclab-") as folder:
         places = [f"hydra.{mode}.dir={quote(os.path.join(folder, mode))}" for mode in ("run", "sweep")]
-        ours = with_overrides([each for each in ours if key_of(each) not in map(key_of, places)], places)
-        yield compose_all([*ours, SEPARATOR, *command] if command else ours)
+        yield compose_all([*ours, *places, *arguments[len(ours) :]], may_launch=may_launch)
+
+
+@functools.cache
+def defaults(folder: Path) -> Composed:
+    """What the files give, with no override."""
+    return replace(Composer([]).trial([]), folder=folder)
+
+
+def _flags(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="alloclab", add_help=False)
+    parser.add_argument("-m", "--multirun", action="store_true")
+    parser.add_argument("-cd", "--config-dir")
+    flags, flags.overrides = parser.parse_known_args(arguments)
+    if unknown := [each for each in flags.overrides if each.startswith("-")]:
+        raise BadInput(f"unknown option {unknown[0]}: see --help")
+    return flags
+
+
+def _single(overrides: Sequence[str]) -> list[str]:
+    if swept := [each for each in overrides if parse(each).is_sweep_override()]:
+        raise BadInput(f"{swept[0]} gives several values: add -m to sweep over them")
+    return list(overrides)
+
+
+def _sweep(composer: Composer, overrides: Sequence[str], settings: Any) -> list[Sequence[str]]:
+    """Each trial's overrides. An experiment lists its own in `hydra.sweeper.params`."""
+    if not settings["sweeper"]["_target_"].endswith(".BasicSweeper"):
+        raise other_sweeper(settings["runtime"]["choices"]["hydra/sweeper"])
+    listed = [f"{key}={value}" for key, value in (settings["sweeper"]["params"] or {}).items()]
+    by_key = {key_of(each): each for each in [*listed, *overrides]}
+    if "experiment" in by_key:
+        by_key["hydra.mode"] = "hydra.mode=RUN"  # or the experiment would make a sweep of one trial's command
+    columns = [_values(composer, each) for each in by_key.values()]
+    if not 0 < (count := math.prod(map(len, columns))) <= MOST_TRIALS:
+        fault = "more: list fewer values" if count else "none: a range or a glob is empty"
+        raise BadInput(f"a sweep may have up to {MOST_TRIALS:,} trials, and this has {fault}")
+    return list(itertools.product(*columns))
+
+
+def _values(composer: Composer, text: str) -> list[str]:
+    """An override for each value. A list that is too long is cut short, so that it is soon refused."""
+    if not (override := parse(text)).is_sweep_override():
+        return [text]
+    if is_hydras(text) or not override.is_discrete_sweep():
+        raise BadInput(f"{text} cannot be swept: only a list, a range or a glob of a trial's settings can")
+    if isinstance(glob := override.value(), Glob):
+        with initialized():
+            loader = GlobalHydra.instance().config_loader()
+            names = loader.get_group_options(key_of(text), config_name="config", overrides=[composer.search_path])
+        return [f"{key_of(text)}={quote(name) if name[0].isdigit() else name}" for name in glob.filter(names)]
+    values = itertools.islice(override.sweep_string_iterator(), MOST_TRIALS + 1)
+    return [f"{override.get_key_element()}={value}" for value in values]
+
+
+def _launcher(settings: Any, *, may_launch: bool) -> Any:
+    """The launcher's settings, or None if the trials run here."""
+    name = settings.runtime.choices["hydra/launcher"]
+    if name == "basic":
+        return None
+    if name not in ("submitit_slurm", "submitit_local"):
+        raise BadInput(f"hydra/launcher={name} is not supported: use submitit_slurm or submitit_local")
+    if not may_launch:
+        raise BadInput(f"hydra/launcher={name} works only on the command line of a sweep: add -m, and no other command")
+    if (settings.launcher.nodes, settings.launcher.tasks_per_node) != (1, 1):
+        raise BadInput("a trial is one task on one node: leave hydra.launcher.nodes and tasks_per_node at 1")
+    return OmegaConf.to_container(settings.launcher, resolve=True)

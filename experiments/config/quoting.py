@@ -18,9 +18,14 @@ _NOT_READ_AS_TEXT = re.compile(r"[-+.\d][\w.+-]*|true|false|null|inf|nan", re.IG
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
+def escaped(text: str) -> str:
+    """So that OmegaConf will not interpolate it."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
 def quote(text: str) -> str:
-    """As a string in Hydra's grammar that OmegaConf will not interpolate."""
-    text = re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+    """As a string in Hydra's grammar that stays as it is."""
+    text = escaped(text)
     return "'" + re.sub(r"(\\*)('|\Z)", lambda match: match[1] * 2 + ("\\'" if match[2] else ""), text) + "'"
 
 
@@ -63,8 +68,8 @@ def _for_shell(argument: str) -> str:
     if not _UNPRINTABLE.search(argument):
         return shlex.quote(argument)
     # A terminal would not show these characters as they are. bash and zsh read escapes inside $'...'.
-    escaped = re.sub(r"[\\']", r"\\\g<0>", argument).replace("!", r"\041").replace("\n", r"\n")
-    return "$'" + _UNPRINTABLE.sub(lambda match: _octal(match[0]), escaped) + "'"
+    inside = re.sub(r"[\\']", r"\\\g<0>", argument).replace("!", r"\041").replace("\n", r"\n")
+    return "$'" + _UNPRINTABLE.sub(lambda match: _octal(match[0]), inside) + "'"
 
 
 def _octal(character: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from .user_command import command_suffix
 
 _LONGEST_VALUE, _LONGEST_COMMAND = 40, 60  # in a name
 
+_log = logging.getLogger(__name__)
+
 
 @dataclass
 class Trial:
@@ -26,7 +29,6 @@ class Trial:
     config: dict[str, Any]  # resolved
     params: dict[str, Any]  # the config, flat, with each group's choice under the group's name
     overrides: list[str]  # that run it alone
-    number: int = 0  # its place in Hydra's sweep
 
 
 @dataclass
@@ -89,19 +91,11 @@ def check_trials(configs: Sequence[Composed], *, need_by_default: bool = True) -
         name = " ".join(f"{key}={_show(flat[key])}" for key in varying or given if key in flat)
         name = " ".join(filter(None, [name, "" if varying else _show_command(composed)]))
         if composed.stray and any(trial.params == flat for trial in trials):
-            continue  # it differs from an earlier trial only in an option that it does not have
+            _log.info("leaving out %s, which differs from an earlier trial only in an option that it lacks", name)
+            continue
         overrides = [each for each in composed.overrides if each.partition("=")[0] not in composed.stray]
-        trials.append(
-            Trial(
-                name or "defaults",
-                spec,
-                composed.folder,
-                composed.config,
-                flat,
-                [*overrides, *command_suffix(composed)],
-                composed.number,
-            )
-        )
+        overrides += command_suffix(composed)
+        trials.append(Trial(name or "defaults", spec, composed.folder, composed.config, flat, overrides))
     first = resolved[0].config
     at_once = None if first["jobs"] == "auto" else first["jobs"]
     return TrialSet(trials, varying, resolved[0].sweep_folder, first["mlflow"]["experiment"], at_once)

@@ -49,21 +49,7 @@ def with_implied_workload(ours: Sequence[str], command: Sequence[str]) -> list[s
         key = argument.partition("=")[0]
         if key in ("workload", "workload.path", "workload.args") and argument != _IMPLIED:
             raise BadInput(f"{argument} and a command after -- both say what to run: give only one")
-    return list(ours) if _IMPLIED in ours else with_overrides(ours, [_IMPLIED])
-
-
-def with_overrides(arguments: Sequence[str], more: Sequence[str]) -> list[str]:
-    """Hydra takes its overrides in one run, with its flags before or after them."""
-    places = (index for index, each in enumerate(arguments) if "=" in each and not each.startswith("-"))
-    first = next(places, len(arguments))
-    return [*arguments[:first], *more, *arguments[first:]]
-
-
-def attach_command(composed: Composed, command: Sequence[str]) -> None:
-    if command:
-        composed.config["workload"]["command"] = list(command)
-        composed.given = [key for key in composed.given if key != "workload"]
-        composed.overrides = [each for each in composed.overrides if each != _IMPLIED]
+    return [_IMPLIED, *ours]
 
 
 def command_suffix(composed: Composed) -> list[str]:

@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig
+from submitit.core.utils import UncompletedJobError
+from submitit.helpers import Checkpointable
 
 from ...trials.errors import BadInput
 from ...trials.records.files import LEFT, read_result, write_result
 from ...trials.records.result import Result
 from ...trials.records.spec import INTERRUPTED
 from ..comparing.peak import keep_checksums
-from ..config.compose import current_config
+from ..config.composed import Composed
 from ..config.trials import Trial, check_trials
-from ..config.user_command import attach_command
 from .local import deferred_signals, start_trial
 
 # From these, Lightning and many scripts would take the user's job for a rank that srun has started.
@@ -25,36 +23,37 @@ _TASK_VARIABLES = ("SLURM_NTASKS", "SLURM_NPROCS", "SLURM_PROCID", "SLURM_LOCALI
 _KEPT = ("device", "allocator", "allocator_source", "peak_live_bytes", "peak_reserved_bytes", "versions")
 
 
-def run_on_node(config: DictConfig, wanted: Mapping[Path, bool], stop_file: Path, command: list[str]) -> None:
-    """`wanted` has the folders of the trials to run, each with its `min_budget`, which depends on the whole sweep."""
-    composed = current_config(config)
-    attach_command(composed, command)
-    if composed.folder not in wanted or stop_file.exists():
-        return
-    composed.config["min_budget"] = wanted[composed.folder]
+class RunOnNode(Checkpointable):
+    """submitit requeues a job of this class when it runs out of time, up to `hydra.launcher.max_num_timeout` times."""
+
+    def __call__(self, composed: Composed) -> None:
+        _run_on_node(composed)
+
+
+def _run_on_node(composed: Composed) -> None:
     for name in _TASK_VARIABLES:
         os.environ.pop(name, None)
     try:
         (trial,) = check_trials([composed]).trials  # resolved here, against this node's GPU and RAM
     except BadInput as error:
+        composed.folder.mkdir(parents=True, exist_ok=True)
         write_result(composed.folder, {"status": "failed", "reason": f"on its node: {error}"})
     else:
         try:
-            if not _run_to_its_end(trial, stop_file):
+            if not _run_to_its_end(trial):
                 return  # the scheduler may start this job again
-        except Exception as error:  # Hydra would keep it from the job's log
-            if type(error).__name__ == "UncompletedJobError":  # submitit raises it from a signal handler
-                write_cut_short(trial, INTERRUPTED, "a job ran out of time: raise hydra.launcher.timeout_min")
-            else:
-                write_cut_short(trial, f"on its node: {error!r}")
+        except UncompletedJobError:  # submitit raises it from a signal handler
+            write_cut_short(trial, INTERRUPTED, "a job ran out of time: raise hydra.launcher.timeout_min")
+        except Exception as error:
+            write_cut_short(trial, f"on its node: {error!r}")
     (composed.folder / LEFT).touch()
 
 
-def _run_to_its_end(trial: Trial, stop_file: Path) -> bool:
+def _run_to_its_end(trial: Trial) -> bool:
     with deferred_signals() as stop:
         process, result, is_whole = start_trial(trial, {}), None, False
         try:
-            while not (stop or stop_file.exists()) and (result := process.poll()) is None:
+            while not stop and (result := process.poll()) is None:
                 time.sleep(0.2)
             is_whole = result is not None and not stop
         finally:
@@ -67,7 +66,7 @@ def _run_to_its_end(trial: Trial, stop_file: Path) -> bool:
 
 
 def write_cut_short(trial: Trial, reason: str, *notes: str) -> Result:
-    """Keeps the peak so far, and no verdict: a scheduler signals the user's job too, which may then end as if done."""
+    """Keeps only the peak so far: a scheduler signals the user's job too, which may then end as if it were done."""
     so_far: Any = {key: value for key, value in (read_result(trial.folder) or {}).items() if key in _KEPT}
     result = trial.spec.first_fields() | so_far
     result["notes"] += notes

@@ -7,10 +7,13 @@ import sys
 import psutil
 import pytest
 from command_line import alloclab, query, results_in, start, wait_for
+from in_process import alloclab_here
 
 # The array's tasks are started, but for the one named in `held`, which stays in the queue.
 SBATCH = """
 script = pathlib.Path(sys.argv[1])
+if "--partition=none" in script.read_text():
+    sys.exit("sbatch: error: invalid partition specified: none")
 last = re.search(r"--array=0-(\\d+)", script.read_text())
 for task in range(int(last[1]) + 1) if last else [None]:
     job = f"7_{task}" if last else "8"
@@ -50,7 +53,7 @@ def slurm(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_cancelled_job_has_no_verdict_and_only_it_is_run_again(tmp_path, slurm):
+def test_a_cancelled_job_has_no_conclusion_and_only_it_is_run_again(tmp_path, slurm):
     queue, variables = slurm
     (tmp_path / "job.py").write_text(JOB)
     line = "-m device=rtx3090 value=1,2 hydra/launcher=submitit_slurm -- python job.py {}"
@@ -91,3 +94,42 @@ def test_a_job_that_never_starts(tmp_path, small_log, slurm, by, code):
         "PENDING",
     )
     assert ("job 7_0 ended as CANCELLED" in said) == (by == "scancel")
+
+
+@pytest.mark.parametrize(
+    ("settings", "said"),
+    [
+        ("-m hydra.launcher.partition=none", "invalid partition specified"),
+        ("-m hydra.launcher.nodes=2", "one task on one node"),
+        ("-m +hydra.launcher.colour=red", "colour"),
+        ("hydra.launcher.partition=gpu", "add -m"),
+    ],
+)
+def test_a_sweep_that_cannot_be_submitted_is_refused(tmp_path, small_log, slurm, settings, said):
+    queue, variables = slurm
+    line = f"workload=snapshot workload.path={small_log} allocator=arena hydra/launcher=submitit_slurm {settings}"
+    assert said in alloclab_here(tmp_path, line, expect=2, **variables).err
+    assert not list(queue.iterdir())
+
+
+def test_the_launchers_settings_reach_sbatch_and_its_secrets_no_record(tmp_path, small_log, slurm):
+    line = f"-m workload=snapshot workload.path={small_log} allocator=arena hydra/launcher=submitit_slurm"
+    line += " hydra.launcher.partition=gpu hydra.launcher.gpus_per_node=1 hydra.launcher.timeout_min=7"
+    done = alloclab_here(tmp_path, line, "hydra.launcher.setup=['export HF_TOKEN=s3cr3t-1']", HELD="", **slurm[1])
+    assert [each["status"] for each in done.results] == ["ok"]
+    script = next(tmp_path.glob("multirun/*/*/.submitit/8/*.sh")).read_text()
+    assert all(each in script for each in ("--partition=gpu", "--gpus-per-node=1", "--time=7", "HF_TOKEN=s3cr3t-1"))
+    assert "s3cr3t" not in next(tmp_path.glob("multirun/*/*/sweep.json")).read_text()
+
+
+@pytest.mark.slow
+def test_a_job_that_runs_out_of_time_says_so(tmp_path, slurm):
+    (tmp_path / "job.py").write_text(JOB)
+    line = "-m device=rtx3090 value=1,2 hydra/launcher=submitit_slurm hydra.launcher.timeout_min=5 -- python job.py {}"
+    with start(tmp_path, line, HELD="", **slurm[1]) as sweep:
+        said = wait_for(lambda: "".join(log.read_text() for log in tmp_path.glob("multirun/*/*/1/trial.log")))
+        parents = psutil.Process(int(said.split()[1])).parents()
+        next(each for each in parents if "submitit.core._submit" in each.cmdline()).send_signal(signal.SIGUSR2)
+        said = sweep.communicate(timeout=180)[0]
+    assert [each.get("reason") for each in results_in(tmp_path)] == [None, "interrupted"]
+    assert "raise hydra.launcher.timeout_min" in said

@@ -8,14 +8,18 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import hydra
 import pytest
 import tiny
 import yaml
 from command_line import alloclab, environment
 from in_process import alloclab_here
+from omegaconf import OmegaConf
+from rehearsing import fill
 
 from alloclab.devices import discover
 from alloclab.devices.units import GIB
+from alloclab.experiments.config.compose import compose_all
 from alloclab.trials.errors import BadInput
 from alloclab.trials.keys import Keys, card_size_notes
 
@@ -50,6 +54,14 @@ SMOL = "model=smollm2_135m"
         ("device=cuda", "no CUDA GPU was found"),
         ("device.memory=lots", "device.memory must be a size"),
         ("chunk=1,2", "add -m"),
+        ("-m chunk=range(5,5)", "a range or a glob is empty"),
+        ("-m utilization=interval(0,1)", "cannot be swept"),
+        ("-m hydra.sweep.dir=a,b", "cannot be swept"),
+        ("--config-dir=absent", "there is no folder absent"),
+        ("--config-name=other", "unknown option --config-name"),
+        ("~allocator.plan", "that key is not set"),
+        ("seed=${nothing}", "nothing"),
+        ("chunk_size=${chunk}", "Recursive interpolation"),
         ("-m chunk=128,0", "chunk=0 is not allowed"),
         ("model=hf", "model.name must be a hub id or a folder"),
         ("model=hf model.name=./nowhere", "there is no folder ./nowhere"),
@@ -299,3 +311,37 @@ def test_a_card_file_that_is_not_yaml_is_named(plan_of, tmp_path):
 def test_a_sweep_past_the_limit_is_refused(plan_of, line):
     with pytest.raises(BadInput, match="up to 10,000 trials"):
         plan_of(f"-m {line}")
+
+
+OWN_FILES = {
+    "experiment/mine.yaml": "# @package _global_\nnew_tokens: ${chunk_size}\nruntime:\n  offload_weights: true\n",
+    "experiment/typo.yaml": "# @package _global_\nruntime:\n  ofload_weights: true\n",
+    "device/wide.yaml": "# @package _global_\ndefaults: [/device/t4@device, _self_]\nseed: 5\n",
+    "model/named.yaml": "name: ${.weights}-${dtype}\nweights: random\ntokens: ${chunk}\n",
+}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "allocator=caching,rmm device=t4,wide model=llama3_8b,named chunk_size=64",
+        "experiment=mine runtime=concat,streaming chunk_size=64,128",
+        "model.config={vocab_size:9},{rope_parameters:{factor:2.0}} ~model.config.head_dim seed=${model.tokens}",
+        "model=glob([named,hf])",
+    ],
+)
+def test_each_trial_of_a_sweep_is_what_hydra_composes_for_it_alone(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    fill(tmp_path / "conf", OWN_FILES)
+    trials = compose_all(["-m", "--config-dir=conf", *line.split()])
+    assert len(trials) > 1
+    for trial in [*trials, trials[0].changed({"chunk_size": 32, "runtime": "gpu_only"})]:
+        overrides = [f"hydra.searchpath=[file://{tmp_path}/conf]", *trial.overrides[:-1]]
+        with hydra.initialize_config_module("alloclab.conf", version_base="1.3"):
+            assert trial.config == OmegaConf.to_container(hydra.compose("config", overrides), resolve=True)
+
+
+def test_an_option_that_an_experiment_misspells_is_refused(plan_of, tmp_path):
+    fill(tmp_path / "conf", OWN_FILES)
+    with pytest.raises(BadInput, match=r"Did you mean runtime\.offload_weights"):
+        plan_of("--config-dir=conf experiment=typo")
