@@ -24,9 +24,8 @@ from ..reports.trial_picture import draw_trial
 from . import mlflow_store as store
 from .mlflow_description import describe_sweep, describe_trial
 from .mlflow_params import followers_of, used_params
-from .mlflow_view import ANSWERS, DESCRIPTION, ORDER, RECOMMENDED, save_view, sweep_links
+from .mlflow_view import ANSWERS, DESCRIPTION, ORDER, RECOMMENDED, links_of, save_view
 
-_BATCH, _MOST_TEXTS = 800, 100  # MLflow takes 1,000 entries a call, of which 100 params and 100 tags
 _LONGEST_VALUE, _LONGEST_NAME = 5000, 250
 _TAGS = ("status", "reason", "device_kind", "allocator_source", "text", "remedy")
 _CAVEATS = ("doubts", "inexact")
@@ -121,7 +120,8 @@ class Tracker:
         self.recorded: set[Path] = set()
         self._earlier: dict[Path, Any] = {}  # runs of an interrupted attempt at this sweep
         self._times: dict[Path, list[int]] = {}  # start and end; the store hears of them later
-        self._followers, self._has_report = followers_of(trial_set), False
+        self.links: list[str] = []  # to a sweep's report and table, or to the one trial's run, once closed
+        self._followers = followers_of(trial_set)
         self._metrics: list[dict[str, float]] = []  # of each trial that has ended
         self._client: Any = None
         self._thread = ThreadPoolExecutor(1)
@@ -152,15 +152,15 @@ class Tracker:
             if run.info.status == "RUNNING":
                 self._submit(lambda run=run: self._client.set_terminated(run.info.run_id, "KILLED"))
         self._submit(lambda: self.parent_id and self._client.set_terminated(self.parent_id, status))
+        self._submit(self._find_links)
         self._thread.shutdown()
 
-    def links(self) -> list[str]:
-        """To a sweep's report and table, or to the one trial's run."""
+    def _find_links(self) -> None:
         address = store.ui_address(self.uri)
-        if not self.parent_id:
-            return [store.runs_link(address, self._experiment_id, next(iter(self.run_ids.values())))]
-        has = {"has_report": self._has_report, "has_view": not self.view_error}
-        return sweep_links(address, self._experiment_id, self.parent_id, **has)
+        if self.parent_id:
+            self.links = links_of(address, self._client.get_run(self.parent_id))
+        else:
+            self.links = [store.runs_link(address, self._experiment_id, each) for each in self.run_ids.values()]
 
     def _submit(self, call: Callable[[], object]) -> None:
         def guarded() -> None:
@@ -204,7 +204,6 @@ class Tracker:
             return
         sweep = read_sweep(self._trial_set.sweep_folder)
         self._client.set_tag(self.parent_id, DESCRIPTION, describe_sweep(sweep, _LONGEST_VALUE))
-        self._has_report = True
         for each in recommendations_of(sweep):
             if each.row and (run_id := self.run_ids.get(each.row.folder)):
                 self._client.set_tag(run_id, RECOMMENDED, each.when or "yes")
@@ -212,11 +211,8 @@ class Tracker:
 
     def _run_of(self, trial: Trial) -> str:
         if earlier := self._earlier.pop(trial.folder, None):
-            if not earlier.data.params:  # opened, and no more
-                self.run_ids[trial.folder] = earlier.info.run_id
-            else:  # MLflow cannot take back what was logged, so the run is replaced
-                self._client.set_terminated(earlier.info.run_id, "KILLED")
-                self._client.delete_run(earlier.info.run_id)
+            self._client.set_terminated(earlier.info.run_id, "KILLED")
+            self._client.delete_run(earlier.info.run_id)  # MLflow cannot take back what was logged
         if trial.folder not in self.run_ids:
             tags = {"mlflow.source.name": "alloclab"}
             if self.parent_id:
@@ -252,10 +248,6 @@ class Tracker:
         params = [Param(key, value) for key, value in settings.items() if key not in self._followers]
         tags = [RunTag(f"setting.{key}", value) for key, value in settings.items() if key in self._followers]
         tags += [RunTag(key, value) for key, value in _tags_of(trial, result).items()]
-        for start in range(0, max(len(params), len(tags)), _MOST_TEXTS):
-            self._client.log_batch(
-                run_id, params=params[start : start + _MOST_TEXTS], tags=tags[start : start + _MOST_TEXTS]
-            )
         now = _now_ms()
         metrics = [Metric(key, value, now, 0) for key, value in numbers_of(used, result).items()]
         if self.parent_id:
@@ -263,8 +255,7 @@ class Tracker:
         for step, sample in enumerate(_memory_over_time(trial.folder, result)):
             when = int(sample["time_s"] * 1000)
             metrics += [Metric(f"memory/{key}", sample[key], when, step) for key in sample if key.endswith("_bytes")]
-        for start in range(0, len(metrics), _BATCH):
-            self._client.log_batch(run_id, metrics=metrics[start : start + _BATCH])
+        self._client.log_batch(run_id, metrics, params, tags)
         for name in (RESULT, CONFIG, LOG, TRACE, PLAN, PICTURE):
             if (path := trial.folder / name).is_file() and path.stat().st_size:
                 self._client.log_artifact(run_id, str(path))

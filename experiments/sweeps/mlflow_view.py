@@ -71,17 +71,14 @@ def save_view(
     client.set_tag(parent_id, "view", "saved")
 
 
-def sweep_links(address: str, experiment_id: str, parent_id: str, *, has_report: bool, has_view: bool) -> list[str]:
-    """To its report and to its table, as far as it has them; else to its parent run."""
-    links = [runs_link(address, experiment_id, f"{parent_id}/artifacts/{REPORT}")] if has_report else []
-    links += [f"{runs_link(address, experiment_id)}&viewStateShareKey={parent_id}"] if has_view else []
-    return links or [runs_link(address, experiment_id, parent_id)]
-
-
 def links_of(address: str, parent: Any) -> list[str]:
-    """Of a parent run, as the store has it. One that finished with a report was given a description too."""
-    has = {"has_report": DESCRIPTION in parent.data.tags, "has_view": "view" in parent.data.tags}
-    return sweep_links(address, parent.info.experiment_id, parent.info.run_id, **has)
+    """To a sweep's report and to its table, as far as it has them; else to its parent run."""
+    experiment_id, parent_id, links = parent.info.experiment_id, parent.info.run_id, []
+    if DESCRIPTION in parent.data.tags:  # which it was given with its report
+        links.append(runs_link(address, experiment_id, f"{parent_id}/artifacts/{REPORT}"))
+    if "view" in parent.data.tags:
+        links.append(f"{runs_link(address, experiment_id)}&viewStateShareKey={parent_id}")
+    return links or [runs_link(address, experiment_id, parent_id)]
 
 
 def latest_sweep(client: Any, experiment_id: str) -> Any:

@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import shutil
 import sqlite3
+import tempfile
 from contextlib import closing, suppress
 from pathlib import Path
 from urllib.parse import unquote
@@ -14,7 +15,6 @@ from ...devices.whole_file import whole_file
 from ...trials.records.files import cache_folder
 
 _FILLED_BY_MIGRATIONS = {"alembic_version", "workspaces"}
-_SIDE_FILES = ("-journal", "-wal", "-shm")
 
 
 def sqlite_uri(path: Path) -> str:
@@ -38,48 +38,35 @@ def ensure_migrated(path: Path) -> None:
 
     MLflow migrates a new store in place, over seconds, and cannot go on from where a kill stopped that.
     """
-    path = path.resolve()
-    if path.exists() and not _is_blank(path):
-        return
-    aside = path.with_name(f".{path.name}.new")  # one name, so that the next attempt clears away a killed one
-    try:
-        _remove_side_files(aside)
-        aside.unlink(missing_ok=True)
-        _make_blank(aside)
-        _remove_side_files(path)  # SQLite would play an old journal into the new file
-        aside.replace(path)
-    finally:
-        _remove_side_files(aside)
-        aside.unlink(missing_ok=True)
-
-
-def _remove_side_files(path: Path) -> None:
-    for suffix in _SIDE_FILES:
-        Path(f"{path}{suffix}").unlink(missing_ok=True)
-
-
-def _is_blank(path: Path) -> bool:
-    """Whether it holds no more than migrations put there. A store that was ever opened has an experiment."""
     with closing(sqlite3.connect(path, timeout=20)) as database:
-        tables = {name for (name,) in database.execute("select name from sqlite_master where type = 'table'")}
-        if tables and not tables & {"experiments", "alembic_version"}:
-            return False  # another program's
-        names = (name.replace('"', '""') for name in tables - _FILLED_BY_MIGRATIONS)
-        return not any(database.execute(f'select 1 from "{name}" limit 1').fetchone() for name in names)
+        if _is_blank(database):
+            with tempfile.TemporaryDirectory() as folder, closing(sqlite3.connect(_blank(Path(folder)))) as blank:
+                blank.backup(database)  # in one transaction
 
 
-def _make_blank(path: Path) -> None:
+def _is_blank(database: sqlite3.Connection) -> bool:
+    """Whether it holds no more than migrations put there. A store that was ever opened has an experiment."""
+    tables = {name for (name,) in database.execute("select name from sqlite_master where type = 'table'")}
+    if tables and not tables & {"experiments", "alembic_version"}:
+        return False  # another program's
+    names = (name.replace('"', '""') for name in tables - _FILLED_BY_MIGRATIONS)
+    return not any(database.execute(f'select 1 from "{name}" limit 1').fetchall() for name in names)
+
+
+def _blank(spare_folder: Path) -> Path:
+    """A migrated store with nothing in it: the cached one, or else a new one in `spare_folder`."""
+    from mlflow.db import commands
+
     cached = cache_folder() / "stores" / f"mlflow-{importlib.metadata.version('mlflow')}.db"
-    if os.access(cached, os.R_OK):
-        shutil.copyfile(cached, path)
-        if _is_whole(path):
-            return
-        path.unlink()
-    _migrate(path)
+    if os.access(cached, os.R_OK) and _is_whole(cached):
+        return cached
+    new = spare_folder / "mlflow.db"
+    commands.main(["upgrade", sqlite_uri(new)], standalone_mode=False)  # `mlflow db upgrade`
     with suppress(OSError):  # a read-only home costs only time
         cached.parent.mkdir(parents=True, exist_ok=True)
         with whole_file(cached) as partial:
-            shutil.copyfile(path, partial)
+            shutil.copyfile(new, partial)
+    return new
 
 
 def _is_whole(path: Path) -> bool:
@@ -91,20 +78,10 @@ def _is_whole(path: Path) -> bool:
         return False
 
 
-def _migrate(path: Path) -> None:
-    from mlflow.store.db.utils import _initialize_tables
-    from sqlalchemy import create_engine
-
-    engine = create_engine(sqlite_uri(path))
-    try:
-        _initialize_tables(engine)
-    finally:
-        engine.dispose()
-
-
 def follow_move(path: Path, experiment: str) -> None:
-    """Points the store at the `mlruns/` beside it, if its project was moved or copied. MLflow keeps absolute paths.
+    """Points the store at the `mlruns/` beside it, if its project was moved or copied.
 
+    MLflow keeps absolute paths, and has no call that changes one, so these are the only rows that we write ourselves.
     A path changes if its folder is here now. For `experiment`, which is about to be written to, it also changes if
     the old folder is gone, so that it is not made again.
     """

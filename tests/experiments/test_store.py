@@ -114,9 +114,9 @@ def test_a_damaged_cache_is_made_again(project, tmp_path, monkeypatch, cache, ke
     (cached,) = tmp_path.glob("cache/alloclab/stores/*")
     whole = cached.read_bytes()
     cached.write_bytes(whole[: int(kept * len(whole))])
-    monkeypatch.setattr(local_store, "_migrate", lambda path: path.write_bytes(whole))
-    local_store.ensure_migrated(project / "mlflow.db")
-    assert cached.read_bytes() == (project / "mlflow.db").read_bytes() == whole
+    log_a_run()
+    assert query(project, "pragma integrity_check") == [("ok",)]
+    assert cached.stat().st_size == len(whole)
 
 
 @pytest.mark.parametrize("relocate", [shutil.move, shutil.copytree])
