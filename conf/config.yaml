@@ -38,7 +38,7 @@ warmup: 1  # untimed passes on a real GPU or the CPU; the first is the one whose
 repeats: 3  # timed passes after them; 0 turns timing off
 
 trace: true  # record every allocation of the first pass
-min_budget: false  # replay the trace to find the least budget that works; on where allocators vary
+min_budget: false  # replay the trace to find the least cap that works; on where allocators vary
 rerun_uncapped: true  # after an OOM, find out what the whole job needs, and what cures it
 
 timeout_s: 3600  # for each trial
@@ -47,7 +47,6 @@ mlflow:
   experiment: alloclab
 
 hydra:
-  output_subdir: null  # it would be written before the folder is checked
   job:
     name: alloclab
   run:
@@ -72,6 +71,7 @@ hydra:
         alloclab ui                     browse the runs in MLflow
 
       --json prints a trial or a sweep as JSON. --cfg job prints the settings that would run.
+      -v or --verbose logs what each stage starts and decides, on standard error.
 
       == Groups ==
       $APP_CONFIG_GROUPS

@@ -14,22 +14,24 @@ from .config.user_command import without_secrets
 from .reports.terminal import print_line, print_summary
 from .reports.trial_picture import draw_trial
 from .sweeps.local import run_trials
+from .verbose import logging_if_asked
 
 __all__ = ["BadInput", "command", "picture", "run", "show"]
 
 
 def run(*overrides: str) -> list[Result]:
-    """Takes the command line's arguments, `-m` included. It prints nothing, and logs nothing to MLflow.
+    """Takes the command line's arguments, `-m` included. Without `-v` it prints nothing. It logs nothing to MLflow.
 
     Each result also has its trial's `name`, `params` and `folder`.
     """
-    trial_set = check_trials(compose_all(without_secrets(overrides)))
     results: dict[Path, Result] = {}
 
     def ended(trial: Trial, result: Result) -> None:
         results[trial.folder] = result | {"name": trial.name, "params": trial.params, "folder": str(trial.folder)}
 
-    run_trials(trial_set.trials, trial_set.jobs, lambda _: None, ended, (), more_to_come=True)
+    with logging_if_asked(without_secrets(overrides)) as arguments:
+        trial_set = check_trials(compose_all(arguments))
+        run_trials(trial_set.trials, trial_set.jobs, lambda _: None, ended, (), more_to_come=True)
     return [results[trial.folder] for trial in trial_set.trials]
 
 
@@ -46,4 +48,5 @@ def picture(result: Result) -> Path | None:
 def command(*arguments: str) -> int:
     """Does all that `alloclab ARGUMENTS` does, and returns its exit code. Bad input raises BadInput."""
     name, *rest = arguments if arguments and arguments[0] in COMMANDS else ("run", *arguments)
-    return importlib.import_module(f".commands.{name}", __package__).main(rest)
+    with logging_if_asked(rest) as others:
+        return importlib.import_module(f".commands.{name}", __package__).main(others)

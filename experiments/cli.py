@@ -37,12 +37,14 @@ def _run(arguments: list[str]) -> int:
     from ..trials.errors import BadInput, storage_failure
     from ..trials.imports import without_collection
     from .reports.terminal import say
+    from .verbose import logging_if_asked
 
     with without_collection():
         command = importlib.import_module(f".commands.{module}", __package__)
     signal.signal(signal.SIGINT, handler)
     try:
-        return command.main(arguments)
+        with logging_if_asked(arguments) as rest:
+            return command.main(rest)
     except (BadInput, DeviceError) as error:
         message = str(error)
     except OSError as error:

@@ -1,3 +1,3 @@
 backend: alloclab.allocators.planned.Planned
-plan: null  # the plan.zip of an earlier trial; without it, a dry run makes one
+plan: null  # the plan.zip of an earlier trial; without it, an uncapped run makes one
 cache: true  # reuse the plan of an identical trial

@@ -12,7 +12,7 @@ half_tflops: 312
 float_tflops: 19.5
 memory_gb_s: 1555
 link_gb_s: 31.5
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 0.79  # 246 of 312
 float_share: 0.93  # 18.1 of 19.5
 memory_share: 0.83  # an estimate

@@ -12,7 +12,7 @@ half_tflops: 70  # an estimate
 float_tflops: 35
 memory_gb_s: 600
 link_gb_s: 31.5
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 0.9  # an estimate
 float_share: 0.6  # an estimate
 memory_share: 0.78  # an estimate

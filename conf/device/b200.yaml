@@ -12,7 +12,7 @@ half_tflops: 2250
 float_tflops: 80
 memory_gb_s: 8000
 link_gb_s: 63
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 0.75  # 1696 of 2250
 float_share: 0.83  # 66.2 of 80
 memory_share: 0.82  # an estimate

@@ -12,7 +12,7 @@ half_tflops: 989
 float_tflops: 67
 memory_gb_s: 3350
 link_gb_s: 63
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 0.79  # 784 of 989
 float_share: 0.78  # 52.1 of 67
 memory_share: 0.82  # an estimate

@@ -12,7 +12,7 @@ half_tflops: 989
 float_tflops: 67
 memory_gb_s: 4800
 link_gb_s: 63
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 0.8  # 790 of 989
 float_share: 0.77  # 51.3 of 67
 memory_share: 0.82  # an estimate

@@ -12,7 +12,7 @@ half_tflops: 121
 float_tflops: 30.3
 memory_gb_s: 300
 link_gb_s: 31.5
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 0.59  # 70.9 of 121
 float_share: 0.51  # 15.4 of 30.3
 memory_share: 0.78  # 235 of 300

@@ -12,7 +12,7 @@ half_tflops: 362
 float_tflops: 91.6
 memory_gb_s: 864
 link_gb_s: 31.5
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 0.74  # 269 of 362
 float_share: 0.51  # 46.9 of 91.6
 memory_share: 0.78  # an estimate

@@ -12,7 +12,7 @@ half_tflops: 25.5  # an estimate
 float_tflops: 12.7  # an estimate
 memory_gb_s: 360  # an estimate
 link_gb_s: 31.5
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 1  # 26 of 25.5
 float_share: 0.58  # 7.4 of 12.7
 memory_share: 0.92  # 330 of 360

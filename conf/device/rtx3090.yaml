@@ -12,7 +12,7 @@ half_tflops: 71
 float_tflops: 35.6
 memory_gb_s: 936
 link_gb_s: 31.5
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 1  # 76.3 of 71
 float_share: 0.69  # 24.5 of 35.6
 memory_share: 0.89  # 831 of 936

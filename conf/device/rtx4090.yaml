@@ -12,7 +12,7 @@ half_tflops: 165.2
 float_tflops: 82.6
 memory_gb_s: 1008
 link_gb_s: 31.5
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 1  # 165 of 165.2
 float_share: 0.66  # 54.7 of 82.6
 memory_share: 0.9  # 912 of 1008

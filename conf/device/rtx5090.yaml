@@ -12,7 +12,7 @@ half_tflops: 209.5
 float_tflops: 104.8
 memory_gb_s: 1792
 link_gb_s: 63
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 1  # 236 of 209.5
 float_share: 0.66  # 69.2 of 104.8
 memory_share: 0.9  # an estimate

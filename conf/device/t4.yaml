@@ -12,7 +12,7 @@ half_tflops: 65
 float_tflops: 8.1
 memory_gb_s: 320
 link_gb_s: 15.75
-# The share of each that kernels sustain, in the benchmarks that docs/timing.md lists.
+# The share of each that kernels sustain, in the benchmarks that docs/design/timing.md lists.
 half_share: 0.64  # 41.9 of 65
 float_share: 0.51  # 4.17 of 8.1
 memory_share: 0.75  # 240 of 320

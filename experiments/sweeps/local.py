@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import signal
 import time
@@ -24,6 +25,8 @@ from .progress import ProgressLine
 
 _VIRTUAL_TRIAL_BYTES = 2 * GIB
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+_log = logging.getLogger(__name__)
 
 Runner = Callable[
     [Sequence[Trial], int | None, Callable[[Trial], None], Callable[[Trial, Result], None], Sequence[int]], None
@@ -81,6 +84,8 @@ def run_trials(
     running: list[tuple[Trial, TrialProcess, dict[str, str]]] = []
     uncapped_runs: dict[str, Path | None] = {}
     one_of_many = more_to_come or len(trials) > 1
+    if len(trials) > 1:
+        _log.info("running %d trials, %d at a time", len(trials), min(len(idle), len(trials)))
     with ProgressLine(len(trials)) as progress:
         try:
             while (waiting or running) and not stop:
@@ -113,6 +118,7 @@ def start_trial(
     one_of_many: bool = False,
     uncapped_runs: dict[str, Path | None] | None = None,
 ) -> TrialProcess:
+    _log.info("starting %s in %s", trial.name, trial.folder)
     trial.folder.mkdir(parents=True, exist_ok=True)
     config = yaml.safe_dump(trial.config, sort_keys=False, allow_unicode=True)
     (trial.folder / CONFIG).write_text(config, encoding="utf-8")

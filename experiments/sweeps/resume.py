@@ -7,6 +7,7 @@ other code, settings or input never find it.
 from __future__ import annotations
 
 import itertools
+import logging
 import os
 import shutil
 import uuid
@@ -27,6 +28,8 @@ from ..config.trials import Trial, TrialSet
 from .mlflow_store import is_sweep_id
 
 _FOLDER = Path("multirun", ".unfinished")
+
+_log = logging.getLogger(__name__)
 
 
 def _movable(folder: Path) -> str:
@@ -93,12 +96,13 @@ class Ledger:
             if (result := read_result(folder)) is None or _has_damaged_trace(folder):
                 self.warnings.append(f"the result or trace in {folder} is damaged, so {trial.name} is run again")
             elif not has_verdict(result):
-                continue
+                _log.info("running %s again, since it did not end last time", trial.name)
             elif trial.spec.workload == "script" and (changed := changed_input(folder / INPUTS)):
                 self.warnings.append(f"{changed} has changed since {trial.name} ran, so it is run again")
             else:
                 if folder.resolve() != trial.folder.resolve():
                     shutil.copytree(folder, trial.folder, dirs_exist_ok=True)
+                _log.info("reusing the result of %s from %s", trial.name, folder)
                 self.finished.append((trial, result))
 
     def note_ended(self, trial: Trial) -> None:

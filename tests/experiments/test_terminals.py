@@ -1,6 +1,7 @@
 """However a command is cut short, and whatever its terminal can show, it prints no traceback and loses no line."""
 
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -46,7 +47,8 @@ def test_an_early_ctrl_c(tmp_path, seconds):
 def test_a_sweep_in_a_terminal_of_80_columns_keeps_every_line_and_no_bar(tmp_path, small_log):
     if not shutil.which("tmux") and not os.environ.get("CI"):
         pytest.skip("needs tmux")
-    sweep = [*RUN, "-m", "workload=snapshot", "workload.path=rmm.csv", "allocator=rmm,arena", "budget=130MiB,1GiB"]
+    sweep = [*RUN, "-v", "-m", "workload=snapshot", "workload.path=rmm.csv"]
+    sweep += ["allocator=rmm,arena", "budget=130MiB,1GiB"]
     tmux, env = ["tmux", "-S", str(tmp_path / "tmux"), "-f", os.devnull, "-u"], environment(tmp_path)
     env.pop("COLUMNS", None)
     inside = f"{shlex.join(sweep)}; echo ended with $?; sleep 600"
@@ -65,5 +67,6 @@ def test_a_sweep_in_a_terminal_of_80_columns_keeps_every_line_and_no_bar(tmp_pat
     assert any("of 4 done" in each for each in seen)
     assert "ended with 0" in lines and "of 4 done" not in seen[-1] and "\u2501" not in seen[-1]
     assert sum(line.startswith(("ok ", "oom ")) for line in lines) == seen[-1].count(", need 1.") == 4
+    assert sum(bool(re.match(r"\d\d:\d\d:\d\d starting allocator=", line)) for line in lines) == 4
     to_paste = (RUN[1], str(tmp_path), "http://")
     assert [line for line in lines if len(line) > 80 and not any(each in line for each in to_paste)] == []
