@@ -19,6 +19,7 @@ from alloclab.trials.records.options import ScriptOptions
 from alloclab.trials.records.spec import AllocatorSpec, TrialSpec
 from alloclab.trials.stages.trial_process import TrialProcess
 from tools.card_check import gpu_check
+from tools.card_check.specs import spec_of
 
 TORCH_ONLY = "import torch\nx = torch.empty(1 << 30, dtype=torch.uint8, device='cuda')\n"
 TOO_MUCH = "torch.empty(3 << 30, dtype=torch.uint8, device='cuda')\n"
@@ -70,15 +71,22 @@ def test_our_calls_match_the_installed_rmm():
 
 
 @pytest.mark.slow
-def test_gpu_check_compares_twins_without_hydra_or_mlflow(tmp_path):
+def test_gpu_check_compares_without_hydra_or_mlflow(tmp_path):
     card = {"status": "ok", "peak_live_bytes": 9 * MIB}
     table = gpu_check.table_of([("arena", card, card | {"peak_live_bytes": 12 * MIB})])
     assert next(iter(table.columns[2].cells)).endswith("(+3.0)")
     program = "import sys, tools.card_check.gpu_check, alloclab.experiments.trial; print(*sys.modules)"
     imported = subprocess.run(
-        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+        [sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True, check=True
     ).stdout.split()
     assert not {"hydra", "omegaconf", "mlflow", "torch"} & set(imported)
+
+
+@pytest.mark.parametrize("name", ["planned-layerwise", "caching-transformers", "arena-whole_card"])
+def test_gpu_checks_trials_are_those_that_the_command_line_gives(plan_of, tmp_path, name):
+    settings = gpu_check.TRIALS[name] | {"device": "rtx3090"}
+    (trial,) = plan_of("rerun_uncapped=false", *(f"{key}={value}" for key, value in settings.items())).trials
+    assert spec_of(settings, tmp_path) == trial.spec
 
 
 @pytest.mark.gpu
@@ -94,8 +102,8 @@ def test_torch_and_cupy_compute_in_one_pool(allocator):
 
 @pytest.mark.gpu
 def test_the_async_backend_runs_the_runtime(tmp_path):
-    spec = gpu_check.make_spec("cuda", "async", "layerwise", "inference", tmp_path)
-    result = gpu_check.TrialProcess(spec, tmp_path).wait()
+    spec = spec_of(gpu_check.GENERATION | {"allocator": "async"}, tmp_path)
+    result = TrialProcess(spec, tmp_path).wait()
     assert (result["status"], result["allocator"]) == ("ok", "async")
     assert result["peak_live_bytes"] > result["weight_bytes"]
 

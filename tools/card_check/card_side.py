@@ -1,4 +1,4 @@
-"""What `make gpu-check` measured on a card, as one small file that any machine can compare with the card's twin."""
+"""What `make gpu-check` measured on a card, as one small file that any machine can repeat on the virtual GPU."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`make gpu-check`: the same trials on this machine's card and on its virtual twin. Needs neither Hydra nor MLflow."""
+"""`make gpu-check`: the same trials on this machine's card and on the virtual GPU. Needs neither Hydra nor MLflow."""
 
 from __future__ import annotations
 
@@ -18,40 +18,39 @@ from rich.table import Table
 
 from alloclab.devices import Device, DeviceError, discover
 from alloclab.devices.units import MIB, format_bytes
-from alloclab.experiments.config.composed import defaults
-from alloclab.experiments.config.resolve import resolve
 from alloclab.trials.errors import BadInput
 from alloclab.trials.records.fingerprint import versions
 from alloclab.trials.records.result import Result, fields_of
-from alloclab.trials.records.spec import TrialSpec
 from alloclab.trials.stages.trial_process import TrialProcess
 
 from .card_side import CardSide, Measured
+from .specs import FOUR_LAYERS, spec_of
 from .speed import check_formats, check_kernels
 
-Choices = tuple[str, str, str]  # the allocator, the runtime or a script's program, and the workload
-Row = tuple[str, Result, Result]  # a trial's name, its result on the card, and its twin's
+Row = tuple[str, Result, Result]  # a trial's name, its result on the card, and that of its virtual trial
 
-# Four of Llama 3.1 8B's layers: its kernels and workspaces, in 6 GiB and in seconds.
-TRIALS: tuple[Choices, ...] = (
-    *((name, "layerwise", "inference") for name in ("caching", "expandable", "rmm", "arena", "planned", "remap")),
-    ("caching", "streaming", "inference"),
-    ("caching", "concat", "inference"),
-    ("caching", "layerwise", "transformers"),
-    ("caching", "compiled", "script"),
-    ("caching", "cnn", "script"),
-    ("arena", "whole_card", "script"),  # a pool at utilization=1 must leave room for the kernels that load later
-)
-_JOB = {
-    "model.config.num_hidden_layers": 4,
-    "tokens": 8192,
-    "chunk": 1024,
-    "num_gpu_blocks": 2,
-    "dtype": "float16",  # which every card has
-    "repeats": 1,
-}
 _SIDE = "card.json"
 _PROGRAMS = Path(__file__).parent / "programs.py"
+GENERATION = FOUR_LAYERS | {"tokens": 8192, "num_gpu_blocks": 2, "repeats": 1}
+_SCRIPT = {"workload": "script", "workload.path": str(_PROGRAMS), "workload.environment": "own"}
+_ALLOCATORS = {
+    f"{name}-layerwise": GENERATION | {"allocator": name}
+    for name in ("caching", "expandable", "rmm", "arena", "planned", "remap")
+}
+_SCRIPTS = {
+    "caching-compiled": _SCRIPT | {"workload.args": "compiled", "budget": "7GiB"},
+    "caching-cnn": _SCRIPT | {"workload.args": "cnn", "budget": "7GiB"},
+    # A pool at utilization=1 must leave room for the kernels that load later.
+    "arena-whole_card": _SCRIPT | {"workload.args": "cnn", "allocator": "arena", "utilization": 1},
+}
+TRIALS: dict[str, dict[str, Any]] = {
+    **_ALLOCATORS,
+    "caching-streaming": GENERATION | {"runtime": "streaming"},
+    "caching-concat": GENERATION | {"runtime": "concat"},
+    "caching-transformers": GENERATION | {"workload": "transformers"},
+    **_SCRIPTS,
+}
+_SETS = {"trials": TRIALS, "allocators": _ALLOCATORS, "scripts": _SCRIPTS}
 _COMPARED = ("peak_live_bytes", "peak_reserved_bytes", "allocations", "h2d_bytes")
 _TOLERANCE = 0.01  # for the sizes among those. A card's autotuner makes allocations of its own
 _TESTS = (
@@ -62,40 +61,24 @@ _TESTS = (
 _SUITES = [f"tests/on_device/test_{name}.py" for name in ("contract", "logits", "attention", "turns")]
 
 
-def make_spec(device: str, allocator: str, runtime: str, workload: str, folder: Path) -> TrialSpec:
-    changes: dict[str, Any] = {"device": device, "allocator": allocator, "workload": workload}
-    if workload == "script":
-        changes |= {"workload.path": str(_PROGRAMS), "workload.args": runtime, "workload.environment": "own"}
-    else:
-        changes |= {"runtime": runtime, **_JOB}
-    changes |= {"utilization": 1} if runtime == "whole_card" else {"budget": "7GiB"}
-    return resolve(defaults(folder).changed(changes | {"rerun_uncapped": False}))
-
-
-def _name_of(allocator: str, runtime: str, workload: str) -> str:
-    return f"{allocator}-{workload if workload == 'transformers' else runtime}"
-
-
-def _run_twin(card: Device, choices: Choices, on_card: Result, folder: Path) -> Result:
-    """The twin gets the cap that the card's trial had, whatever the card's context and its other processes took."""
-    spec = make_spec("rtx3090", *choices, folder)
+def _virtual_trial(card: Device, name: str, on_card: Result, folder: Path) -> Result:
+    """It gets the cap that the card's trial had, whatever the card's context and its other processes took."""
+    spec = spec_of(TRIALS[name] | {"device": "rtx3090"}, folder)
     budget_bytes = on_card.get("budget_bytes", spec.budget_bytes)
     if "cap_bytes" in on_card:
         budget_bytes = on_card["cap_bytes"] + card.context_bytes
-    twin = replace(spec, device=card.twin(), budget_bytes=budget_bytes)
-    return TrialProcess(twin, folder / _name_of(*choices) / "twin").wait()
+    return TrialProcess(replace(spec, device=card.twin(), budget_bytes=budget_bytes), folder / name / "virtual").wait()
 
 
-def measure_card(trials: Sequence[Choices], folder: Path) -> CardSide:
+def measure_card(names: Sequence[str], folder: Path) -> CardSide:
     """Saves what it has after each trial, since a borrowed machine may not last."""
     card = discover.require_real_gpu()
     asked = subprocess.run([sys.executable, "-P", _PROGRAMS, "context"], stdout=subprocess.PIPE, text=True)
     context_bytes = int(asked.stdout) - card.others_bytes if asked.returncode == 0 else None
     side = CardSide(card, context_bytes, {**versions(), "driver_cuda": discover.driver().cuda_version}, {})
-    for choices in trials:
-        name = _name_of(*choices)
+    for name in names:
         print(f"{name} on the card", file=sys.stderr)
-        result: dict[str, Any] = dict(TrialProcess(make_spec("cuda", *choices, folder), folder / name / "card").wait())
+        result: dict[str, Any] = dict(TrialProcess(spec_of(TRIALS[name], folder), folder / name / "card").wait())
         side.trials[name] = Measured(
             **{each.name: result[each.name] for each in fields(Measured) if each.name in result}
         )
@@ -103,33 +86,24 @@ def measure_card(trials: Sequence[Choices], folder: Path) -> CardSide:
     return side
 
 
-def compare_with_twin(side: CardSide, folder: Path) -> list[Row]:
-    rows = []
-    for choices in TRIALS:
-        if (name := _name_of(*choices)) in side.trials:
-            on_card = fields_of(asdict(side.trials[name]))
-            rows.append((name, on_card, _run_twin(side.device, choices, on_card, folder)))
-    return rows
-
-
 def _differences(rows: Sequence[Row]) -> list[str]:
     return [
-        f"{name}: the twin's {key} is {twin.get(key, 0):,}, which is over {_TOLERANCE:.0%} from the card's "
+        f"{name}: the virtual trial's {key} is {virtual.get(key, 0):,}, which is over {_TOLERANCE:.0%} from the card's "
         f"{card[key]:,}"
-        for name, card, twin in rows
+        for name, card, virtual in rows
         for key in _COMPARED
-        if key.endswith("_bytes") and key in card and abs(twin.get(key, 0) - card[key]) > _TOLERANCE * card[key]
+        if key.endswith("_bytes") and key in card and abs(virtual.get(key, 0) - card[key]) > _TOLERANCE * card[key]
     ]
 
 
 def table_of(rows: Sequence[Row]) -> Table:
     columns = "trial", "status", "peak live MiB", "peak reserved MiB", "allocations", "copied MiB", "plan hits"
-    table = Table(*columns, box=box.MARKDOWN, caption="On the card, and in brackets how far the virtual twin is off")
-    for name, card, twin in rows:
-        cells = [name, card["status"] + ("" if card["status"] == twin["status"] else f" ({twin['status']})")]
+    table = Table(*columns, box=box.MARKDOWN, caption="On the card, and in brackets how far the virtual GPU is off")
+    for name, card, virtual in rows:
+        cells = [name, card["status"] + ("" if card["status"] == virtual["status"] else f" ({virtual['status']})")]
         for key in _COMPARED:
             unit = MIB if key.endswith("_bytes") else 1
-            off = f" ({(twin[key] - card[key]) / unit:+,.1f})" if key in card and key in twin else ""
+            off = f" ({(virtual[key] - card[key]) / unit:+,.1f})" if key in card and key in virtual else ""
             cells.append(f"{card[key] / unit:,.0f}{off}" if key in card else "")
         hit_rate = card.get("plan_hit_rate")
         table.add_row(*cells, "" if hit_rate is None else f"{hit_rate:.1%}")
@@ -139,11 +113,11 @@ def table_of(rows: Sequence[Row]) -> Table:
 def _remarks(side: CardSide, rows: Sequence[Row]) -> list[str]:
     measured = "could not be measured" if side.context_bytes is None else f"is {format_bytes(side.context_bytes)}"
     remarks = [f"The context {measured}; trials allow {format_bytes(side.device.context_bytes)} for it."]
-    for name, card, twin in rows:
-        sides = (("card", card), ("twin", twin))
+    for name, card, virtual in rows:
+        sides = (("card", card), ("virtual GPU", virtual))
         remarks += [f"{name}, {which}: {result['reason']}" for which, result in sides if "reason" in result]
     if (theirs := side.versions.get("torch")) != (ours := versions().get("torch")):
-        remarks.append(f"The card ran torch {theirs} and the twin {ours}, which may itself make a difference.")
+        remarks.append(f"The card ran torch {theirs} and the virtual GPU {ours}, which may itself make a difference.")
     return remarks + _differences(rows)
 
 
@@ -152,10 +126,11 @@ def _has_failed(side: CardSide, rows: Sequence[Row]) -> bool:
     return side.context_bytes is None or statuses != {"ok"} or bool(_differences(rows))
 
 
-def _check_trials(trials: Sequence[Choices], saved: Path | None, folder: Path) -> int:
-    side = CardSide.load(saved) if saved else measure_card(trials, folder)
+def _check_trials(names: Sequence[str], saved: Path | None, folder: Path) -> int:
+    side = CardSide.load(saved) if saved else measure_card(names, folder)
     discover.require_virtual_host()
-    rows = compare_with_twin(side, folder)
+    measured = {name: fields_of(asdict(side.trials[name])) for name in TRIALS if name in side.trials}
+    rows = [(name, result, _virtual_trial(side.device, name, result, folder)) for name, result in measured.items()]
     places = f"The card's side: {saved or folder / _SIDE}", f"Results and traces: {folder}"
     Console(width=160, markup=False).print(side.device.label, table_of(rows), *_remarks(side, rows), *places, sep="\n")
     return int(_has_failed(side, rows))
@@ -169,19 +144,8 @@ def _collect_tests() -> int:
     return int(any(run.returncode for run in runs))
 
 
-def _parts() -> dict[str, list[Choices]]:
-    """What can be asked for by name, beside the tests and the speeds."""
-    return {
-        "trials": list(TRIALS),
-        "allocators": [each for each in TRIALS if each[1:] == ("layerwise", "inference")],
-        "scripts": [each for each in TRIALS if each[2] == "script"],
-        **{_name_of(*each): [each] for each in TRIALS},
-    }
-
-
 def main(arguments: Sequence[str] = ()) -> int:
-    parts = _parts()
-    names = "tests", "collect", "kernels", "formats", *parts
+    names = "tests", "collect", "kernels", "formats", *_SETS, *TRIALS
     parser = argparse.ArgumentParser(prog="python -m tools.card_check.gpu_check", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(names)}; by default, trials")
     parser.add_argument("--compare", type=Path, metavar="FILE", help="a card's saved side; this needs no GPU")
@@ -200,7 +164,7 @@ def main(arguments: Sequence[str] = ()) -> int:
             status |= check_kernels(discover.require_real_gpu())
         if "formats" in chosen:
             status |= check_formats(discover.require_real_gpu(), folder)
-        if trials := [each for each in TRIALS if any(each in parts.get(name, ()) for name in chosen)]:
+        if trials := [each for each in TRIALS if any(each in _SETS.get(name, [name]) for name in chosen)]:
             status |= _check_trials(trials, options.compare, folder)
     except (DeviceError, BadInput) as error:
         print(f"error: {error}", file=sys.stderr)

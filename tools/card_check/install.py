@@ -57,18 +57,16 @@ def pip_commands(cuda: int, wheels: Path | None, *, download: bool) -> list[list
     wanted = [each for each in project["project"]["dependencies"] if not each.startswith(_NOT_NEEDED)]
     wanted += [*project["project"]["optional-dependencies"][f"cu{cuda}"], *_FOR_TESTS]
     torch = [each for each in wanted if each.startswith("torch>")]
-    if wheels and not download:
-        offline = ["install", "--no-index", "--find-links", str(wheels)]
-        return [[*offline, *wanted], [*offline, "--no-deps", "--editable", str(_ROOT)]]
-    if not download:
-        first = [["install", "--index-url", _CUDA_12_INDEX, *torch]] if cuda == 12 else []
-        return [*first, ["install", *wanted], ["install", "--no-deps", "--editable", str(_ROOT)]]
-    save = ["download", "--dest", str(wheels)]
-    build = [*save, *project["build-system"]["requires"], *_BUILD_TOOLS]
-    if cuda == 12:  # nothing else that is wanted depends on torch, so PyPI's CUDA 13 build stays out
+    if download:
+        pip = ["download", "--dest", str(wheels)]
+        ours = [*pip, *project["build-system"]["requires"], *_BUILD_TOOLS]
+    else:
+        pip = ["install", "--no-index", "--find-links", str(wheels)] if wheels else ["install"]
+        ours = [*pip, "--no-deps", "--editable", str(_ROOT)]
+    if cuda == 12 and "--no-index" not in pip:  # nothing else depends on torch, so PyPI's CUDA 13 build stays out
         others = [each for each in wanted if each not in torch]
-        return [[*save, "--index-url", _CUDA_12_INDEX, *torch], [*save, *others], build]
-    return [[*save, *wanted], build]
+        return [[*pip, "--index-url", _CUDA_12_INDEX, *torch], [*pip, *others], ours]
+    return [[*pip, *wanted], ours]
 
 
 def pip_commands_for_host(cuda: int, wheels: Path, build_folder: Path, *, download: bool) -> list[list[str]]:
@@ -106,7 +104,7 @@ def main() -> None:
     if options.download and not (options.wheels and options.cuda):
         parser.error("--download needs --wheels and --cuda")
     if options.wheels and not options.download and not any(options.wheels.glob("*.whl")):
-        parser.error(f"{options.wheels} holds no wheels: docs/real-gpu.md says how to fill it")
+        parser.error(f"{options.wheels} holds no wheels: docs/guides/real-gpu.md says how to fill it")
     cuda = options.cuda or (_hosts_cuda() if options.host else drivers_cuda())
     folder = _ROOT / ".venv-gpu" / ("host" if options.host else f"cu{cuda}")
     python, variables = str(folder / "bin/python"), dict(os.environ)

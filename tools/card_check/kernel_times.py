@@ -81,7 +81,7 @@ def measure(case: Case) -> dict[str, Any]:
         "read_bytes": sum(matrix.codes.nbytes + matrix.scales.nbytes for matrix in case.read),
         "error": ((found - expected).abs().max() / expected.abs().max()).item(),
         "kernel_s": _seconds(lambda: case.rounded(triton_kernels)),
-        "twin_s": _seconds(lambda: case.rounded(twins)),
+        "reference_s": _seconds(lambda: case.rounded(twins)),
         "exact_s": _seconds(case.exact),
     }
 

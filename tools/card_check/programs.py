@@ -1,4 +1,4 @@
-"""programs.py compiled|cnn|whole_card|context: what `make gpu-check` runs beside our own workloads."""
+"""programs.py compiled|cnn|context: what `make gpu-check` runs beside our own workloads."""
 
 from __future__ import annotations
 
@@ -50,4 +50,4 @@ def context() -> None:
 
 
 if __name__ == "__main__":
-    {"compiled": compiled, "cnn": cnn, "whole_card": cnn, "context": context}[sys.argv[1]]()
+    {"compiled": compiled, "cnn": cnn, "context": context}[sys.argv[1]]()

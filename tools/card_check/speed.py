@@ -15,24 +15,14 @@ from rich.table import Table
 
 from alloclab.devices import Device, discover
 from alloclab.devices.presets import preset_like
-from alloclab.experiments.config.composed import defaults
-from alloclab.experiments.config.resolve import resolve
 from alloclab.trials.records.figures import decode_s_per_token, prefill_s
 from alloclab.trials.records.result import Result
 from alloclab.trials.stages.trial_process import TrialProcess
 
+from .specs import FOUR_LAYERS, spec_of
+
 _TOLERANCE = 0.01  # of the largest number in a result: ten times what float16 loses
-_JOB = {  # four of Llama 3.1 8B's layers, with all KV on the card
-    "device": "cuda",
-    "model.config.num_hidden_layers": 4,
-    "tokens": 32768,
-    "new_tokens": 33,
-    "chunk": 1024,
-    "dtype": "float16",  # which every card has
-    "budget": "7GiB",
-    "trace": False,
-    "rerun_uncapped": False,
-}
+_JOB = FOUR_LAYERS | {"tokens": 32768, "new_tokens": 33, "trace": False}  # with all KV on the card
 _FORMATS: dict[str, dict[str, str]] = {
     "transformers": {"workload": "transformers"},
     "exact": {},
@@ -42,21 +32,22 @@ _FORMATS: dict[str, dict[str, str]] = {
 
 
 def check_kernels(card: Device) -> int:
-    """Each kernel alone. Returns 1 if one does not run, or differs from its twin."""
+    """Each kernel alone. Returns 1 if one does not run, or differs from its reference."""
     done = subprocess.run([sys.executable, "-m", f"{__package__}.kernel_times"], stdout=subprocess.PIPE)
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     wrong = [each for each in kernels if not each["error"] <= _TOLERANCE]
-    remarks = [f"{each['name']} is {each['error']:.1%} from its twin" for each in wrong]
+    remarks = [f"{each['name']} is {each['error']:.1%} from its reference" for each in wrong]
     _show(card, kernel_table(kernels, preset_like(card)), remarks)
     return int(done.returncode != 0 or bool(wrong))
 
 
 def kernel_table(kernels: list[dict[str, Any]], preset: Device | None) -> Table:
-    columns = "kernel", "µs", "estimated µs", "GB/s", "twin, µs", "transformers' operator in 16 bits, µs"
+    columns = "kernel", "µs", "estimated µs", "GB/s", "reference, µs", "transformers' operator in 16 bits, µs"
     table = Table(*columns, box=box.MARKDOWN, caption="Measured, but for the estimate: one pass over what is read")
     for each in kernels:
         estimate_s = preset and each["read_bytes"] / (preset.memory_share * preset.memory_gb_s * 1e9)
-        times = [_cell(seconds, 1e6) for seconds in (each["kernel_s"], estimate_s, each["twin_s"], each["exact_s"])]
+        seconds = each["kernel_s"], estimate_s, each["reference_s"], each["exact_s"]
+        times = [_cell(figure, 1e6) for figure in seconds]
         table.add_row(each["name"], *times[:2], f"{each['read_bytes'] / each['kernel_s'] / 1e9:,.0f}", *times[2:])
     return table
 
@@ -69,7 +60,7 @@ def check_formats(card: Device, folder: Path) -> int:
     remarks, status = [], 0
     for name, changes in _FORMATS.items():
         print(f"{name} on the card", file=sys.stderr)
-        spec = resolve(defaults(folder).changed(_JOB | changes))
+        spec = spec_of(_JOB | changes, folder)
         results = [TrialProcess(spec, folder / name / "card").wait()]
         if preset:
             results.append(TrialProcess(replace(spec, device=preset), folder / name / "preset").wait())

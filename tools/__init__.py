@@ -1,0 +1,1 @@
+"""What only developers run. It is not installed."""
