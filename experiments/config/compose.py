@@ -125,7 +125,8 @@ def _launcher(settings: Any, *, may_launch: bool) -> Any:
     if name not in ("submitit_slurm", "submitit_local"):
         raise BadInput(f"hydra/launcher={name} is not supported: use submitit_slurm or submitit_local")
     if not may_launch:
-        raise BadInput(f"hydra/launcher={name} works only on the command line of a sweep: add -m, and no other command")
+        hint = "add -m. It is not for fit, check, or `run` in Python"
+        raise BadInput(f"hydra/launcher={name} works only on the command line of a sweep: {hint}")
     if (settings.launcher.nodes, settings.launcher.tasks_per_node) != (1, 1):
         raise BadInput("a trial is one task on one node: leave hydra.launcher.nodes and tasks_per_node at 1")
     return OmegaConf.to_container(settings.launcher, resolve=True)

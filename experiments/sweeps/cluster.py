@@ -85,7 +85,7 @@ def _submit(configs: Sequence[Composed], trials: Sequence[Trial]) -> dict[Path, 
         for_nodes.append(replace(composed, config=config, launcher=None, compose_with=None))
     try:
         jobs = _executor(dict(configs[0].launcher or {})).map_array(RunOnNode(), for_nodes)
-    except (RuntimeError, NameError) as error:  # sbatch's refusal, no Slurm, or an unknown setting
+    except (RuntimeError, NameError, ValueError) as error:  # sbatch's refusal, no Slurm, or a wrong setting
         raise BadInput(" ".join(str(error).split())[:500]) from error
     for trial, job in zip(trials, jobs, strict=True):
         _log.info("submitted %s as job %s", trial.name, job.job_id)
