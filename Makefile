@@ -6,6 +6,7 @@ ORACLE := .venv/oracle
 HOST :=# not the variable that some shells export
 CUDA_12 := .venv/cuda12
 NEWEST := .venv/newest
+NAMED := .venv/named/alloclab
 ENVIRONMENT ?= $(CUDA_12)
 NATIVE := CMakeLists.txt $(wildcard */native/*)
 
@@ -33,7 +34,7 @@ newest-torch-check:
 pytest: install $(ORACLE)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(CHOSEN) $(ARGS)
 
-lint: install
+lint: install $(NAMED)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-cache
@@ -50,6 +51,11 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --editable '.[$(EXTRAS)]'
 	sed -i '\|^/|d' .venv/lib/python*/site-packages/*alloclab*.pth
 	touch $@
+
+# tools/ imports the folders by their installed name, which pyright cannot learn from an editable install.
+$(NAMED): | $(BIN)/python
+	mkdir -p $@
+	ln -sr allocators devices experiments probe runtime traces trials $@
 
 # RMM 26.4 has its whole pool in its headers, so tests can build it against the virtual GPU.
 $(ORACLE): | $(BIN)/python
@@ -68,6 +74,6 @@ $(NEWEST): | .venv/installed
 
 # docs/real-gpu.md explains GPU_CUDA, WHEELS, HOST and PARTS.
 gpu-check:
-	python=$$($(PYTHON) experiments/card_check/install.py $(if $(GPU_CUDA),--cuda $(GPU_CUDA)) \
+	python=$$($(PYTHON) tools/card_check/install.py $(if $(GPU_CUDA),--cuda $(GPU_CUDA)) \
 		$(if $(WHEELS),--wheels "$(WHEELS)") $(if $(HOST),--host)) || exit 2; \
-		"$$python" -P -m alloclab.experiments.gpu_check $(or $(PARTS),tests trials kernels formats)
+		"$$python" -m tools.card_check.gpu_check $(or $(PARTS),tests trials kernels formats)

@@ -12,8 +12,7 @@ import grimp
 import pytest
 from command_line import ROOT
 
-from alloclab.experiments.config.compose import compose_all
-from alloclab.experiments.config.composed import defaults
+from alloclab.experiments.config.compose import compose_all, defaults
 from alloclab.experiments.config.resolve import resolve
 from alloclab.probe.torch_import import on_import
 from alloclab.traces.oom_record import OomRecord

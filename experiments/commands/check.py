@@ -18,6 +18,7 @@ from ...trials.errors import BadInput
 from ...trials.records.figures import has_verdict
 from ...trials.records.files import LOG
 from ...trials.records.result import DoubtCode, Result
+from .. import verbose
 from ..comparing.baseline import read_baseline, write_baseline
 from ..comparing.difference import compare, own_settings, print_difference
 from ..comparing.peak import Peak, peak_of_trial
@@ -66,6 +67,7 @@ def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--headroom", type=_size, metavar="SIZE", help="fail unless the cap could be lower by this much")
     add("--allow", type=_codes, action="extend", default=[], metavar="CODE", help="a doubt that passes; repeatable")
     add("--json", action="store_true", help="print the trial's result")
+    add(*verbose.FLAGS, action="store_true", help=verbose.HELP)
     options, options.overrides = parser.parse_known_args(arguments)
     if unknown := [each for each in options.overrides if re.match(r"--?(?!config-|c[dnp]\b|m\b|multirun)\w", each)]:
         parser.error(f"unknown option {unknown[0]}")

@@ -11,6 +11,7 @@ from typing import Any
 
 from ...trials.errors import BadInput
 from ...trials.keys import PLACEHOLDER
+from .. import verbose
 from ..config.compose import compose_all
 from ..config.composed import Composed
 from ..config.quoting import command_line
@@ -35,6 +36,7 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="alloclab fit", description=_DESCRIPTION)
     parser.add_argument("--longest", action="store_true", help="for our runtime: the longest context instead")
     parser.add_argument("--json", action="store_true", help="for a command: print the answer as JSON")
+    parser.add_argument(*verbose.FLAGS, action="store_true", help=verbose.HELP)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="what is fixed: model, tokens, device, ...")
     options = parser.parse_intermixed_args(ours)
     if options.longest and command:

@@ -14,7 +14,7 @@ from ...devices.presets import choices_of, preset
 from ...devices.units import format_bytes
 from ...trials.keys import GROUPS
 from ...trials.records.result import has_doubts
-from ..config.composed import defaults
+from ..config.compose import defaults
 from ..config.quoting import command_line
 from ..config.trials import flatten
 from .measures import DECODE, PREFILL, SAME, TIMES, Time, least_budget_of, times_of

@@ -13,12 +13,12 @@ from command_line import ROOT
 from alloclab.devices import discover, host_memory
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.units import GIB, MIB
-from alloclab.experiments.card_check.install import pip_commands
-from alloclab.experiments.config.composed import defaults
+from alloclab.experiments.config.compose import defaults
 from alloclab.experiments.config.trials import check_trials
 from alloclab.experiments.sweeps.local import worker_environments
 from alloclab.trials.errors import BadInput
 from alloclab.trials.stages.worker_process import on_its_card
+from tools.card_check.install import pip_commands
 
 RTX3090, RTX3060 = "RTX3090 8 6 82 24135", "RTX3060 8 6 28 11909"
 
@@ -167,7 +167,7 @@ def test_the_limit_of_a_slurm_job_counts(tmp_path, monkeypatch, membership, root
 def test_gpu_check_installs_for_the_driver(machine, driver, said):
     machine(driver)
     program = "import runpy, sys; sys.exit(str(runpy.run_path(sys.argv[1])['drivers_cuda']()))"
-    command = [sys.executable, "-S", "-c", program, ROOT / "experiments/card_check/install.py"]
+    command = [sys.executable, "-S", "-c", program, ROOT / "tools/card_check/install.py"]
     assert said in subprocess.run(command, capture_output=True, text=True).stderr
 
 

@@ -14,13 +14,13 @@ from alloclab.devices.libraries import library_path
 from alloclab.devices.list_cards import Driver
 from alloclab.devices.presets import choices_of, virtual_card
 from alloclab.devices.units import GIB, MIB
-from alloclab.experiments import gpu_check
-from alloclab.experiments.config.composed import defaults
+from alloclab.experiments.config.compose import defaults
 from alloclab.experiments.config.resolve import resolve
 from alloclab.trials.stages import worker_process
 from alloclab.trials.stages.template import Template
 from alloclab.trials.stages.trial_process import TrialProcess
 from alloclab.trials.workloads.timing import measure_speed
+from tools.card_check import gpu_check
 
 CARD = replace(virtual_card("rtx3090"), kind="cuda")
 JOB = {"model.config.num_hidden_layers": 4, "tokens": 2048, "chunk": 1024, "num_gpu_blocks": 0, "new_tokens": 2}

@@ -13,11 +13,11 @@ from command_line import alloclab, environment
 
 from alloclab.allocators.plan import Plan
 from alloclab.devices.units import MIB
-from alloclab.experiments.card_check.card_side import CardSide
 from alloclab.experiments.reports.build import build_report
 from alloclab.traces.format import Trace
 from alloclab.trials.records.spec import TrialSpec
 from alloclab.trials.stages.trial_process import TrialProcess
+from tools.card_check.card_side import CardSide
 
 STORED = Path(__file__).parents[1] / "stored"
 

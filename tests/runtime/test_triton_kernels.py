@@ -10,7 +10,7 @@ from command_line import ROOT
 
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.units import KIB
-from alloclab.experiments.card_check.speed import kernel_table
+from tools.card_check.speed import kernel_table
 
 # The most that one block may take, from the CUDA C++ Programming Guide's table of compute capabilities.
 SHARED_BYTES = {"75": 64 * KIB, "86": 99 * KIB, "90": 227 * KIB, "120": 99 * KIB}
@@ -59,7 +59,7 @@ def test_kernels_that_fail_their_check_give_way_to_the_twins_with_a_warning(faul
 
 def test_gpu_check_estimates_a_kernel_by_the_presets_rate_and_leaves_that_out_without_one():
     card = virtual_card("rtx3090")
-    measured = [{"name": "k", "read_bytes": 10**9, "kernel_s": 2e-3, "twin_s": 1e-2, "exact_s": 3e-3}]
+    measured = [{"name": "k", "read_bytes": 10**9, "kernel_s": 2e-3, "reference_s": 1e-2, "exact_s": 3e-3}]
     for preset, estimate in ((card, f"{1e6 / card.memory_gb_s / card.memory_share:,.2f}"), (None, "")):
         cells = [next(iter(column.cells)) for column in kernel_table(measured, preset).columns]
         assert cells == ["k", "2,000.00", estimate, "500", "10,000.00", "3,000.00"]
