@@ -80,7 +80,7 @@ def test_the_cpus_trace_is_replayed_through_the_chosen_allocator(trials):
 @pytest.mark.slow
 def test_the_documented_example(tmp_path):
     example = ROOT / "examples/generate_with_runtime.py"
-    assert example.read_text() in (ROOT / "docs/runtime.md").read_text()
+    assert example.read_text() in (ROOT / "docs/guides/runtime.md").read_text()
     done = subprocess.run(
         [sys.executable, example], env=environment(tmp_path), capture_output=True, text=True, check=True
     )
