@@ -1,6 +1,6 @@
 """An ordinary transformers `generate()` script for a model with the shapes of Llama 3.1 8B:
 
-python run.py workload=script workload.path=examples/generate_8b.py workload.args=32768
+alloclab workload=script workload.path=examples/generate_8b.py workload.args=32768
 """
 
 import sys

@@ -1,6 +1,6 @@
 """An ordinary GPT-2 training script, which knows nothing of alloclab:
 
-python run.py workload=script workload.path=examples/train_gpt2.py workload.args="--batch 8 --checkpointing"
+alloclab workload=script workload.path=examples/train_gpt2.py workload.args="--batch 8 --checkpointing"
 """
 
 import argparse

@@ -10,11 +10,12 @@ import sys
 from pathlib import Path
 
 from ..trials.child import die_with_parent
+from ..trials.conclusion import Conclusion
 from ..trials.errors import BadInput
 from ..trials.records.files import LOG
 from ..trials.records.folder import require_trials_folder
 from ..trials.records.spec import read_spec
-from ..trials.stages.trial_process import TrialProcess
+from ..trials.trial_process import TrialProcess
 
 
 def main(where: str) -> None:
@@ -32,7 +33,7 @@ def main(where: str) -> None:
         sys.exit(128 + signal.SIGINT)
     if (folder / LOG).exists():
         sys.stdout.buffer.write((folder / LOG).read_bytes())
-    sys.exit(0 if result["status"] in ("ok", "oom") else 1)
+    sys.exit(0 if Conclusion.of(result).is_decided else 1)
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class Settings:
     measured: bool = True  # False in a run that only serves the measured one
     uneven_routing: bool = False
 
-    # For a user's job. ScriptOptions explains those that it also has.
+    # For a user's job. JobOptions explains those that it also has.
     cupy: bool = False
     own_allocator: bool = False
     own_fraction: bool = False

@@ -22,8 +22,10 @@ from alloclab.devices.virtual import VirtualGPU
 from alloclab.probe.capture import Capture
 from alloclab.probe.settings import Settings
 from alloclab.traces.packing.planner import make_plan
-from alloclab.trials.analysis.weighing import add_findings
+from alloclab.trials.analysis.reading import Reading
+from alloclab.trials.conclusion import conclude
 from alloclab.trials.records.files import cache_folder
+from alloclab.trials.run import FINISHED
 
 BACKENDS = {backend.name: backend for backend in (Caching, Expandable, RmmPool, Arena, Remap, Planned)} | {
     "oracle": oracle.RealPool
@@ -65,7 +67,7 @@ def stream_check():
 
 @contextlib.contextmanager
 def watching(*, shapes_only=kind == "shapes", left_alone=None, peak_bytes=lambda: JOB_PEAK_BYTES):
-    """Inside, code runs as a user's job does. Yields the result, which is complete afterwards."""
+    """Inside, code runs as a user's job does. Yields the result, with its `run`, complete afterwards."""
     from alloclab.probe.watching import watching
 
     def stats():
@@ -77,5 +79,6 @@ def watching(*, shapes_only=kind == "shapes", left_alone=None, peak_bytes=lambda
         with watching(gpu, settings, capture, stats):
             yield result
     finally:
-        add_findings(capture, weighed := {"peak_live_bytes": peak_bytes()})
-        result.update({key: value for key, value in weighed.items() if key != "peak_live_bytes"} | capture.figures)
+        capture.figures["peak_live_bytes"] = peak_bytes()
+        result["run"] = run = Reading(capture, None, None).run(FINISHED)
+        result.update(conclude(None, [replace(run, guesses=())]).to_result())

@@ -11,13 +11,14 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from ...devices.units import MIB, format_bytes, parse_bytes
+from ...trials.conclusion import Conclusion
 from ...trials.errors import BadInput
-from ...trials.records.figures import has_verdict
+from ...trials.findings import DOUBT_CODES
 from ...trials.records.files import LOG
-from ...trials.records.result import DoubtCode, Result
+from ...trials.records.result import Result
 from .. import verbose
 from ..comparing.baseline import read_baseline, write_baseline
 from ..comparing.difference import compare, own_settings, print_difference
@@ -94,8 +95,8 @@ def _size(text: str) -> int:
 
 def _codes(text: str) -> list[str]:
     for code in (codes := text.split(",")):
-        if code not in get_args(DoubtCode):
-            raise argparse.ArgumentTypeError(f"{code!r} is not one of {', '.join(get_args(DoubtCode))}")
+        if code not in DOUBT_CODES:
+            raise argparse.ArgumentTypeError(f"{code!r} is not one of {', '.join(DOUBT_CODES)}")
     return codes
 
 
@@ -125,7 +126,7 @@ def _one_trial(configs: Sequence[Composed], options: argparse.Namespace) -> Tria
 def _judge(
     trial: Trial, given: Sequence[str], result: Result, baseline: Peak | None, options: argparse.Namespace
 ) -> int:
-    if not has_verdict(result):
+    if not (conclusion := Conclusion.of(result)).is_decided:
         print_summary(trial.name, result)
         _print_end_of_log(trial.folder / LOG)
         return 1
@@ -142,7 +143,7 @@ def _judge(
         print_difference(difference, "baseline", "now")
         say()
     print_summary(trial.name, result)
-    if options.headroom is not None and result["status"] == "ok":
+    if options.headroom is not None and conclusion.fits:
         row("headroom", _headroom(result)[1])
     if options.update and not faults:
         write_baseline(options.baseline, peak)
@@ -155,10 +156,10 @@ def _judge(
 
 
 def _faults(result: Result, options: argparse.Namespace) -> list[str]:
-    if result["status"] == "oom":
+    if not (conclusion := Conclusion.of(result)).fits:
         return ["the job does not fit"]
     faults = []
-    if doubted := [code for code in dict.fromkeys(result.get("doubt_codes", ())) if code not in options.allow]:
+    if doubted := [code for code in dict.fromkeys(conclusion.doubt_codes) if code not in options.allow]:
         faults.append(f"it has doubts. To accept them, add --allow {','.join(doubted)}")
     if options.headroom is not None and (headroom := _headroom(result)[0]) < options.headroom:
         faults.append(f"its headroom, {format_bytes(headroom)}, is less than {format_bytes(options.headroom)}")

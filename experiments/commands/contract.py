@@ -42,7 +42,7 @@ def main(arguments: Sequence[str]) -> int:
             say((f"{status:<7} ", _COLOURS[status]), text)
             if reason:
                 row("why", reason)
-    facts = trial.spec.first_fields()
+    facts = trial.spec.first_figures()
     is_model = trial.spec.allocator.create().source(trial.spec.device) == "model"
     tally = ", ".join(f"{count} {status}" for status, count in counts.items())
     say((f"{trial.spec.allocator.name}{' (model)' * is_model}: {tally}", "bold"))

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
+from ...trials.conclusion import Conclusion
 from ...trials.errors import BadInput
 from ...trials.keys import PLACEHOLDER
 from .. import verbose
@@ -18,8 +19,8 @@ from ..config.quoting import command_line
 from ..config.user_command import SEPARATOR, split_command, without_secrets
 from ..fitting.answers import print_answers, print_cards
 from ..fitting.largest_value import find_largest
-from ..fitting.rounds import Rounds, verb_of
-from ..fitting.search import Search, UncappedRuns, cap_bytes_of, fits
+from ..fitting.rounds import Rounds
+from ..fitting.search import Search, UncappedRuns, cap_bytes_of
 from ..fitting.settings import fit_settings
 from ..fitting.smallest_card import find_smallest_card, print_smallest_card
 from ..fitting.smallest_value import find_smallest
@@ -84,33 +85,39 @@ def _best_values(configs: Sequence[Composed], rounds: Rounds) -> dict[str, Any]:
 
 def _as_json(searches: Sequence[Search], best: str) -> dict[str, Any]:
     answers = {each.allocator: each.answer for each in searches}
-    results = {each.allocator: each.results[each.answer] for each in searches if each.answer}
-    doubts = {allocator: result["doubts"] for allocator, result in results.items() if "doubts" in result}
-    return {best: answers, "doubts": doubts} if doubts else {best: answers}
+    return {best: answers} | _doubts_of({each.allocator: each.results[each.answer] for each in searches if each.answer})
+
+
+def _doubts_of(by_allocator: dict[str, Conclusion]) -> dict[str, Any]:
+    if not any(each.doubts for each in by_allocator.values()):
+        return {}
+    return {"doubts": {allocator: each.doubts for allocator, each in by_allocator.items() if each.doubts}}
 
 
 def _each_card(configs: Sequence[Composed], rounds: Rounds) -> dict[str, Any]:
-    cells, cards = {}, {card: {"fits": {}} for card in _cards(configs)}
+    cells, by_card = {}, {card: {} for card in _cards(configs)}
     results = rounds.run(configs, report=False, rerun_uncapped=False, min_budget=False)
     for composed, result in zip(configs, results, strict=True):
         card, allocator = composed.choices["device"], composed.choices["allocator"]
-        cells[card, allocator] = verb_of(result).rstrip(",") if fits(result) else "does not fit"
-        cards[card]["fits"][allocator] = fits(result)
-        if "doubts" in result:
-            cards[card].setdefault("doubts", {})[allocator] = result["doubts"]
+        cells[card, allocator] = result.words if result.fits_as_given else "does not fit"
+        by_card[card][allocator] = result
     print_cards("Where the job fits", cells)
+    cards = {
+        card: {"fits": {allocator: each.fits_as_given for allocator, each in found.items()}} | _doubts_of(found)
+        for card, found in by_card.items()
+    }
     return {"devices": cards}
 
 
 def _smallest_cards(configs: Sequence[Composed], rounds: Rounds) -> dict[str, Any]:
     if any(key.partition(".")[0] in ("device", "budget") for key in configs[0].given):
         raise BadInput("without {} in the command, fit chooses the card: give a list of devices or none, and no budget")
-    uncapped, _ = rounds.run_uncapped(configs[0].changed({"device": "rtx3090"}), "job")
-    found = [find_smallest_card(composed, uncapped["peak_live_bytes"], rounds) for composed in configs]
-    cards, doubts = {}, {}
+    peak_bytes, _ = rounds.run_uncapped(configs[0].changed({"device": "rtx3090"}), "job")
+    found = [find_smallest_card(composed, peak_bytes, rounds) for composed in configs]
+    cards, conclusions = {}, {}
     for composed, card in zip(configs, found, strict=True):
-        print_smallest_card(composed, uncapped["peak_live_bytes"], card)
+        print_smallest_card(composed, peak_bytes, card)
         cards[composed.choices["allocator"]] = card[0] if card else None
-        if card and "doubts" in card[1]:
-            doubts[composed.choices["allocator"]] = card[1]["doubts"]
-    return {"smallest_card": cards, "doubts": doubts} if doubts else {"smallest_card": cards}
+        if card:
+            conclusions[composed.choices["allocator"]] = card[1]
+    return {"smallest_card": cards} | _doubts_of(conclusions)

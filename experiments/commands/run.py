@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
+from ...trials.conclusion import Conclusion
 from ...trials.records.files import LOG, RESULT
-from ...trials.records.result import Result
+from ...trials.records.result import INTERRUPTED, Result
 from ...trials.records.secrets import hidden
-from ...trials.records.spec import INTERRUPTED
 from ..config.compose import compose_all
 from ..config.hydra_flags import answer_flags
 from ..config.overrides import is_hydras
@@ -95,7 +95,7 @@ def execute(
     _print_ending(trial_set, results, tracker)
     if stop:
         return 128 + stop[0], results
-    return int(any(result["status"] not in ("ok", "oom") for result in results.values())), results
+    return int(not all(Conclusion.of(result).is_decided for result in results.values())), results
 
 
 def _were_cut_short(results: dict[Path, Result]) -> bool:
@@ -125,7 +125,7 @@ def _print_ending(trial_set: TrialSet, results: dict[Path, Result], tracker: Tra
     else:
         for folder, result in results.items():
             row("result", str(folder / RESULT))
-            if result["status"] in ("failed", "timeout") or result.get("workload") == "script":
+            if result["status"] in ("failed", "timeout") or trial_set.trials[0].spec.job:
                 row("log", str(folder / LOG))
     if tracker.recorded and tracker.links:
         row("MLflow", "\n".join(tracker.links))

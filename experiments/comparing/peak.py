@@ -16,8 +16,8 @@ from ...traces.diagnose import source_frames
 from ...traces.format import Frame, Kind, Trace, TraceError
 from ...traces.formats.readers import read_trace
 from ...traces.kinds import bytes_by_kind, peak_event
+from ...trials.conclusion import Conclusion
 from ...trials.errors import BadInput
-from ...trials.records.figures import has_verdict
 from ...trials.records.files import (
     CHECKSUMS,
     CONFIG,
@@ -94,7 +94,7 @@ def peak_of_trial(folder: Path) -> Peak:
 def keep_checksums(folder: Path, result: Result) -> None:
     """Call as a user's job ends, while its source is as it ran. The text itself is not kept, as it may hold secrets."""
     path = _whole_run(folder, result)[0] / TRACE
-    if result.get("workload") != "script" or not has_verdict(result) or not path.exists():
+    if not Conclusion.of(result).is_decided or not path.exists():
         return
     lines = {frame[:2] for stack in Trace.load(path).sites for frame in source_frames(stack)}
     linecache.checkcache()

@@ -19,7 +19,6 @@ from ...trials.errors import BadInput
 from ...trials.keys import Keys, card_size_notes
 from ...trials.records.options import Options
 from ...trials.records.spec import AllocatorSpec, TrialSpec
-from ...trials.workloads.script import environment_of
 from .composed import Composed
 
 _KINDS = ("auto", "cuda", "cpu", "virtual")
@@ -40,19 +39,18 @@ def resolve_with_config(composed: Composed) -> tuple[TrialSpec, dict[str, Any]]:
     _unify_chunk(keys)
     keys.whole_or_auto("jobs", 1, 1024)
     keys.text("mlflow.experiment", "a name")
-    workload = keys.choice("workload.kind", workloads.NAMES)
+    workload = workloads.load(name := keys.choice("workload.kind", workloads.NAMES))
     in_sweep = composed.sweep_folder is not None and not composed.remote
-    build = environment_of(keys).torch_build if workload == "script" else None
+    build = workload.torch_build(keys)
     if composed.remote and keys.get("device.kind") == "cuda":
         device = Device("cuda", "the node's card", MOST_VIRTUAL_BYTES)  # the node checks again, against its own
     else:
-        device = _device(keys, notes, build, in_sweep=in_sweep) if workload != "snapshot" else _replay_device(keys)
+        device = _replay_device(keys) if workload.is_recording else _device(keys, notes, build, in_sweep=in_sweep)
     notes += card_size_notes(keys)
-    _suit_dtype(keys, device, workload, notes)
     if in_sweep:
         keys.trials_at_once = _trials_at_once(keys, device)
     falls_to_cpu = device.kind == "cpu" and keys.get("device.kind") == "auto"
-    if keys.flag("min_budget") and not keys.flag("trace") and workload != "snapshot":
+    if keys.flag("min_budget") and not keys.flag("trace") and not workload.is_recording:
         raise BadInput("min_budget=true replays the trial's trace, so it needs trace=true")
     allocator, budget_bytes = _allocator(keys, composed.choices["allocator"]), _budget(keys, device, notes, workload)
     if device.kind == "cuda" and keys.get("budget") is None:
@@ -61,7 +59,7 @@ def resolve_with_config(composed: Composed) -> tuple[TrialSpec, dict[str, Any]]:
         device=device,
         allocator=allocator,
         budget_bytes=budget_bytes,
-        workload=workload,
+        workload=name,
         options=Options(),
         threads=None if keys.get("device.threads") is None else keys.whole("device.threads", 1, 1024),
         trace=keys.flag("trace"),
@@ -71,7 +69,7 @@ def resolve_with_config(composed: Composed) -> tuple[TrialSpec, dict[str, Any]]:
         notes=notes,
     )
     levers_of(keys, spec)  # only a user's job takes them
-    return workloads.load(spec.workload).resolve(keys, spec), keys.config
+    return workload.resolve(keys, spec), keys.config
 
 
 def _unify_chunk(keys: Keys) -> None:
@@ -127,21 +125,6 @@ def _trials_at_once(keys: Keys, device: Device) -> int:
     return len(discover.real_gpus()[:asked]) if device.kind == "cuda" else asked or 1
 
 
-def _suit_dtype(keys: Keys, device: Device, workload: str, notes: list[str]) -> None:
-    if workload not in ("inference", "transformers") or keys.get("dtype") != "bfloat16" or not device.lacks_bfloat16:
-        return
-    lacking = (
-        f"the {device.name} has no fused attention or fast products in bfloat16, which need compute capability 8.0"
-    )
-    if "dtype" not in keys.given:
-        keys.config["dtype"] = "float16"
-        notes.append(f"this trial uses float16, which takes the same memory: {lacking}")
-    elif workload == "inference":
-        raise BadInput(f"dtype=bfloat16: {lacking}. Use dtype=float16, which takes the same memory")
-    else:
-        notes.append(f"{lacking}, so attention builds its whole score matrix; dtype=float16 does not")
-
-
 def _replay_device(keys: Keys) -> Device:
     """Replay is always on the virtual GPU, and may need no torch. The device only says how large a card is."""
     if (kind := keys.choice("device.kind", _KINDS)) == "cpu":
@@ -167,13 +150,13 @@ def _virtual_card(keys: Keys) -> Device:
     return card_from(keys.config["device"])
 
 
-def _budget(keys: Keys, device: Device, notes: list[str], workload: str) -> int | None:
-    if workload == "script" and "utilization" not in keys.given and keys.get("utilization") == _USUAL_UTILIZATION:
+def _budget(keys: Keys, device: Device, notes: list[str], workload: workloads.Workload) -> int | None:
+    if workload.runs_a_job and "utilization" not in keys.given and keys.get("utilization") == _USUAL_UTILIZATION:
         keys.config["utilization"] = 1.0  # on a card, nothing would hold a script back
     utilization = keys.positive("utilization", 1)
     if keys.get("budget") is not None and "utilization" in keys.given:
         raise BadInput("budget and utilization set the same cap: give only one")
-    if workload == "snapshot":
+    if workload.is_recording:
         return None  # it depends on the recording
     if device.kind == "cpu":
         if keys.get("budget") is not None:

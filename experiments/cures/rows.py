@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...devices.units import format_bytes
+from ...trials.conclusion import fits_words
 from ...trials.records.cure import Cure, LeverUse
 from ...trials.records.result import Result
 from .lines import edit_of, side_effect_of, why_unchanged
@@ -54,14 +55,13 @@ def _outcome(cure: Cure, step_s: float | None) -> str:
         return f"{name} changed nothing: {'; '.join(map(why_unchanged, cure['used'].values()))}"
     peak = f"live {format_bytes(cure['peak_live_bytes'])} (virtual GPU)"
     results = "changes the results" if cure["changes_results"] else "same results"
-    return f"{name} {_verdict(cure)}: {peak}; {_cost(cure, step_s)}; {results}"
+    return f"{name} {_whether_it_fits(cure)}: {peak}; {_cost(cure, step_s)}; {results}"
 
 
-def _verdict(cure: Cure) -> str:
+def _whether_it_fits(cure: Cure) -> str:
     if not cure["fits"]:
         return "does not fit, for fragmentation" if cure.get("fragments") else "does not fit"
-    seen = f" for the first {cure['steps']} steps" if "steps" in cure else ""
-    return f"fits{seen}" + (", with doubts" if "doubts" in cure else "")
+    return fits_words(cure.get("steps"), has_doubts="doubts" in cure)
 
 
 def _cost(cure: Cure, step_s: float | None) -> str:

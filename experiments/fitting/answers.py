@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..reports.terminal import row, say
-from .rounds import headroom_of, show, verb_of
+from .rounds import show, spare_of, verb_of
 from .search import Search
 from .smallest_value import Descent
 
@@ -30,19 +30,19 @@ def _print_answer(search: Search, where: str, best: str) -> None:
     if value := search.answer:
         result = search.results[value]
         say((f"{where} the {best} value that {verb_of(result)} is {value}", "bold"))
-        row("headroom", headroom_of(result))
-        show(search.composed.changed({"value": value}), result.get("doubts", []))
+        row("spare", spare_of(result.figures))
+        show(search.composed.changed({"value": value}), result.doubts)
     else:
-        ran = [value for value, result in search.results.items() if result["status"] in ("ok", "oom")]
+        ran = [value for value, result in search.results.items() if result.is_decided]
         say((f"{where} no value fits", "bold red"), _nearest_miss(search, ran, best) if ran else "")
     if isinstance(search, Descent) and (failed := search.failed):
-        reason = search.results[failed[0]]["reason"].partition("\n")[0]
+        reason = search.results[failed[0]].reason.partition("\n")[0]
         row("not run", f"the job failed at {', '.join(map(str, failed))}, so those are passed over: {reason}")
 
 
 def _nearest_miss(search: Search, ran: list[int], best: str) -> str:
     value = min(ran) if best == "largest" else max(ran)
-    verdict = search.results[value].get("oom", {}).get("verdict", "the job caught the error")
+    verdict = oom["verdict"] if (oom := search.results[value].oom) else "the job caught the error"
     return f": {value} ran out of memory ({verdict})" + ("" if best == "largest" else ", and none above it ran")
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from ...traces.format import Trace
 from ...trials.errors import BadInput
@@ -18,7 +19,7 @@ from ..config.resolve import resolve
 from ..reports.terminal import say
 from .extrapolate import Extrapolation
 from .rounds import Rounds
-from .search import MOST_VALUE, Search, UncappedRuns, cap_bytes_of, fits, settle
+from .search import MOST_VALUE, Search, UncappedRuns, cap_bytes_of, settle
 
 _TRUSTED_REACH = 2  # a prediction that is further than this factor from every run gets a run of its own
 _MOST_FURTHER_RUNS = 2  # for each card
@@ -28,7 +29,7 @@ _TRIED_ONE_BY_ONE = 8  # fitting is not monotone just under the limit, so the va
 class Bracket(Search):
     @property
     def answer(self) -> int | None:
-        return max((value for value, result in self.results.items() if fits(result)), default=None)
+        return max((value for value, result in self.results.items() if result.fits_as_given), default=None)
 
     def to_try(self) -> list[int]:
         if not self.results:
@@ -83,8 +84,8 @@ class _Predictor:
 
         def replays(value: int) -> bool:
             self._line.at(value).save(trace := folder / "extrapolated.zip")
-            context = Context(spec, folder, one_of_many=True)
-            return complete(replay(context, trace, spec.allocator, folder, cap_bytes))["status"] != "oom"
+            context = replace(Context.starting(spec, folder), one_of_many=True)
+            return complete(replay(context, trace, spec.allocator, folder, cap_bytes)).ending.oom is None
 
         limit = self._by_live_bytes(cap_bytes)
         lowest = max(limit - _TRIED_ONE_BY_ONE, 0)

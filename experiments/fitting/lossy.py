@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 
 from ...devices.units import format_bytes
 from ...runtime.rounding.formats import KV_BITS
+from ...trials.conclusion import Conclusion
 from ...trials.errors import BadInput
 from ...trials.records.figures import decode_s_per_token, is_estimated
-from ...trials.records.result import Result, has_doubts
 from ..config.composed import Composed
 from ..reports.terminal import say
 from .candidates import Candidate, candidates_for, longest_by_sizing
@@ -22,13 +22,13 @@ _FORMATS = (
 _WARNING = "Lossy formats change the model's answers; docs/formats.md says by how much."
 
 
-def show_faster(composed: Composed, exact: Sequence[Result], rounds: Rounds) -> None:
+def show_faster(composed: Composed, exact: Sequence[Conclusion], rounds: Rounds) -> None:
     """Runs the fastest settings of each format that sizing allows. `exact` are the trials to compare with."""
     fitting = ([each for each in found if each.excess_bytes <= 0] for found in _candidates_by_format(composed))
     if not (jobs := [found[0].job for found in fitting if found]):
         return
     results = rounds.run(jobs, report=False, rerun_uncapped=False)
-    best_s = min(filter(None, map(decode_s_per_token, exact)), default=None)
+    best_s = min(filter(None, (decode_s_per_token(each.to_result()) for each in exact)), default=None)
     beside = f" Without them, decode takes {1000 * best_s:,.1f} ms a token at best." if best_s else ""
     say((_WARNING, "bold"), f"{beside} Each of these has been run:")
     for job, result in zip(jobs, results, strict=True):
@@ -65,12 +65,12 @@ def _added_keys(job: Composed, given: Composed) -> str:
     return " ".join(word for word in job.overrides if word not in given.overrides)
 
 
-def _gain(result: Result, exact_s: float | None) -> str:
-    if result["status"] != "ok":
+def _gain(result: Conclusion, exact_s: float | None) -> str:
+    if not result.fits:
         return "ran out of memory"
-    parts = ["fits, with doubts" if has_doubts(result) else "fits"]
-    if step_s := decode_s_per_token(result):
-        source = "estimated" if is_estimated(result) else "measured"
+    parts = [result.words]
+    if step_s := decode_s_per_token(result.to_result()):
+        source = "estimated" if is_estimated(result.to_result()) else "measured"
         gain = f" ({exact_s / step_s:.1f}x the speed)" if exact_s else ""
         parts.append(f"decode {1000 * step_s:,.1f} ms a token{gain}, {source}")
-    return "; ".join([*parts, f"peak live {format_bytes(result['peak_live_bytes'])}"])
+    return "; ".join([*parts, f"peak live {format_bytes(result.figures['peak_live_bytes'])}"])

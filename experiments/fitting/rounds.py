@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from ...devices.units import format_bytes
+from ...trials.conclusion import Conclusion, conclude
 from ...trials.errors import BadInput
-from ...trials.records.files import LOG, TRACE, UNCAPPED
-from ...trials.records.result import Result, has_doubts
+from ...trials.records.files import LOG, UNCAPPED
+from ...trials.records.result import Figures, Result
 from ...trials.stages.context import Context, complete
 from ...trials.stages.uncapped import run_uncapped
 from ..config.composed import Composed
@@ -19,7 +20,7 @@ from ..config.quoting import command_line
 from ..config.resolve import resolve
 from ..config.trials import check_trials
 from ..config.user_command import command_suffix
-from ..reports.terminal import fits_words, row, say
+from ..reports.terminal import row, say
 
 Execute = Callable[..., tuple[int, dict[Path, Result]]]  # commands.run.execute
 
@@ -31,8 +32,8 @@ class Rounds:
 
     def run(
         self, configs: Sequence[Composed], *, report: bool = True, may_fail: bool = False, **settings: Any
-    ) -> list[Result]:
-        """A trial without a verdict ends the search, since it may have been the answer. With `may_fail`, an error of
+    ) -> list[Conclusion]:
+        """A trial without an answer ends the search, since it may have been the answer. With `may_fail`, an error of
         the job's own does not."""
         folder = self.folder.with_name(f"{self.folder.name}-fit{next(self._numbers)}")
         folder.mkdir()
@@ -48,24 +49,23 @@ class Rounds:
         code, results = self._execute(check_trials(placed, need_by_default=False), self._command, report=report)
         if code > 1:  # a signal
             raise SystemExit(code)
-        accepted = ("ok", "oom", "failed") if may_fail else ("ok", "oom")
-        if failed := next((each for each in placed if results[each.folder]["status"] not in accepted), None):
-            status, reason = results[failed.folder]["status"], results[failed.folder]["reason"]
-            say(("fit has no answer", "bold red"), f", since this trial ended as {status}: {reason}")
-            show(failed, [])
-            raise SystemExit(1)
-        return [results[composed.folder] for composed in placed]
+        conclusions = [Conclusion.of(results[composed.folder]) for composed in placed]
+        for composed, each in zip(placed, conclusions, strict=True):
+            if not (each.is_decided or (may_fail and each.status == "failed")):
+                say(("fit has no answer", "bold red"), f", since this trial ended as {each.status}: {each.reason}")
+                show(composed, [])
+                raise SystemExit(1)
+        return conclusions
 
-    def run_uncapped(self, composed: Composed, name: str) -> tuple[Result, Path]:
-        """The job on a virtual card that it cannot fill. Returns its result, and its trace."""
-        folder = self.folder / name
-        result = complete(run_uncapped(Context(resolve(composed), folder), "dry run"))
-        trace = folder / UNCAPPED / TRACE
-        if result["status"] != "ok":
-            raise BadInput(f"the job ended as {result['status']}: {result['reason']}. See {folder / UNCAPPED / LOG}")
-        if not result.get("peak_live_bytes") or not trace.exists():
+    def run_uncapped(self, composed: Composed, name: str) -> tuple[int, Path]:
+        """The job on a virtual card that it cannot fill. Returns its peak live bytes, and its trace."""
+        folder, spec = self.folder / name, resolve(composed)
+        run = complete(run_uncapped(Context.starting(spec, folder)))
+        if not (ended := conclude(spec, [run])).fits:
+            raise BadInput(f"the job ended as {ended.status}: {ended.reason}. See {folder / UNCAPPED / LOG}")
+        if not (run.figures.get("peak_live_bytes") and run.trace):
             raise BadInput(f"the job never used the GPU, or left no trace. See {folder / UNCAPPED / LOG}")
-        return result, trace
+        return run.figures["peak_live_bytes"], run.trace
 
 
 def show(composed: Composed, doubts: Sequence[str]) -> None:
@@ -75,12 +75,12 @@ def show(composed: Composed, doubts: Sequence[str]) -> None:
         row("doubt", doubt)
 
 
-def verb_of(result: Result) -> str:
-    return fits_words(result) + ("," if has_doubts(result) else "")
+def verb_of(conclusion: Conclusion) -> str:
+    return conclusion.words + ("," if conclusion.open_doubts else "")
 
 
-def headroom_of(result: Result) -> str:
+def spare_of(figures: Figures) -> str:
     """A pool reserves its whole cap, so for one only live bytes say anything."""
-    text = f"{format_bytes(result['cap_bytes'] - result['peak_live_bytes'])} over live"
-    unreserved = result["cap_bytes"] - result["peak_reserved_bytes"]
+    text = f"{format_bytes(figures['cap_bytes'] - figures['peak_live_bytes'])} over live"
+    unreserved = figures["cap_bytes"] - figures["peak_reserved_bytes"]
     return f"{text}, {format_bytes(unreserved)} over reserved" if unreserved else text

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ...devices.units import format_bytes
+from ...trials.conclusion import Conclusion
 from ...trials.errors import BadInput
-from ...trials.records.result import Result
 from ..config.composed import Composed
 from ..config.resolve import resolve
 from ..reports.terminal import say
@@ -17,11 +17,6 @@ from .rounds import Rounds
 MOST_VALUE = 1 << 24
 _FIRST_VALUES = (4, 16)  # a batch of 1 often takes other kernels
 _LEAST_FALL = 0.01  # of the peak, between the first two values
-
-
-def fits(result: Result) -> bool:
-    """A job that caught an OOM has not run at the value that it was given."""
-    return result["status"] == "ok" and "caught_oom" not in result.get("doubt_codes", ())
 
 
 def cap_bytes_of(composed: Composed) -> int:
@@ -51,9 +46,8 @@ class UncappedRuns:
 
     def run(self, value: int) -> None:
         composed = self._composed.changed({"value": value})
-        result, self.traces[value] = self._rounds.run_uncapped(composed, f"value={value}")
-        self.peak_bytes[value] = result["peak_live_bytes"]
-        say(f"value={value} without a cap: live {format_bytes(result['peak_live_bytes'])} (virtual GPU)")
+        self.peak_bytes[value], self.traces[value] = self._rounds.run_uncapped(composed, f"value={value}")
+        say(f"value={value} without a cap: live {format_bytes(self.peak_bytes[value])} (virtual GPU)")
 
     @property
     def memory_falls(self) -> bool:
@@ -67,7 +61,7 @@ class Search:
 
     composed: Composed
     guess: int
-    results: dict[int, Result] = field(default_factory=dict)
+    results: dict[int, Conclusion] = field(default_factory=dict)
 
     @property
     def allocator(self) -> str:

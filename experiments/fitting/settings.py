@@ -14,7 +14,7 @@ from ..config.composed import Composed
 from ..reports.terminal import say
 from .candidates import candidate_of, candidates_for, longest_by_sizing
 from .lossy import show_faster, show_longer
-from .rounds import Rounds, show
+from .rounds import Rounds, show, verb_of
 
 _TRIED = 4
 _STEP_TOKENS = 256
@@ -32,22 +32,22 @@ class _Search:
         other = [each for each in likely if each.job.choices != likely[0].job.choices][:1]
         tried = [each for each in likely if each not in other][: _TRIED - len(other)] + other
         results = self.run([each.job for each in tried]) if tried else []
-        if any(result["status"] == "ok" for result in results):
+        if any(result.fits for result in results):
             show_faster(composed, results, self.rounds)
             return
         leanest = min(candidates, key=lambda each: each.excess_bytes)
         (result,) = self.run([leanest.job], min_budget=True, trace=True)
-        if result["status"] == "ok":
+        if result.fits:
             show_faster(composed, [result], self.rounds)
             return
-        if "min_budget_bytes" in result:
-            missing = format_bytes(max(result["min_budget_bytes"] - result["cap_bytes"], 2 * MIB))
+        if "min_budget_bytes" in result.figures:
+            missing = format_bytes(max(result.figures["min_budget_bytes"] - result.figures["cap_bytes"], 2 * MIB))
             say(
                 (f"Nothing fits: {missing} is missing. ", "bold red"),
-                f"The leanest settings need {format_bytes(result['min_budget_bytes'])} for the allocator, "
-                f"which can have {format_bytes(result['cap_bytes'])}:",
+                f"The leanest settings need {format_bytes(result.figures['min_budget_bytes'])} for the allocator, "
+                f"which can have {format_bytes(result.figures['cap_bytes'])}:",
             )
-            show(leanest.job, result.get("doubts", []))
+            show(leanest.job, result.doubts)
         show_faster(composed, [], self.rounds)
         if composed.config["prompt"] is None and composed.config["prompt_file"] is None:
             self.longest(composed, leanest.sizing.max_tokens)
@@ -59,28 +59,29 @@ class _Search:
         lengths = [*range(_STEP_TOKENS, limit or trained, _STEP_TOKENS), limit or trained]
 
         best = max(short, key=lambda each: longest_by_sizing(each, lengths))  # of equals, the fastest
-        found, doubts, slack = None, [], 0
+        found, sure, slack = None, None, 0
         for _ in range(2):  # sizing errs on the safe side, so the first trial says by how much
             if (tokens := longest_by_sizing(best, lengths, slack)) <= (found.config["tokens"] if found else 0):
                 break
             trial = candidate_of(best.job.changed({"tokens": tokens}))
             (result,) = self.run([trial.job], report=False, min_budget=True, trace=True)
-            if result["status"] != "ok":
+            if not result.fits:
                 break
-            if found and result.get("doubts") and not doubts:
+            if sure and result.unsureness > sure.unsureness:
                 break  # the shorter one is sure
-            found, doubts = trial.job, result.get("doubts", [])
-            if "min_budget_bytes" not in result:
+            found, sure = trial.job, result
+            if "min_budget_bytes" not in result.figures:
                 break
-            slack = trial.excess_bytes + result["cap_bytes"] - result["min_budget_bytes"] - _MARGIN_BYTES
-        if found is None:
+            slack = (
+                trial.excess_bytes + result.figures["cap_bytes"] - result.figures["min_budget_bytes"] - _MARGIN_BYTES
+            )
+        if not (found and sure):
             say(("No context length fits with these settings.", "bold red"))
             show_longer(composed, lengths, 0)
             return
         why = " (the model's trained length)" if found.config["tokens"] == trained else ""
-        fits = "fits, with doubts," if doubts else "fits"
-        say((f"The longest context that {fits} is {found.config['tokens']:,} tokens{why}:", "bold"))
-        show(found, doubts)
+        say((f"The longest context that {verb_of(sure)} is {found.config['tokens']:,} tokens{why}:", "bold"))
+        show(found, sure.doubts)
         show_longer(composed, lengths, found.config["tokens"])
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from ..config.composed import Composed
 from .rounds import Rounds
-from .search import Search, UncappedRuns, cap_bytes_of, fits, settle
+from .search import Search, UncappedRuns, cap_bytes_of, settle
 
 _LARGEST_GUESS = 1024
 _FAR = 64  # where no value is predicted to fit, the one that is tried
@@ -23,7 +23,7 @@ class Descent(Search):
 
     @property
     def answer(self) -> int | None:
-        return min((value for value, result in self.results.items() if fits(result)), default=None)
+        return min((value for value, result in self.results.items() if result.fits_as_given), default=None)
 
     @property
     def failed(self) -> list[int]:
@@ -33,7 +33,7 @@ class Descent(Search):
 
     @property
     def _largest_too_small(self) -> int:
-        ran = [value for value, result in self.results.items() if result["status"] in ("ok", "oom")]
+        ran = [value for value, result in self.results.items() if result.is_decided]
         return max((value for value in ran if value < (self.answer or math.inf)), default=0)
 
     def to_try(self) -> list[int]:

@@ -17,7 +17,7 @@ from ...trials.records.files import REPORT, TABLE, TRACE
 from ..config.trials import flatten
 from .charts import memory_against_time, peaks_by_kind
 from .effects import effects_of, heading_of
-from .findings import Recommendation, recommendations_of
+from .recommendations import Recommendation, recommendations_of
 from .sweep_data import Row, Sweep, read_sweep
 from .tables import (
     allocators_side_by_side,

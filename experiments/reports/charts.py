@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ...devices.units import GIB
-from .findings import by_job, frontier
 from .measures import SAME, TIMES, Time
+from .recommendations import by_job, frontier
 from .sweep_data import Row, Sweep, grouped
 from .tables import values_of
 from .trial_picture import colour_of
@@ -64,7 +64,7 @@ def _draw_panel(axes: Axes, rows: Sequence[Row], time: Time, keys: Sequence[str]
 
 def peaks_by_kind(sweep: Sweep) -> bytes | None:
     """A bar for each trial that knows what held its peak."""
-    rows = [row for row in sweep.rows if row.result.get("peak_by_kind") and row.result["status"] in ("ok", "oom")]
+    rows = [row for row in sweep.rows if row.result.get("peak_by_kind") and row.conclusion.is_decided]
     if not (shown := rows[:_MOST_BARS]):
         return None
     figure = _figure(1.7 + 0.24 * len(shown))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ...devices.units import format_bytes
-from ...trials.records.figures import has_verdict
 from .measures import SAME, TIMES, Time
 from .sweep_data import Row, Sweep, memory_of
 
@@ -59,7 +58,7 @@ def _comparisons(sweep: Sweep, key: str) -> list[list[Row]]:
     others = [each for each in sweep.varying if each != key]
     groups: dict[frozenset[tuple[str, str]], list[Row]] = defaultdict(list)
     for row in sweep.rows:
-        if has_verdict(row.result) and key in row.params:
+        if row.conclusion.is_decided and key in row.params:
             groups[frozenset((each, row.value(each)) for each in others if each in row.params)].append(row)
     lacking = [settings for settings in groups if len(settings) < len(others)]
     joined = (
@@ -84,7 +83,7 @@ def _effect(sweep: Sweep, key: str) -> Effect:
     weighed = {row.value(key) for figures in memories if len(figures) > 1 for _, row in figures}
     unknown = ""
     if len(values) < 2 or values - compared:
-        unknown = "too few of its trials ran to a verdict"
+        unknown = "too few of its trials came to an answer"
     elif values - weighed:
         unknown = "its trials' memory can be compared only with min_budget=true"
     elif any(len({row.time_basis for row in rows if row.fits}) > 1 for rows in groups):

@@ -6,9 +6,11 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from ...trials.conclusion import Conclusion
 from ...trials.errors import BadInput
 from ...trials.records.figures import is_estimated, whole_s
 from ...trials.records.files import RESULT, SWEEP, read_json, read_result, write_json
@@ -38,13 +40,17 @@ class Row:
     def label(self, keys: Sequence[str]) -> str:
         return " ".join(f"{key}={self.value(key)}" for key in keys if key in self.params)
 
+    @cached_property
+    def conclusion(self) -> Conclusion:
+        return Conclusion.of(self.result)
+
     @property
     def fits(self) -> bool:
-        return self.result["status"] == "ok"
+        return self.conclusion.fits
 
     @property
     def doubts(self) -> list[str]:
-        return self.result.get("doubts", [])
+        return self.conclusion.doubts
 
     @property
     def is_lossy(self) -> bool:
@@ -53,7 +59,7 @@ class Row:
     @property
     def style(self) -> str:
         """Its class in the page."""
-        return "doubted" if self.fits and self.doubts else self.result["status"]
+        return "doubted" if self.fits and self.doubts else self.conclusion.status
 
     @property
     def seconds(self) -> float | None:
@@ -104,14 +110,14 @@ def memory_of(rows: Sequence[Row]) -> list[int | None]:
     """On one footing, and without resident KV: each trial's least cap if all have one, else its whole job's peak."""
     by_cap = all("min_budget_bytes" in row.result for row in rows)
 
-    def size(result: Result) -> int | None:
+    def size(row: Row) -> int | None:
         if by_cap:
-            return result["min_budget_bytes"]
-        if result["status"] == "ok":
-            return result.get("peak_live_bytes")
-        return result.get("oom", {}).get("uncapped", {}).get("peak_live_bytes")
+            return row.result["min_budget_bytes"]
+        if row.fits:
+            return row.result.get("peak_live_bytes")
+        return row.result.get("oom", {}).get("uncapped", {}).get("peak_live_bytes")
 
-    sizes = [(size(row.result), row.result.get("resident_kv_bytes", 0)) for row in rows]
+    sizes = [(size(row), row.result.get("resident_kv_bytes", 0)) for row in rows]
     return [None if whole is None else whole - resident for whole, resident in sizes]
 
 

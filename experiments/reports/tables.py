@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from statistics import median
 
 from ...devices.units import format_bytes
-from ...trials.records.figures import has_verdict
-from ...trials.records.result import Result, has_doubts
+from ...trials.conclusion import Conclusion
+from ...trials.records.result import Result
 from .measures import SAME, TIMES, Time, is_lossy, least_budget_of
 from .sweep_data import Row, Sweep, grouped
-from .terminal import VERSION_NAMES, fits_words
+from .terminal import VERSION_NAMES
 
 MOST_COLUMNS = 6
 Values = tuple[str, ...]
@@ -46,27 +46,28 @@ class Layer:
     cell: Callable[[Row], str]
 
 
-def verdict_of(result: Result, *, short: bool = False) -> str:
+def conclusion_words(result: Result, *, short: bool = False) -> str:
     """A short one marks any doubt with "?"."""
-    return _verdict(result, short) + (", lossy" if is_lossy(result) else "")
+    return _words(result, short) + (", lossy" if is_lossy(result) else "")
 
 
-def _verdict(result: Result, short: bool) -> str:
-    if result["status"] == "ok" and not short:
-        return fits_words(result)
-    if result["status"] == "ok":
+def _words(result: Result, short: bool) -> str:
+    conclusion = Conclusion.of(result)
+    if conclusion.fits and not short:
+        return conclusion.words
+    if conclusion.fits:
         words = "fits"
     elif "oom" in result:
         words = f"OOM: {'frag' if short and result['oom']['verdict'] == 'fragmentation' else result['oom']['verdict']}"
     elif "peak_live_bytes" in result and not short:
-        words = f"{result['status']}, live {format_bytes(result['peak_live_bytes'])} so far"
+        words = f"{conclusion.status}, live {format_bytes(result['peak_live_bytes'])} so far"
     else:
-        words = result["status"]
-    return words + ("?" if short else ", with doubts") if result.get("doubts") else words
+        words = conclusion.status
+    return words + ("?" if short else ", with doubts") if conclusion.doubts else words
 
 
 def outcome_of(result: Result) -> str:
-    return verdict_of(result) + (" (model)" if result.get("allocator_source") == "model" else "")
+    return conclusion_words(result) + (" (model)" if result.get("allocator_source") == "model" else "")
 
 
 def values_of(row: Row, keys: Sequence[str]) -> Values:
@@ -127,7 +128,7 @@ def time_column(time: Time) -> str:
 
 def _size(row: Row, key: str) -> str:
     """Empty for a trial that was cut short, whose peak so far would look lean."""
-    return format_bytes(row.result[key]) if has_verdict(row.result) and key in row.result else ""
+    return format_bytes(row.result[key]) if row.conclusion.is_decided and key in row.result else ""
 
 
 def figures_of(row: Row) -> dict[str, str]:
@@ -135,7 +136,7 @@ def figures_of(row: Row) -> dict[str, str]:
     result = row.result
     seconds = {time: time.seconds_of(result) for time in TIMES}
     return {
-        "outcome": verdict_of(result),
+        "outcome": conclusion_words(result),
         "live": _size(row, "peak_live_bytes"),
         **{time_column(time): time.number(value) if value else "" for time, value in seconds.items()},
         "need": f"{result['need']:.3f}" if "need" in result else "",
@@ -154,7 +155,7 @@ def layers_of(sweep: Sweep, *, short: bool = False) -> tuple[str, list[Layer]]:
     if all(row.fits and not row.doubts and not row.is_lossy for row in sweep.rows):
         alike.append(f"All {len(sweep.rows)} trials fit.")
     else:
-        layers.append(Layer("What fits", lambda row: verdict_of(row.result, short=short)))
+        layers.append(Layer("What fits", lambda row: conclusion_words(row.result, short=short)))
     spans = {
         ("Peak live", "live"): _span([row.result.get("peak_live_bytes") for row in sweep.rows if row.fits]),
         ("Need", "need"): _span([row.result.get("need") for row in sweep.rows]),
@@ -177,7 +178,7 @@ def _span(figures: Sequence[float | None]) -> float:
 
 def _cell(column: str, row: Row) -> str:
     if not (figure := figures_of(row)[column]):
-        return "-" if row.fits else "OOM" if "oom" in row.result else row.result["status"]
+        return "-" if row.fits else "OOM" if "oom" in row.result else row.conclusion.status
     return figure + "?" * bool(row.doubts) + " OOM" * (not row.fits) + " lossy" * row.is_lossy
 
 
@@ -214,7 +215,7 @@ def allocators_side_by_side(sweep: Sweep) -> Table:
     table = Table(["allocator", "fits", "median live", "median reserved", "median need"], [])
     for name, rows in groups.items():
         shared = [row.result for row in rows if row.fits and row.label(others) in common]
-        doubted = sum(1 for row in rows if row.fits and has_doubts(row.result))
+        doubted = sum(1 for row in rows if row.fits and row.conclusion.open_doubts)
         fits = f"{sum(row.fits for row in rows)} of {len(rows)}" + (f", {doubted} with doubts" if doubted else "")
         table.rows.append([name, fits])
         for key, show in (

@@ -12,19 +12,13 @@ from rich.console import Console
 from rich.text import Text
 
 from ...devices.units import format_bytes
-from ...trials.records.figures import has_verdict, is_estimated
-from ...trials.records.result import Result, first_steps, has_doubts
+from ...trials.conclusion import Conclusion
+from ...trials.records.figures import has_context, is_estimated
+from ...trials.records.result import Figures, Result
 from ..cures.rows import cure_rows, idle_lever_rows, lever_rows
 from .measures import is_lossy, least_budget_of, times_of
 from .terminal_oom import diagnosis_rows, holder_lines, kinds_line
 
-_HEADLINES = {
-    "ok": ("ok: fits", "green"),
-    "oom": ("oom: does not fit", "red"),
-    "unsupported": ("unsupported", "yellow"),
-    "timeout": ("timeout", "yellow"),
-    "failed": ("failed", "red"),
-}
 _SEEN = {"largest_batch": "the largest batch", "evaluation": "an evaluation", "save": "a save", "end": "the job's end"}
 _PHASES = {"script": "start-up or step 1", "evaluation": "an evaluation", "saving": "a save"}
 _KINDS = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}
@@ -74,49 +68,37 @@ def row(label: str, text: str) -> None:
     say((head, "dim"), "\n".join(lines)[len(head) :])
 
 
-def fits_words(result: Result) -> str:
-    """For a trial that is `ok`."""
-    if has_doubts(result):
-        return "fits, with doubts"
-    return f"fits for the first {first_steps(result)} steps" if result.get("doubts") else "fits"
-
-
-def headline_of(result: Result) -> tuple[str, str]:
-    """The words, and their colour."""
-    if result["status"] == "ok" and "failed_after_shortening" in result.get("doubt_codes", ()):
-        return "ok, with doubts: the job failed after we shortened it", "yellow"
-    if result["status"] == "ok" and result.get("doubts"):
-        return "ok, with doubts: it may not fit" if has_doubts(result) else f"ok: {fits_words(result)}", "yellow"
-    words, colour = _HEADLINES[result["status"]]
-    return (f"{words}, with doubts" if result["status"] == "oom" and result.get("doubts") else words), colour
+def colour_of(conclusion: Conclusion) -> str:
+    if conclusion.fits and not conclusion.doubts:
+        return "green"
+    return "red" if conclusion.status in ("oom", "failed") else "yellow"
 
 
 def print_line(name: str, result: Result) -> None:
     """For a trial of a sweep."""
-    detail = result.get("reason", "").partition("\n")[0]
-    if has_verdict(result):
+    conclusion = Conclusion.of(result)
+    detail = conclusion.reason.partition("\n")[0]
+    if conclusion.is_decided:
         live = "peak_live_bytes" in result and f"live {format_bytes(result['peak_live_bytes'])}"
         need = "need" in result and f"need {result['need']:.3f}"
         parts = result.get("oom", {}).get("verdict"), is_lossy(result) and "lossy", live, need, times_of(result)
         detail = ", ".join(part for part in parts if part)
     elif "peak_live_bytes" in result:
         detail += f"; {_memory(result)}"
-    status = result["status"]
-    if result.get("doubts"):
-        status += ", doubts" if has_doubts(result) or status != "ok" else f", {first_steps(result)} steps"
+    status = conclusion.short_headline
     head, detail = wrapped(f"{status:<4} {name}", 5), printable(detail)
     needs_own_line = "\n" in wrapped(f"{head}  {detail}")
     detail = "\n" + wrapped(f"     {detail}", 5) if needs_own_line else f"  {detail}"
-    say((status, headline_of(result)[1]), head[len(status) :], (detail, "dim"))
-    for doubt in result["doubts"] if has_doubts(result) else ():
+    say((status, colour_of(conclusion)), head[len(status) :], (detail, "dim"))
+    for doubt in conclusion.doubts if conclusion.open_doubts else ():
         row("doubt", doubt)
-    for label, text in idle_lever_rows(result) + _remedy(result):
+    for label, text in idle_lever_rows(result) + _cure(result):
         row(label, text)
     if inexact := result.get("inexact"):
         row("inexact", inexact[0] + (f" (and {len(inexact) - 1} more)" if len(inexact) > 1 else ""))
 
 
-def device_of(result: Result) -> str:
+def device_of(result: Figures) -> str:
     text = "CPU" if result["device_kind"] == "cpu" else f"{result['device']} ({_KINDS[result['device_kind']]})"
     if result["device_kind"] == "virtual":
         text += ", real numbers" if result.get("real_numbers") else ", shapes only"
@@ -124,7 +106,8 @@ def device_of(result: Result) -> str:
 
 
 def print_summary(name: str, result: Result) -> None:
-    headline, colour = headline_of(result)
+    conclusion = Conclusion.of(result)
+    headline, colour = conclusion.headline, colour_of(conclusion)
     say((headline, f"bold {colour}"), wrapped(f"{headline}  {name}", 2)[len(headline) :])
     for label, text in summary_rows(result):
         row(label, text)
@@ -150,9 +133,7 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         "text": "text" in result and repr(result["text"]),
         "needle": "needle_found" in result and ("found" if result["needle_found"] else "not found"),
         "need": _need(result),
-        "plan": "plan_hit_rate" in result
-        and f"{format_bytes(result['plan_bytes'])}, from the {result['plan_source']}; "
-        f"{result['plan_hit_rate']:.2%} of requests were served from it",
+        "plan": "plan_hit_rate" in result and _plan(result),
         "why": "oom" not in result and result.get("reason"),
     }
     lists = ("refused", "refused_connections"), ("inexact", "inexact"), ("note", "notes")
@@ -160,7 +141,7 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
     diagnosis = diagnosis_rows(result["oom"]) if "oom" in result else []
     doubts = [("doubt", text) for text in result.get("doubts", ())]
     cures = cure_rows(result.get("cures"), result.get("oom", {}).get("uncapped", {}).get("est_step_s"))
-    changes = lever_rows(result) + diagnosis + _remedy(result) + cures
+    changes = lever_rows(result) + diagnosis + _cure(result) + cures
     return doubts + [(label, text) for label, text in rows.items() if text] + changes + remarks
 
 
@@ -179,7 +160,7 @@ def _ranks(result: Result) -> str:
     listed = ", ".join(
         f"rank {rank} {format_bytes(peaks[rank])}" for rank in sorted(peaks, key=lambda each: (len(each), each))
     )
-    return f"{text} {'ran out' if result['status'] == 'oom' else 'is the fullest'}. Peaks of those that ran: {listed}"
+    return f"{text} {'ran out' if 'oom' in result else 'is the fullest'}. Peaks of those that ran: {listed}"
 
 
 def _seen(result: Result) -> str:
@@ -189,30 +170,35 @@ def _seen(result: Result) -> str:
     return f"{text}; the peak fell in {_PHASES.get(phase, phase)}" if phase else text
 
 
-def _remedy(result: Result) -> list[tuple[str, str]]:
+def _cure(result: Result) -> list[tuple[str, str]]:
     if "remedy" not in result:
         return []
     sentence, *to_paste = result["remedy"].split("\n")
-    return [("remedy", sentence), *(("", line) for line in to_paste)]
+    return [("cure", sentence), *(("", line) for line in to_paste)]
 
 
 def _memory(result: Result) -> str:
     labels = {"peak_live_bytes": "live", "peak_reserved_bytes": "reserved", "budget_bytes": "budget"}
     text = ", ".join(f"{label} {format_bytes(result[key])}" for key, label in labels.items() if key in result)
-    cut_short = not has_verdict(result) and "peak_live_bytes" in result
+    cut_short = not Conclusion.of(result).is_decided and "peak_live_bytes" in result
     return f"so far: {text}" if cut_short else text
 
 
 def _need(result: Result) -> str:
     if "need" not in result:
         return ""
-    has_context = result.get("workload") != "snapshot" and "cap_bytes" in result
-    least = f"least budget {least_budget_of(result)}, {'with the' if has_context else 'without a'} context"
+    least = f"least budget {least_budget_of(result)}, {'with the' if has_context(result) else 'without a'} context"
     return f"{result['need']:.3f} of live; {least}"
 
 
+def _plan(result: Result) -> str:
+    source = "uncapped run" if result["plan_source"] == "dry run" else result["plan_source"]
+    served = f"{result['plan_hit_rate']:.2%} of requests were served from it"
+    return f"{format_bytes(result['plan_bytes'])}, from the {source}; {served}"
+
+
 def _kv(result: Result) -> str | None:
-    if result["status"] != "ok" or "host_pinned_bytes" not in result:
+    if not Conclusion.of(result).fits or "host_pinned_bytes" not in result:
         return None
     resident = result["resident_kv_bytes"]
     return (

@@ -8,9 +8,9 @@ from rich.cells import cell_len
 from rich.console import Console
 
 from .effects import effects_of, heading_of
-from .findings import Recommendation
+from .recommendations import Recommendation
 from .sweep_data import Row, Sweep
-from .tables import MOST_COLUMNS, Grid, grid_of, layers_of, sources, trial_table, verdict_of
+from .tables import MOST_COLUMNS, Grid, conclusion_words, grid_of, layers_of, sources, trial_table
 from .terminal import row, say, wrapped
 
 _GAP = "  "
@@ -43,9 +43,9 @@ def print_recommendation(best: Recommendation) -> None:
         say((f"  {best.command}", "cyan"))
     if best.to_paste:
         row("to use", best.to_paste)
-    if best.remedy:
-        sentence, *to_paste = best.remedy.split("\n")
-        row("remedy", sentence)
+    if best.cure:
+        sentence, *to_paste = best.cure.split("\n")
+        row("cure", sentence)
         for line in to_paste:
             row("", line)
     for doubt in best.row.doubts if best.row else ():
@@ -88,7 +88,7 @@ def _layouts(sweep: Sweep, chosen: Sequence[Row]) -> Iterator[list[Block]]:
                 body = [
                     [
                         *cells[:outcome],
-                        verdict_of(each.result, short=short) + _mark(each, chosen),
+                        conclusion_words(each.result, short=short) + _mark(each, chosen),
                         *cells[outcome + 1 :],
                     ]
                     for cells, each in zip(kept.rows, sweep.rows, strict=True)

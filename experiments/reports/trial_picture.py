@@ -12,6 +12,7 @@ from ...devices.whole_file import whole_file
 from ...traces.address_map import AddressMap, address_map, floor_of, live_at
 from ...traces.format import Kind, Trace
 from ...traces.kinds import KINDS, kinds_of_blocks
+from ...trials.conclusion import Conclusion
 from ...trials.records.files import PICTURE, TRACE, read_progress, read_result
 from ...trials.records.result import Result
 from .terminal import device_of
@@ -68,7 +69,7 @@ def draw_trial(folder: Path) -> Path | None:
 def _title(result: Result) -> str:
     modelled = " (model)" if result.get("allocator_source") == "model" else ""
     where = f" on {device_of(result)}" if "device" in result else ""
-    so_far = "" if result["status"] in ("ok", "oom") else f": so far ({result['status']})"
+    so_far = "" if Conclusion.of(result).is_decided else f": so far ({result['status']})"
     return f"{result.get('allocator', 'trace')}{modelled}{where}{so_far}"
 
 

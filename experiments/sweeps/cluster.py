@@ -17,10 +17,11 @@ from typing import Any
 import submitit
 
 from ...trials.errors import BadInput
+from ...trials.findings.settings import JobLost
 from ...trials.records.files import INPUTS, LEFT, SPEC, read_result
 from ...trials.records.result import Result
-from ...trials.records.spec import INTERRUPTED
 from ...trials.rehearsal.inputs import save_variables_of_this_shell
+from ...trials.run import STOPPED_BY_USER
 from ..config.composed import Composed
 from ..config.trials import Trial
 from ..reports.terminal import say, wrapped
@@ -72,7 +73,7 @@ def run_as_jobs(
             progress.hide()
             _cancel(list(jobs.values()))
     for trial in [each for each in trials if each.folder in jobs and each.folder in begun]:
-        ended(trial, write_cut_short(trial, INTERRUPTED))
+        ended(trial, write_cut_short(trial, STOPPED_BY_USER))
 
 
 def _submit(configs: Sequence[Composed], trials: Sequence[Trial]) -> dict[Path, Any]:
@@ -111,9 +112,9 @@ def _result_of(trial: Trial, job: Any, over: tuple[str, float] | None) -> Result
     state, since = over
     if state in ("COMPLETED", _GONE) and time.monotonic() < since + _FILES_LAG_S:
         return None
-    log = f". Its log is {job.paths.stderr}" if job.paths.stderr.exists() else ""
+    log = str(job.paths.stderr) if job.paths.stderr.exists() else ""
     how = "left the queue" if state == _GONE else f"ended as {state}"
-    return write_cut_short(trial, INTERRUPTED, f"job {job.job_id} {how} before {trial.name} had a result{log}")
+    return write_cut_short(trial, STOPPED_BY_USER, JobLost(job.job_id, how, trial.name, log))
 
 
 def _endings(jobs: Mapping[Path, Any]) -> dict[Path, str]:

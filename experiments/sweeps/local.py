@@ -9,16 +9,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 
 import yaml
 
 from ...devices import discover, host_memory
 from ...devices.units import GIB
 from ...trials.records.files import CONFIG
-from ...trials.records.options import ScriptOptions
 from ...trials.records.result import Result
-from ...trials.stages.trial_process import TrialProcess
+from ...trials.stages.context import SharedRuns
+from ...trials.trial_process import TrialProcess
 from ..comparing.peak import keep_checksums
 from ..config.trials import Trial
 from .progress import ProgressLine
@@ -60,10 +59,10 @@ def worker_environments(trials: Sequence[Trial], at_once: int | None) -> list[di
         count = len(discover.real_gpus())
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         cards = visible.split(",")[:count] if visible else map(str, range(count))
-        if any(isinstance(trial.spec.options, ScriptOptions) and trial.spec.options.command for trial in trials):
+        if any(trial.spec.job and trial.spec.job.command for trial in trials):
             return [{"CUDA_VISIBLE_DEVICES": ",".join(cards)}]  # a command may start a rank on each card
         return [{"CUDA_VISIBLE_DEVICES": card} for card in cards][:at_once]
-    if at_once is None and any(trial.spec.real_numbers or trial.spec.workload == "script" for trial in trials):
+    if at_once is None and any(trial.spec.real_numbers or trial.spec.job for trial in trials):
         at_once = 1  # real numbers use every core, and a script's host RAM is not known
     elif at_once is None:
         at_once = min(len(os.sched_getaffinity(0)), max(host_memory.available_host_bytes() // _VIRTUAL_TRIAL_BYTES, 1))
@@ -82,7 +81,7 @@ def run_trials(
     """Returns when all have ended, or soon after `stop` gets an entry."""
     waiting, idle = deque(trials), worker_environments(trials, at_once)[::-1]
     running: list[tuple[Trial, TrialProcess, dict[str, str]]] = []
-    uncapped_runs: dict[str, Path | None] = {}
+    shared_runs: SharedRuns = {}
     one_of_many = more_to_come or len(trials) > 1
     if len(trials) > 1:
         _log.info("running %d trials, %d at a time", len(trials), min(len(idle), len(trials)))
@@ -91,18 +90,22 @@ def run_trials(
             while (waiting or running) and not stop:
                 while waiting and idle:
                     trial, environment = waiting.popleft(), idle.pop()
-                    process = start_trial(trial, environment, one_of_many=one_of_many, uncapped_runs=uncapped_runs)
+                    process = start_trial(trial, environment, one_of_many=one_of_many, shared_runs=shared_runs)
                     running.append((trial, process, environment))
                     started(trial)
                 done = len(trials) - len(waiting) - len(running)
-                progress.show(done, [(trial.name, process.phase, process.share) for trial, process, _ in running])
+                progress.show(
+                    done,
+                    [(trial.name, process.progress.phase, process.progress.share) for trial, process, _ in running],
+                )
                 time.sleep(0.05)
                 for entry in list(running):
                     trial, process, environment = entry
                     if (result := process.poll()) is not None:
                         running.remove(entry)
                         idle.append(environment)
-                        keep_checksums(trial.folder, result)
+                        if trial.spec.job:
+                            keep_checksums(trial.folder, result)
                         progress.hide()
                         ended(trial, result)
         finally:
@@ -116,10 +119,10 @@ def start_trial(
     environment: dict[str, str],
     *,
     one_of_many: bool = False,
-    uncapped_runs: dict[str, Path | None] | None = None,
+    shared_runs: SharedRuns | None = None,
 ) -> TrialProcess:
     _log.info("starting %s in %s", trial.name, trial.folder)
     trial.folder.mkdir(parents=True, exist_ok=True)
     config = yaml.safe_dump(trial.config, sort_keys=False, allow_unicode=True)
     (trial.folder / CONFIG).write_text(config, encoding="utf-8")
-    return TrialProcess(trial.spec, trial.folder, environment, one_of_many=one_of_many, uncapped_runs=uncapped_runs)
+    return TrialProcess(trial.spec, trial.folder, environment, one_of_many=one_of_many, shared_runs=shared_runs)

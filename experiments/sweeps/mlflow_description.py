@@ -4,18 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from ...trials.conclusion import Conclusion
 from ...trials.records.result import Result
 from ..reports.effects import effects_of
-from ..reports.findings import recommendations_of
+from ..reports.recommendations import recommendations_of
 from ..reports.sweep_data import Sweep
-from ..reports.terminal import headline_of, printable, summary_rows
+from ..reports.terminal import printable, summary_rows
 
 _LABEL_WIDTH = 11  # a fence that is indented by more than 3 is text, so no user's line can end the block
 _FENCE, _CUT = "```", "(too long to show in full)"
 
 
 def describe_trial(result: Result, longest: int) -> str:
-    return _block([("outcome", headline_of(result)[0]), *summary_rows(result)], longest)
+    return _block([("outcome", Conclusion.of(result).headline), *summary_rows(result)], longest)
 
 
 def describe_sweep(sweep: Sweep, longest: int) -> str:

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from ...devices.units import GIB
+from ...trials.conclusion import Conclusion
 from ...trials.records.figures import decode_s_per_token, is_estimated, least_budget_bytes, prefill_s, whole_s
 from ...trials.records.files import CONFIG, LOG, PICTURE, PLAN, RESULT, TRACE, read_progress
-from ...trials.records.result import Result, without_unknowns
-from ...trials.records.spec import INTERRUPTED
+from ...trials.records.result import INTERRUPTED, Result, without_unknowns
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet
-from ..reports.findings import recommendations_of
+from ..reports.recommendations import recommendations_of
 from ..reports.sweep_data import BASES, read_sweep
 from ..reports.tables import outcome_of
 from ..reports.terminal import printable
@@ -45,13 +45,13 @@ def numbers_of(params: dict[str, Any], result: Result) -> dict[str, float]:
     """Knobs are metrics too, because MLflow sorts params as strings."""
     fields: dict[str, Any] = {key: params.get(key) for key in _KNOBS} | result
     fields |= {f"oom_{key}": value for key, value in result.get("oom", {}).items()}
-    if result["status"] in ("ok", "oom"):
-        fields["fits"] = result["status"] == "ok"
+    if (conclusion := Conclusion.of(result)).is_decided:
+        fields["fits"] = conclusion.fits
     else:  # or the trial that got least far would sort as the leanest
         for kind in ("live", "reserved"):
             fields[f"peak_{kind}_so_far_bytes"] = fields.pop(f"peak_{kind}_bytes", None)
     fields |= {key: len(result.get(key, ())) for key in _CAVEATS}
-    if result["status"] == "ok" and "peak_live_bytes" in result and "resident_kv_bytes" in result:
+    if conclusion.fits and "peak_live_bytes" in result and "resident_kv_bytes" in result:
         fields["peak_without_resident_kv_bytes"] = result["peak_live_bytes"] - result["resident_kv_bytes"]
     fields |= {f"peak_by_kind/{kind}_gib": _short(size / GIB) for kind, size in result.get("peak_by_kind", {}).items()}
     fields["least_budget_bytes"] = least_budget_bytes(result)
@@ -69,7 +69,7 @@ def numbers_of(params: dict[str, Any], result: Result) -> dict[str, float]:
 def _memory_over_time(folder: Path, result: Result) -> list[dict[str, Any]]:
     """MLflow shows a series by its last point. A trial that was cut short ends on what it held then."""
     samples = [dict(sample) for sample in read_progress(folder)[0] if "live_bytes" in sample]
-    if result["status"] == "ok" or not samples or "peak_live_bytes" not in result:
+    if Conclusion.of(result).fits or not samples or "peak_live_bytes" not in result:
         return samples
     oom = result.get("oom", {})
     last = {
@@ -232,7 +232,7 @@ class Tracker:
         run_id, status = self._run_of(trial), "FAILED"
         try:
             self._log(run_id, trial, result)
-            if result["status"] in ("ok", "oom"):
+            if Conclusion.of(result).is_decided:
                 status = "FINISHED"
             elif result["status"] == "timeout" or result.get("reason") == INTERRUPTED:
                 status = "KILLED"

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any
 
 from submitit.core.utils import UncompletedJobError
 from submitit.helpers import Checkpointable
 
+from ...trials.conclusion import conclude
 from ...trials.errors import BadInput
+from ...trials.findings.base import Finding
+from ...trials.findings.settings import OutOfTime
 from ...trials.records.files import LEFT, read_result, write_result
-from ...trials.records.result import Result
-from ...trials.records.spec import INTERRUPTED
+from ...trials.records.result import Result, figures_of
+from ...trials.run import STOPPED_BY_USER, Ending, How, Run
 from ..comparing.peak import keep_checksums
 from ..config.composed import Composed
 from ..config.trials import Trial, check_trials
@@ -37,15 +39,16 @@ def _run_on_node(composed: Composed) -> None:
         (trial,) = check_trials([composed]).trials  # resolved here, against this node's GPU and RAM
     except BadInput as error:
         composed.folder.mkdir(parents=True, exist_ok=True)
-        write_result(composed.folder, {"status": "failed", "reason": f"on its node: {error}"})
+        refused = Run(Ending(How.FAILED, f"on its node: {error}"), {})
+        write_result(composed.folder, conclude(None, [refused]).to_result())
     else:
         try:
             if not _run_to_its_end(trial):
                 return  # the scheduler may start this job again
         except UncompletedJobError:  # submitit raises it from a signal handler
-            write_cut_short(trial, INTERRUPTED, "a job ran out of time: raise hydra.launcher.timeout_min")
+            write_cut_short(trial, STOPPED_BY_USER, OutOfTime())
         except Exception as error:
-            write_cut_short(trial, f"on its node: {error!r}")
+            write_cut_short(trial, Ending(How.FAILED, f"on its node: {error!r}"))
     (composed.folder / LEFT).touch()
 
 
@@ -59,16 +62,15 @@ def _run_to_its_end(trial: Trial) -> bool:
         finally:
             if not is_whole:
                 process.interrupt()
-                write_cut_short(trial, INTERRUPTED)
-    if result and is_whole:
+                write_cut_short(trial, STOPPED_BY_USER)
+    if result and is_whole and trial.spec.job:
         keep_checksums(trial.folder, result)
     return is_whole
 
 
-def write_cut_short(trial: Trial, reason: str, *notes: str) -> Result:
+def write_cut_short(trial: Trial, ending: Ending, *findings: Finding) -> Result:
     """Keeps only the peak so far: a scheduler signals the user's job too, which may then end as if it were done."""
-    so_far: Any = {key: value for key, value in (read_result(trial.folder) or {}).items() if key in _KEPT}
-    result = trial.spec.first_fields() | so_far
-    result["notes"] += notes
+    so_far = figures_of({key: value for key, value in (read_result(trial.folder) or {}).items() if key in _KEPT})
     trial.folder.mkdir(parents=True, exist_ok=True)  # its job may never have started
-    return write_result(trial.folder, result | {"status": "failed", "reason": reason})
+    run = Run(ending, trial.spec.first_figures() | so_far, findings)
+    return write_result(trial.folder, conclude(trial.spec, [run]).to_result())

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from ...devices.whole_file import whole_file
 from ...traces.format import Trace, TraceError
-from ...trials.records.figures import has_verdict
+from ...trials.conclusion import Conclusion
 from ...trials.records.files import ENDED, INPUTS, TRACE, read_json, read_result, write_json
 from ...trials.records.fingerprint import fingerprint, spec_fingerprint
 from ...trials.records.result import Result
@@ -95,9 +95,9 @@ class Ledger:
                 continue
             if (result := read_result(folder)) is None or _has_damaged_trace(folder):
                 self.warnings.append(f"the result or trace in {folder} is damaged, so {trial.name} is run again")
-            elif not has_verdict(result):
+            elif not Conclusion.of(result).is_decided:
                 _log.info("running %s again, since it did not end last time", trial.name)
-            elif trial.spec.workload == "script" and (changed := changed_input(folder / INPUTS)):
+            elif trial.spec.job and (changed := changed_input(folder / INPUTS)):
                 self.warnings.append(f"{changed} has changed since {trial.name} ran, so it is run again")
             else:
                 if folder.resolve() != trial.folder.resolve():

@@ -126,7 +126,7 @@ def test_on_mixed_cards_a_trial_takes_the_card_that_it_runs_on(machine, monkeypa
     assert spec_of("").device.name == "RTX3090"
     trial = trial_of("-m")
     places = worker_environments([trial, trial], None)
-    placed = [on_its_card(trial.spec, place).first_fields() for place in places]
+    placed = [on_its_card(trial.spec, place).first_figures() for place in places]
     assert [(each["device"], each["device_bytes"] // MIB, each["budget_bytes"] // MIB) for each in placed] == [
         ("RTX3090", 24135, 21721),
         ("RTX3060", 11909, 10718),

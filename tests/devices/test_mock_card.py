@@ -18,7 +18,7 @@ from alloclab.experiments.config.compose import defaults
 from alloclab.experiments.config.resolve import resolve
 from alloclab.trials.stages import worker_process
 from alloclab.trials.stages.template import Template
-from alloclab.trials.stages.trial_process import TrialProcess
+from alloclab.trials.trial_process import TrialProcess
 from alloclab.trials.workloads.timing import measure_speed
 from tools.card_check import gpu_check
 
@@ -88,11 +88,11 @@ def test_an_oom_while_timing_is_a_note():
         return [1, 2]
 
     passes = iter(range(3))
-    session = SimpleNamespace(device=CARD, allocator=object(), result={"notes": []})
+    session = SimpleNamespace(device=CARD, allocator=object(), findings=[])
     session.report = session.synchronize = lambda *_: None
     fields = measure_speed(session, SimpleNamespace(warmup=1, repeats=3), 8, generate)
     assert (fields["timing"]["repeats"], "status" in fields, session.allocator) == (1, False, None)
-    assert "the job fitted, but pass 3 ran out of memory" in session.result["notes"][0]
+    assert "the job fitted, but pass 3 ran out of memory" in session.findings[0].sentence()
 
 
 @pytest.mark.parametrize(("layers", "pinned_mib", "refused"), [(3, 96, None), (5, 64, "96 MiB")])

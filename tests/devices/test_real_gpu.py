@@ -15,9 +15,9 @@ from alloclab.allocators.rmm_pool import torch_plugin_path
 from alloclab.devices.presets import preset, virtual_card
 from alloclab.devices.units import GIB, MIB
 from alloclab.traces.format import Trace
-from alloclab.trials.records.options import ScriptOptions
+from alloclab.trials.records.options import JobOptions
 from alloclab.trials.records.spec import AllocatorSpec, TrialSpec
-from alloclab.trials.stages.trial_process import TrialProcess
+from alloclab.trials.trial_process import TrialProcess
 from tools.card_check import gpu_check
 from tools.card_check.specs import spec_of
 
@@ -30,7 +30,7 @@ WITH_CUPY = (
 
 def on_mock_card(folder, allocator, program, library=""):
     (folder / "job.py").write_text(program)
-    options = ScriptOptions(str(folder / "job.py"), cwd=str(folder), cupy="cupy" in program)
+    options = JobOptions(str(folder / "job.py"), cwd=str(folder), cupy="cupy" in program)
     device = replace(virtual_card("rtx3090"), kind="cuda")
     chosen = AllocatorSpec(allocator, preset("allocator", allocator)["backend"], {})
     spec = TrialSpec(device, chosen, 4 * GIB, "script", options, rerun_uncapped=False)

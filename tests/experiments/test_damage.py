@@ -17,6 +17,7 @@ from alloclab.experiments.reports.terminal import print_line, summary_rows
 from alloclab.experiments.sweeps.resume import Ledger
 from alloclab.trials.errors import BadInput
 from alloclab.trials.records.files import read_result
+from alloclab.trials.records.spec import read_spec
 
 STORED = Path(__file__).parents[1] / "stored/v1"
 DAMAGES = {
@@ -166,3 +167,17 @@ def test_a_full_disk_is_one_message(tmp_path, small_log):
     done = subprocess.run(command, cwd=tmp_path, env=environment(tmp_path), capture_output=True, text=True)
     (line,) = done.stderr.splitlines()
     assert (done.returncode, "No space left on device" in line) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("damage", "named"),
+    [
+        (lambda text: text[:50], "spec.json"),
+        (lambda text: text.replace('"sms": 82', '"sms": "many"'), "device.sms"),
+        (lambda text: text.replace('"as_recorded": false', '"as_recorded": 7'), "as_recorded"),
+    ],
+)
+def test_a_damaged_spec_is_refused_with_the_fields_name(tmp_path, damage, named):
+    (tmp_path / "spec.json").write_text(damage((STORED.parent / "specs/snapshot.json").read_text()))
+    with pytest.raises(BadInput, match=named):
+        read_spec(tmp_path)

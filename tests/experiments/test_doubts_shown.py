@@ -1,24 +1,19 @@
-"""Wherever a verdict is shown, so is what could overturn it."""
+"""Wherever a conclusion is shown, so is what could overturn it."""
 
 import csv
 import json
-import re
 import shutil
 from pathlib import Path
-from typing import get_args
 
 import pytest
 
 from alloclab.experiments.commands import explain
 from alloclab.experiments.reports.build import build_report
-from alloclab.experiments.reports.findings import frontier, recommend
 from alloclab.experiments.reports.measures import PREFILL
+from alloclab.experiments.reports.recommendations import frontier, recommend
 from alloclab.experiments.reports.sweep_data import Row
-from alloclab.experiments.reports.tables import verdict_of
-from alloclab.experiments.reports.terminal import headline_of
-from alloclab.trials.analysis import wording
-from alloclab.trials.analysis.weighing import WEIGHED
-from alloclab.trials.records.result import DoubtCode, add_doubt
+from alloclab.experiments.reports.tables import conclusion_words
+from alloclab.trials.conclusion import Conclusion
 
 DOUBT = "The job caught an <OOM>."
 
@@ -89,26 +84,14 @@ def test_a_job_that_was_stopped_says_so(trials, tmp_path):
         "for _ in range(5):\n    x.sum().backward(), optimizer.step()"
     )
     stopped, whole = trials("-m steps=3,null -- python job.py")
-    assert (stopped["doubt_codes"], headline_of(stopped)[0]) == (["stopped_early"], "ok: fits for the first 3 steps")
-    assert verdict_of(stopped) == "fits for the first 3 steps"
-    assert ("doubts" in whole, headline_of(whole)[0]) == (False, "ok: fits")
-    add_doubt(stopped, "growth", "it grows")
-    assert headline_of(stopped)[0] == "ok, with doubts: it may not fit"
-
-
-def test_every_code_is_documented():
-    manual = "".join(path.read_text() for path in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    assert [code for code in get_args(DoubtCode) if f"| `{code}` |" not in manual] == []
+    assert (stopped["doubt_codes"], Conclusion.of(stopped).headline) == (
+        ["stopped_early"],
+        "ok: fits for the first 3 steps",
+    )
+    assert conclusion_words(stopped) == "fits for the first 3 steps"
+    assert ("doubts" in whole, Conclusion.of(whole).headline) == (False, "ok: fits")
 
 
 def test_escape_codes_stay_out_of_the_report(sweep_with):
     for path in build_report(sweep_with(status="failed", reason="\x1b[1;31mValueError\x1b[0m: \x07no")):
         assert "ValueError: ?no" in path.read_text() and "\x1b" not in path.read_text()
-
-
-def test_every_finding_and_refusal_of_the_probe_has_its_wording():
-    source = "".join(path.read_text() for path in (Path(__file__).parents[2] / "probe").rglob("*.py"))
-    found, refused = (set(re.findall(rf'\b{call}\(\s*"(\w+)"', source)) for call in ("found", "_?refuse"))
-    assert len(found) > 30 and len(refused) > 15
-    assert found - {*wording.NOTES, *wording.INEXACT, *wording.DOUBTS, *WEIGHED} == set()
-    assert refused - set(wording.REFUSALS) == set()

@@ -10,8 +10,8 @@ from made_up_sweeps import FITS, MAIN_SWEEP, result_like_the_main_sweeps, sweep_
 
 from alloclab.devices.units import GIB, MIB
 from alloclab.experiments.reports.effects import effects_of
-from alloclab.experiments.reports.findings import recommendations_of
 from alloclab.experiments.reports.measures import least_budget_of
+from alloclab.experiments.reports.recommendations import recommendations_of
 from alloclab.experiments.reports.terminal_sweep import print_sweep
 
 OOM = {"status": "oom", "device_kind": "virtual", "oom": {"verdict": "capacity", "live_bytes": 1}}

@@ -86,7 +86,8 @@ def log_the_main_sweep(plan_of):
             started(trial)
             trial.folder.mkdir(parents=True)
             ended(
-                trial, write_result(trial.folder, trial.spec.first_fields() | result_like_the_main_sweeps(trial.params))
+                trial,
+                write_result(trial.folder, trial.spec.first_figures() | result_like_the_main_sweeps(trial.params)),
             )
 
     line = " ".join(f"{key}={','.join(map(str, values))}" for key, values in MAIN_SWEEP.items())

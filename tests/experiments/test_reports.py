@@ -18,7 +18,7 @@ from synthetic import trace_of
 from alloclab.devices.units import GIB, MIB
 from alloclab.experiments.reports.build import build_report
 from alloclab.experiments.reports.charts import memory_against_time
-from alloclab.experiments.reports.findings import by_job, recommend
+from alloclab.experiments.reports.recommendations import by_job, recommend
 from alloclab.experiments.reports.sweep_data import Row, Sweep
 from alloclab.experiments.reports.terminal_sweep import print_sweep
 from alloclab.experiments.reports.trial_picture import colour_of, draw_trial
@@ -97,7 +97,7 @@ def test_different_jobs_each_get_their_own_answer(key):
     small, large = (recommend(*job) for job in by_job(sweep).items())
     assert "step 0.250 s" in small.text and "(times estimated, virtual GPU)" in small.text
     assert small.command.endswith(f" {key}=1 -- python a.py '--n={{}}'")
-    assert (large.command, large.remedy) == (None, f"for {key}=2: Use remap.")
+    assert (large.command, large.cure) == (None, f"for {key}=2: Use remap.")
 
 
 def test_memory_against_time_is_drawn_only_where_trials_differ():

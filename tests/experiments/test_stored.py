@@ -16,7 +16,7 @@ from alloclab.devices.units import MIB
 from alloclab.experiments.reports.build import build_report
 from alloclab.traces.format import Trace
 from alloclab.trials.records.spec import TrialSpec
-from alloclab.trials.stages.trial_process import TrialProcess
+from alloclab.trials.trial_process import TrialProcess
 from tools.card_check.card_side import CardSide
 
 STORED = Path(__file__).parents[1] / "stored"

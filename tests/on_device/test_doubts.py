@@ -3,13 +3,16 @@
 import gc
 import re
 import runpy
+from dataclasses import replace
 
 import pytest
 import rig
 
-from alloclab.trials.records.options import ScriptOptions
+from alloclab.trials.conclusion import conclude
+from alloclab.trials.records.options import JobOptions
 from alloclab.trials.records.spec import AllocatorSpec, TrialSpec
-from alloclab.trials.stages import other_side
+from alloclab.trials.run import FINISHED, Ending, How, Purpose
+from alloclab.trials.stages import placeholders
 from alloclab.trials.stages.context import Context, complete
 
 PRELUDE = """
@@ -100,31 +103,33 @@ def run_once(path, left_alone=None):
     def peak_bytes():
         return rig.allocator.stats().peak_live_bytes
 
-    status = "ok"
+    ending = FINISHED
     with rig.watching(peak_bytes=peak_bytes, left_alone=left_alone) as result:
         try:
             runpy.run_path(str(path), run_name="__main__")
         except (AssertionError, RuntimeError):
-            status = "failed"
-    return result | {"status": status, "peak_live_bytes": peak_bytes(), "wall_s": 1}
+            ending = Ending(How.FAILED)
+    return replace(result["run"], ending=ending).with_figures({"wall_s": 1})
 
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
     """Each run is in this process, and the stage that compares them is the real one."""
 
-    def run_here(_context, spec, *_):
-        return run_once(tmp_path / "job.py", spec.options.other_side_but)
+    def run_here(context, *_):
+        return replace(run_once(tmp_path / "job.py", context.spec.job.other_side_but), purpose=Purpose.OTHER_SIDE)
         yield
 
     def run_source(source):
         (tmp_path / "job.py").write_text(PRELUDE + source + "\n")
-        spec = TrialSpec(rig.CARD, AllocatorSpec.named("caching"), None, "script", ScriptOptions(""))
-        complete(other_side.try_other_side(Context(spec, tmp_path), result := run_once(tmp_path / "job.py")))
+        spec = TrialSpec(rig.CARD, AllocatorSpec.named("caching"), None, "script", JobOptions(""))
+        first = run_once(tmp_path / "job.py")
+        other = complete(placeholders.try_other_side(Context.starting(spec, tmp_path), first))
+        result = conclude(spec, [first, other] if other else [first]).to_result()
         assert result["status"] == "ok"
         return result
 
-    monkeypatch.setattr(other_side, "run_shared", run_here)
+    monkeypatch.setattr(placeholders, "run_shared", run_here)
     return run_source
 
 
@@ -149,7 +154,7 @@ def test_a_value_is_followed_into_the_users_other_files(run, tmp_path, monkeypat
 
 def test_a_value_that_is_only_formatted_costs_no_second_run(tmp_path):
     (tmp_path / "job.py").write_text(PRELUDE + "print(f'{loss:.3f} {loss.item():.3f} {loss.item()}', loss)")
-    assert "guesses" not in run_once(tmp_path / "job.py")
+    assert not run_once(tmp_path / "job.py").guesses
 
 
 def test_a_job_that_no_other_answer_lets_finish_is_a_doubt(run):

@@ -9,9 +9,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing._internal.two_tensor import TwoTensor
 
 from alloclab.devices.units import MIB
-from alloclab.probe.capture import Capture, Refusal
+from alloclab.probe.capture import Refusal
 from alloclab.probe.values.value_store import Certainty, certainty_of
-from alloclab.trials.analysis.weighing import add_findings
 
 
 @triton.jit
@@ -108,11 +107,3 @@ def test_values_steer_a_cond_and_are_followed_inside_it():
     with rig.watching():
         x = torch.arange(3, device="cuda")
         assert torch.ops.higher_order.cond(x.sum() > 2, lambda x: x + 1, lambda x: x - 1, (x,)).tolist() == [1, 2, 3]
-
-
-@pytest.mark.parametrize(("share", "answers", "doubted"), [(0.91, False, True), (0.89, False, False), (1, True, False)])
-def test_near_the_cap_a_cudnn_that_tells_no_workspaces_is_a_doubt(share, answers, doubted):
-    capture, result = Capture(), {"cap_bytes": 1000 * MIB, "peak_live_bytes": int(share * 1000) * MIB}
-    capture.found("operators", names=["aten::convolution"], cudnn_answers=answers)
-    add_findings(capture, result)
-    assert ["only 90 MiB is left" in doubt for doubt in result.get("doubts", [])] == ([True] if doubted else [])

@@ -18,11 +18,14 @@ from alloclab.devices.presets import virtual_card
 from alloclab.devices.torch_build import release_of, torch_build
 from alloclab.devices.units import GIB, MIB
 from alloclab.experiments.sweeps import local
-from alloclab.trials.job.outcome import conclude
+from alloclab.probe.capture import Capture
+from alloclab.trials.conclusion import conclude
 from alloclab.trials.job.process_report import ProcessReport
-from alloclab.trials.job.supervisor import Ending
+from alloclab.trials.job.supervisor import JobExit
+from alloclab.trials.job.whole_run import run_of_job
 from alloclab.trials.rehearsal.layer import Layer
-from alloclab.trials.stages.trial_process import TrialProcess
+from alloclab.trials.run import FINISHED, Run
+from alloclab.trials.trial_process import TrialProcess
 
 HERE = Path(__file__).parents[1]
 RANK = HERE / "scripts/one_of_many_ranks.py"
@@ -170,10 +173,12 @@ def test_what_cannot_run_is_named(tmp_path, trials, line, program, status, words
 def test_real_ranks_are_added_up_only_if_they_share_a_card(tmp_path, job, cards, is_doubted):
     spec = replace(job.spec(""), device=replace(virtual_card("rtx3090"), kind="cuda"))
     figures = [{"peak_live_bytes": (20 + rank) * GIB, "world_size": 2, "rank": rank} for rank in range(2)]
-    reports = [ProcessReport(rank, "job.py", 1, 2, cards[rank], figures[rank]) for rank in range(2)]
+    reports = [
+        ProcessReport(Capture(rank, "job.py", 1, 2, cards[rank]), Run(FINISHED, figures[rank])) for rank in range(2)
+    ]
     Layer(tmp_path).create([], guards_files=False, guards_network=False)
     (tmp_path / "trial.log").touch()
-    conclude(Ending(0, reports, 9, [], []), spec, tmp_path, result := {})
+    result = conclude(spec, [run_of_job(JobExit(0, reports, 9, [], []), spec, tmp_path, {})]).to_result()
     assert (result["rank"], result["peak_live_bytes"], "doubts" in result) == (1, 21 * GIB, is_doubted)
 
 

@@ -12,10 +12,10 @@ import pytest
 from command_line import environment, start, wait_for
 
 from alloclab.devices.units import GIB, MIB
-from alloclab.experiments.reports.terminal import headline_of
 from alloclab.experiments.reports.terminal_oom import diagnosis_rows
 from alloclab.traces.format import Trace
-from alloclab.trials.stages.trial_process import TrialProcess
+from alloclab.trials.conclusion import Conclusion
+from alloclab.trials.trial_process import TrialProcess
 
 TAKE = "import torch\ndef take(mib): return torch.empty(mib << 20, dtype=torch.uint8, device='cuda')\n"
 
@@ -39,7 +39,7 @@ def test_a_child_that_cannot_be_followed_finds_no_card_and_the_job_is_doubted(jo
     result = job(f"import subprocess, sys\nsubprocess.run([sys.executable, '-I', '-c', {child!r}])")
     assert "cuInit 100" in (result["folder"] / "trial.log").read_text()
     assert [doubt[:20] for doubt in result["doubts"]] == ["a child that cannot ", "the job never used t"]
-    assert "fits" not in headline_of(result)[0]
+    assert "fits" not in Conclusion.of(result).headline
 
 
 def test_forked_workers_are_measured_and_doubted_if_they_cannot_share_the_card(job):

@@ -10,7 +10,7 @@ from sizes import sized
 
 from alloclab.devices.presets import virtual_cards
 from alloclab.devices.units import GIB, MIB
-from alloclab.experiments.reports.findings import recommend
+from alloclab.experiments.reports.recommendations import recommend
 from alloclab.experiments.reports.sweep_data import Row
 from alloclab.traces.format import Kind, Trace
 

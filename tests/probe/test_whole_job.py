@@ -5,8 +5,8 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from alloclab.devices.units import GIB, MIB
-from alloclab.experiments.reports.terminal import headline_of
 from alloclab.probe.whole_job.batches import read_ahead, sizes_of
+from alloclab.trials.conclusion import Conclusion
 
 slow = pytest.mark.slow
 START = """
@@ -52,7 +52,7 @@ for epoch in range(1000):
 def test_long_epochs_are_shortened_to_their_largest_batches_and_say_so(command):
     result = command(EPOCHS)
     assert (result["status"], result["doubt_codes"]) == ("ok", ["stopped_early"]), result.get("reason")
-    assert headline_of(result)[0] == "ok: fits for the first 4 steps"
+    assert Conclusion.of(result).headline == "ok: fits for the first 4 steps"
     assert (set(result["seen"]), result["peak_phase"]) == ({"largest_batch", "evaluation", "save"}, "evaluation")
     assert result["peak_live_bytes"] == pytest.approx(1800 * MIB, abs=20 * MIB)
     assert result["steps"] < 100
@@ -78,7 +78,7 @@ def test_what_stays_unseen_is_the_doubt_stopped_early(command, program, words):
 @slow
 def test_a_failure_after_shortening_is_in_the_headline(command):
     result = command("for n, batch in enumerate(loader(9000)): step(batch)\nassert n == 8999, 'miscounted'")
-    assert headline_of(result)[0] == "ok, with doubts: the job failed after we shortened it"
+    assert Conclusion.of(result).headline == "ok, with doubts: the job failed after we shortened it"
     assert result["doubt_codes"][0] == "failed_after_shortening" and "miscounted" in result["doubts"][0]
 
 
@@ -102,7 +102,7 @@ def test_the_largest_batch_is_not_claimed_where_another_may_be_larger(command, r
 def test_a_small_job_just_ends_and_an_evaluation_that_piles_up_is_followed_to_its_oom(command):
     result = command("for _ in range(20): step()\nnet.eval()\nkept = [hold(2) for _ in loader(20_000)]")
     assert (result["status"], result["steps"], result["oom"]["phase"]) == ("oom", 20, "evaluation")
-    assert headline_of(result)[0] == "oom: does not fit"
+    assert Conclusion.of(result).headline == "oom: does not fit"
 
 
 @slow

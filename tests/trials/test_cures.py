@@ -336,9 +336,9 @@ HABITS = {
 def test_the_trace_shows_the_cause(job, tmp_path, monkeypatch, said, habit):
     monkeypatch.setenv("TORCH_CUBLAS_WORKSPACE_CACHE", "1")  # the sizes include a workspace, which torch 2.16 frees
     spec = job.spec(NET + textwrap.dedent(habit), "device=rtx3060 rank=0")
-    result = complete(run_uncapped(Context(spec, tmp_path / "trial"), "rerun"))
-    assert result["status"] == "ok", result
-    causes = [cause.words for cause in causes_in(Trace.load(tmp_path / "trial/uncapped/trace.zip"))]
+    run = complete(run_uncapped(Context.starting(spec, tmp_path / "trial")))
+    assert run.ending.how == "finished", run
+    causes = [cause.words for cause in causes_in(Trace.load(run.trace))]
     assert [said in words for words in causes] == ([True] if said else []), causes
 
 

@@ -69,7 +69,7 @@ take(13_000)
 
 
 @pytest.mark.slow
-def test_the_remedy_for_fragmentation_works_when_it_is_pasted(job, trials):
+def test_the_cure_for_fragmentation_works_when_it_is_pasted(job, trials):
     result = job(FRAGMENTS)
     sentence, paste = result["remedy"].split("\n")
     assert sentence.startswith("expandable finishes it")
@@ -90,8 +90,8 @@ take(1500)
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("nccl2_from", "begins"), [((9, 0), "remap finishes"), ((2, 0), "no allocator finishes")])
-def test_a_remedy_names_no_allocator_that_nccl2_refuses(tmp_path, trials, monkeypatch, nccl2_from, begins):
-    monkeypatch.setattr("alloclab.trials.stages.remedy.NCCL2_BY_DEFAULT", nccl2_from)
+def test_a_cure_names_no_allocator_that_nccl2_refuses(tmp_path, trials, monkeypatch, nccl2_from, begins):
+    monkeypatch.setattr("alloclab.trials.cures.allocators.NCCL2_BY_DEFAULT", nccl2_from)
     (tmp_path / "job.py").write_text(PAGES_HELD_IN_A_RANK)
     (result,) = trials("device=rtx3060 device.memory=3GiB rank=0 -- torchrun --nproc_per_node=2 job.py")
     assert result["remedy"].startswith(begins)
@@ -100,7 +100,7 @@ def test_a_remedy_names_no_allocator_that_nccl2_refuses(tmp_path, trials, monkey
 @pytest.mark.parametrize(
     ("allocator", "spare_mib"), [("arena", 4), pytest.param("expandable", 64, marks=pytest.mark.slow)]
 )
-def test_the_budget_of_a_remedy_works(trials, allocator, spare_mib):
+def test_the_budget_of_a_cure_works(trials, allocator, spare_mib):
     line = f"model.config.num_hidden_layers=2 runtime=gpu_only tokens=1024 new_tokens=2 allocator={allocator}"
     (result,) = trials(f"{line} budget=2GiB")
     budget = result["remedy"].split("\n")[1]
@@ -109,7 +109,7 @@ def test_the_budget_of_a_remedy_works(trials, allocator, spare_mib):
     assert (cured["status"], short["status"]) == ("ok", "oom")
 
 
-def test_where_nothing_helps_the_remedy_says_what_is_missing(trials):
+def test_where_nothing_helps_the_cure_says_what_is_missing(trials):
     (result,) = trials("model.config.num_hidden_layers=2 runtime=gpu_only tokens=1024 new_tokens=2 device.memory=2GiB")
     assert "no allocator finishes" in result["remedy"]
     assert "largest kind of memory at its peak is weights, 2.77 GiB" in result["remedy"]

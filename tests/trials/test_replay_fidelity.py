@@ -3,11 +3,11 @@
 import pytest
 
 from alloclab.devices.units import GIB
-from alloclab.trials.workloads.replay_fidelity import Comparison, Run
+from alloclab.trials.workloads.replay_fidelity import Comparison, Course
 
 
 def run(fits, cap, peak):
-    return Run(fits, cap * GIB, peak * GIB)
+    return Course(fits, cap * GIB, peak * GIB)
 
 
 FINISHED, FAILED = run(True, 200, 100), run(False, 100, 100)
@@ -16,9 +16,9 @@ FINISHED, FAILED = run(True, 200, 100), run(False, 100, 100)
 def test_a_difference_is_shown_with_both_figures():
     assert Comparison(FINISHED, FINISHED, FINISHED, GIB).notes() == []
     high = run(True, 200, 107)
-    (note,) = Comparison(FINISHED, high, high, GIB).notes()
+    (note,) = (each.sentence() for each in Comparison(FINISHED, high, high, GIB).notes())
     assert note == "the replay's peak reserved is 107.00 GiB and the recording's is 100.00 GiB: 7.0% more"
-    own, error = Comparison(FINISHED, run(True, 90, 90), high, GIB).notes()
+    own, error = (each.sentence() for each in Comparison(FINISHED, run(True, 90, 90), high, GIB).notes())
     assert own.startswith("with this trial's settings") and own.endswith("10.0% less")
     assert error.startswith("with the recording's settings") and error.endswith("7.0% more")
 
@@ -39,6 +39,6 @@ def test_a_difference_is_shown_with_both_figures():
         (FAILED, FAILED, FAILED, 105, None),
     ],
 )
-def test_only_a_difference_that_could_overturn_the_verdict_is_a_doubt(recording, trial, control, least, doubt):
-    found = Comparison(recording, trial, control, least * GIB).doubt()
-    assert doubt in found if doubt else found is None
+def test_only_a_difference_that_could_overturn_the_conclusion_is_a_doubt(recording, trial, control, least, doubt):
+    found = Comparison(recording, trial, control, least * GIB).difference_that_matters()
+    assert doubt in found.sentence() if doubt else found is None

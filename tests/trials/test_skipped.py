@@ -8,7 +8,7 @@ from rehearsing import fill
 
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.units import GIB, MIB
-from alloclab.experiments.reports.terminal import headline_of
+from alloclab.trials.conclusion import Conclusion
 
 slow = pytest.mark.slow
 HOLD = "import torch\ndef hold(mib): return torch.empty(mib << 20, dtype=torch.uint8, device='cuda')\n"
@@ -165,4 +165,4 @@ time.sleep(600)
 """
     result = script("python server.py & until [ -e ready ]; do sleep 0.1; done; kill $!; wait", server_py=server)
     assert (result["peak_live_bytes"], result["doubt_codes"]) == (GIB, ["caught_oom", "process_unseen"])
-    assert "fits" not in headline_of(result)[0] and "SIGTERM" in result["doubts"][1]
+    assert "fits" not in Conclusion.of(result).headline and "SIGTERM" in result["doubts"][1]

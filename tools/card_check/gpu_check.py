@@ -20,8 +20,8 @@ from alloclab.devices import Device, DeviceError, discover
 from alloclab.devices.units import MIB, format_bytes
 from alloclab.trials.errors import BadInput
 from alloclab.trials.records.fingerprint import versions
-from alloclab.trials.records.result import Result, fields_of
-from alloclab.trials.stages.trial_process import TrialProcess
+from alloclab.trials.records.result import Result, figures_of
+from alloclab.trials.trial_process import TrialProcess
 
 from .card_side import CardSide, Measured
 from .specs import FOUR_LAYERS, spec_of
@@ -129,7 +129,7 @@ def _has_failed(side: CardSide, rows: Sequence[Row]) -> bool:
 def _check_trials(names: Sequence[str], saved: Path | None, folder: Path) -> int:
     side = CardSide.load(saved) if saved else measure_card(names, folder)
     discover.require_virtual_host()
-    measured = {name: fields_of(asdict(side.trials[name])) for name in TRIALS if name in side.trials}
+    measured = {name: figures_of(asdict(side.trials[name])) for name in TRIALS if name in side.trials}
     rows = [(name, result, _virtual_trial(side.device, name, result, folder)) for name, result in measured.items()]
     places = f"The card's side: {saved or folder / _SIDE}", f"Results and traces: {folder}"
     Console(width=160, markup=False).print(side.device.label, table_of(rows), *_remarks(side, rows), *places, sep="\n")

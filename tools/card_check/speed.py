@@ -17,7 +17,7 @@ from alloclab.devices import Device, discover
 from alloclab.devices.presets import preset_like
 from alloclab.trials.records.figures import decode_s_per_token, prefill_s
 from alloclab.trials.records.result import Result
-from alloclab.trials.stages.trial_process import TrialProcess
+from alloclab.trials.trial_process import TrialProcess
 
 from .specs import FOUR_LAYERS, spec_of
 

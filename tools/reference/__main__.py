@@ -8,11 +8,13 @@ from pathlib import Path
 
 from .commands import commands_page
 from .conf import cards_page, keys_page
+from .findings import findings_page
 
 # Each function takes a page as it is, which is empty if the page is new, and returns it as it should be.
 PAGES: dict[str, Callable[[str], str]] = {
     "cards.md": cards_page,
     "commands.md": commands_page,
+    "findings.md": findings_page,
     "keys.md": keys_page,
 }
 

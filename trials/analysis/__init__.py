@@ -1,1 +1,1 @@
-"""Makes a result from what the probe recorded: peaks, verdicts, and the wording of its findings."""
+"""Makes figures and findings of what the probe recorded."""

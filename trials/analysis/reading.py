@@ -1,12 +1,12 @@
-"""One process's part of a result, from its capture."""
+"""One process's run, from its capture."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from ...devices.units import format_bytes
 from ...probe.capture import Capture, Failure, Recording
 from ...traces.builder import Builder
 from ...traces.diagnose import describe_request, overlap_in
@@ -15,11 +15,16 @@ from ...traces.formats.oom_message import diagnose_messages
 from ...traces.kinds import label_blocks
 from ...traces.oom_record import OomRecord, oom_record
 from ...traces.verdict import judge
-from ..records.result import Result, add_doubt, fields_of
+from ..findings import read_record
+from ..findings.base import Finding, Room
+from ..findings.outside import SmallerWorkspace
+from ..findings.refusals import reason_of
+from ..findings.replayed import OfTheTrace
+from ..findings.unseen import CaughtOom
+from ..records.result import Figures, figures_of
 from ..records.spec import TrialSpec
-from .peak import describe_peak, report_growth
-from .weighing import add_findings
-from .wording import REFUSALS, worded
+from ..run import Ending, Guess, How, Run
+from .peak import describe_peak, growth_in
 
 _LIBRARY_STATUS = re.compile(
     r"CU(BLAS|DNN|SOLVER|SPARSE|RAND)_STATUS_|CUFFT_[A-Z]|when calling `cu(sparse|solver|blas)"
@@ -36,68 +41,84 @@ def trace_of(recording: Recording, **meta: Any) -> Trace:
 
 
 class Reading:
-    """Making one adds the capture's figures and findings to the result."""
-
-    def __init__(self, capture: Capture, recording: Recording | None, spec: TrialSpec, result: Result) -> None:
-        self._capture, self._spec, self._result = capture, spec, result
+    def __init__(self, capture: Capture, recording: Recording | None, spec: TrialSpec) -> None:
+        self._capture, self._spec = capture, spec
+        self.figures: Figures = figures_of(capture.figures | {"guesses": None, "ranks_to_run": None})
+        records = {record["code"]: record for record in capture.findings}
+        if "managed_memory" in records:
+            self.figures["managed_bytes"] = records["managed_memory"]["size_bytes"]
         self.trace: Trace | None = None
-        self.overlap: Result | None = None  # the outcome, whatever else happened, if the trace shows one
-        result.update(fields_of(capture.figures))
-        if "cap_bytes" in result:
-            result["outside_allocator_bytes"] = spec.device.context_bytes
+        self.overlap: str | None = None  # of two live blocks, which overturns whatever else happened
+        if "cap_bytes" in self.figures:
+            nccl_bytes = records["nccl"]["size_bytes"] if "nccl" in records else 0
+            self.figures["outside_allocator_bytes"] = spec.device.context_bytes + nccl_bytes
         if recording:
             self._read_trace(recording)
-        add_findings(capture, result)
-        if self.trace is not None:
-            report_growth(self.trace, result, was_stopped=capture.was_stopped, shortened_at=result.get("shortened_at"))
 
     def _read_trace(self, recording: Recording) -> None:
-        spec, result, has_allocator = self._spec, self._result, "cap_bytes" in self._result
+        spec, figures, has_allocator = self._spec, self.figures, "cap_bytes" in self.figures
         meta: dict[str, Any] = {"source": "a run on the CPU"}
         if has_allocator:
             meta = {
                 "source": f"workload={spec.workload} on {spec.device.label}",
-                "allocator": result["allocator"],
-                "allocator_options": result.get("allocator_options", spec.allocator.options),
+                "allocator": figures["allocator"],
+                "allocator_options": figures.get("allocator_options", spec.allocator.options),
                 "card_bytes": self._capture.card_bytes,
-                "cap_bytes": result["cap_bytes"],
+                "cap_bytes": figures["cap_bytes"],
                 "fallbacks": [(size, least) for size, least in self._capture.fallbacks],
             }
         trace = trace_of(recording, **meta)
         # A trace of PyTorch's own history can lack a free that another thread made.
         if has_allocator and not trace.notes and (overlap := overlap_in(trace)):
-            self.overlap = Result(status="failed", reason=overlap)
+            self.overlap = overlap
             return
-        if has_allocator and (lost := result["allocations"] - len(trace.where(Kind.ALLOC))) > 0:
+        if has_allocator and (lost := figures["allocations"] - len(trace.where(Kind.ALLOC))) > 0:
             trace.notes.append(f"the trace lacks {lost} allocations that other threads made")
-        result["notes"] += trace.notes
-        result.setdefault("peak_live_bytes", trace.peak_live_bytes)
+        figures.setdefault("peak_live_bytes", trace.peak_live_bytes)
         if trace.least_peak_bytes < trace.peak_live_bytes:
-            result["least_peak_bytes"] = trace.least_peak_bytes
+            figures["least_peak_bytes"] = trace.least_peak_bytes
         for event, kinds in recording.labels:
             label_blocks(trace, trace.start_events + event, dict(kinds))
-        describe_peak(trace, result, generates=spec.generation is not None)
+        figures.update(describe_peak(trace, figures, generates=spec.generation is not None))
         self.trace = trace
 
     def save_trace(self, path: Path) -> None:
         if self.trace is not None and self._spec.trace:
             self.trace.save(path)
 
-    def outcome_of(self, failure: Failure) -> Result:
-        """The status and reason of a job that ended in this error."""
+    def run(self, ending: Ending) -> Run:
+        capture = self._capture
+        ending = Ending(How.FAILED, self.overlap) if self.overlap else ending
+        findings = list(self._findings())
+        if ending.how is not How.OUT_OF_MEMORY and (survived := self._survived_oom()):
+            findings.append(survived)
+        guesses = tuple(Guess(**each) for each in capture.figures.get("guesses", ()))
+        ranks_to_run = tuple(capture.figures["ranks_to_run"]) if "ranks_to_run" in capture.figures else None
+        return Run(ending, self.figures, tuple(findings), guesses, ranks_to_run=ranks_to_run)
+
+    def _findings(self) -> Iterator[Finding]:
+        capture, figures = self._capture, self.figures
+        if self.trace is not None:
+            yield from map(OfTheTrace, self.trace.notes)
+        sizes = (figures.get(key, 0) for key in ("peak_live_bytes", "peak_reserved_bytes", "cap_bytes"))
+        room = Room(*sizes, has_failed=capture.failure is not None, had_oom=capture.last_oom is not None)
+        for record in capture.findings:
+            yield from read_record(record, room)
+        if self.trace is not None and (growth := growth_in(self.trace, figures, was_stopped=capture.was_stopped)):
+            yield growth
+
+    def ending_of(self, failure: Failure) -> Ending:
         if failure.refusal:
-            return {"status": "unsupported", "reason": worded(REFUSALS[failure.refusal["code"]], failure.refusal)}
-        if failure.oom_text is not None and "cap_bytes" in self._result:
+            return Ending(How.REFUSED, reason_of(failure.refusal))
+        if failure.oom_text is not None and "cap_bytes" in self.figures:
             unknown = {"verdict": "unknown", "phase": self._capture.phase}
             oom = self.last_oom() or oom_record(unknown | next(iter(diagnose_messages(failure.oom_text)), {}))
-            return {"status": "oom", "reason": failure.text.partition("\n")[0], "oom": oom}
+            return Ending(How.OUT_OF_MEMORY, failure.text.partition("\n")[0], oom)
         if self._is_the_virtual_gpus(failure):
             error = failure.text.strip().partition("\n")[0][:300]
-            reason = (
-                f"this is a gap in alloclab's virtual GPU, and no fault of the job's. trial.log names the call: {error}"
-            )
-            return {"status": "unsupported", "reason": reason}
-        return {"status": "failed", "reason": f"{failure.kind}: {failure.text}"[:2000]}
+            gap = "this is a gap in alloclab's virtual GPU, and no fault of the job's"
+            return Ending(How.REFUSED, f"{gap}. trial.log names the call: {error}")
+        return Ending(How.FAILED, f"{failure.kind}: {failure.text}"[:2000])
 
     def _is_the_virtual_gpus(self, failure: Failure) -> bool:
         """It gives errors of its own only where a card would, as for a launch that is too large."""
@@ -110,7 +131,7 @@ class Reading:
         oom, card_bytes = self._capture.last_oom, self._capture.card_bytes
         if not oom or card_bytes is None:
             return None
-        cap_bytes = self._result["cap_bytes"]
+        cap_bytes = self.figures["cap_bytes"]
         if self.trace is not None and len(ooms := self.trace.where(Kind.OOM)):
             return oom_record(oom | describe_request(self.trace, int(ooms[-1]), card_bytes, cap_bytes))
         verdict = judge(oom["requested_bytes"], oom["live_bytes"], card_bytes, cap_bytes)
@@ -123,16 +144,10 @@ class Reading:
         went_on = self.trace is not None and len(self.trace.where(Kind.OOM)) and self.trace.final_oom is None
         return None if went_on else self.last_oom()
 
-    def weigh_survived_ooms(self) -> None:
-        """For a job that did not end in one. If it caught the error, it may have skipped the work that did not fit."""
+    def _survived_oom(self) -> Finding | None:
         if not (oom := self.last_oom()):
-            return
-        where = f" at {oom['requested_at']}" if "requested_at" in oom else ""
-        request = f"{format_bytes(oom['requested_bytes'])}{where}"
-        if not self._capture.ooms_raised and not self._spec.shares_with_cupy:
-            fallback = "so PyTorch took one of cuDNN's other engines, which may be slower"
-            self._result["notes"].append(f"a workspace of {request} did not fit, {fallback}")
-            return
-        others = f", as did {self._capture.ooms_raised - 1} before it" if self._capture.ooms_raised > 1 else ""
-        text = f"a request for {request} ran out of memory{others}, and the job caught the error and went on"
-        add_doubt(self._result, "caught_oom", text)
+            return None
+        line, raised = oom.get("requested_at", ""), self._capture.ooms_raised
+        if not raised and not self._spec.shares_with_cupy:  # PyTorch's own code caught it
+            return SmallerWorkspace(oom["requested_bytes"], line)
+        return CaughtOom(oom["requested_bytes"], line, max(raised - 1, 0))

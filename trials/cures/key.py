@@ -17,7 +17,7 @@ def levers_of(keys: Keys, spec: TrialSpec) -> list[str]:
     names = str(given).split("+")
     if not set(names) <= set(LEVERS):
         raise keys.refuse("levers", f"none, or any of {', '.join(LEVERS)}, joined by +")
-    if spec.workload != "script":
+    if not spec.kind.runs_a_job:
         raise BadInput(f"levers={given} changes a job of your own: give its command after --")
     if spec.real_numbers or keys.get("workload.files") == "direct":
         raise BadInput(

@@ -27,7 +27,7 @@ class Program:
     pid: int
     words: list[str]
     parent: Program | None
-    status: int | None = None  # None if it was killed, or still runs
+    exit_code: int | None = None  # None if it was killed, or still runs
 
     @property
     def is_python(self) -> bool:
@@ -56,15 +56,15 @@ def programs_that_failed(layer: Layer, running: Collection[int], cwd: Path) -> l
         event, pid, number, *words = entry.split(" ", 3)
         if event == "start":
             if replaced := by_pid.get(int(pid)):  # by exec, unless it had ended
-                replaced.status = replaced.status or 0
+                replaced.exit_code = replaced.exit_code or 0
             by_pid[int(pid)] = Program(int(pid), words[0].split("\x1f"), by_pid.get(int(number)))
             programs.append(by_pid[int(pid)])
-        elif (program := by_pid.get(int(pid))) and program.status is None:
-            program.status = int(number)
+        elif (program := by_pid.get(int(pid))) and program.exit_code is None:
+            program.exit_code = int(number)
 
     def has_failed(program: Program) -> bool:
-        if program.status is not None:
-            return program.status != 0
+        if program.exit_code is not None:
+            return program.exit_code != 0
         return program.pid not in running and not (program.parent and program.parent.is_python)
 
     last_tries = {tuple(program.words): program for program in programs}

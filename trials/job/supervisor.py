@@ -23,7 +23,7 @@ from ...probe.torch_import import BYTECODE_VARIABLE, CUPY_VARIABLE, NO_CARD_FOLD
 from ..child import adopt_orphans
 from ..errors import Unsupported
 from ..records.files import cache_folder, shared_by_ranks
-from ..records.options import ScriptOptions
+from ..records.options import JobOptions
 from ..records.secrets import revealed, without_stand_ins
 from ..records.spec import TrialSpec
 from ..rehearsal.layer import Layer
@@ -39,8 +39,8 @@ _POLL_S = 0.02
 _LONGEST_LINE_BYTES = 1 << 20
 
 
-@dataclass
-class Ending:
+@dataclass(frozen=True)
+class JobExit:
     code: int | None  # None if the job was stopped
     reports: list[ProcessReport]
     top_pid: int
@@ -48,14 +48,14 @@ class Ending:
     failed: list[Program]  # before any was stopped
 
 
-def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folder: Path) -> Ending:
+def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folder: Path) -> JobExit:
     rank = settings.rank if spec.device.kind == "virtual" else None
     environment = _prepare(spec, settings, folder)
     try:
         environment = with_stand_ins(environment, command, (folder / PROCESSES / SLURM_FOLDER).absolute(), rank)
     except ValueError as error:
         raise Unsupported(f"the script's #SBATCH lines cannot be followed: {error}") from error
-    cwd = spec.options_as(ScriptOptions).cwd
+    cwd = spec.options_as(JobOptions).cwd
     asked_to_stop: list[int] = []
     signal.signal(STOP_SIGNAL, lambda number, _: asked_to_stop.append(number))
     adopt_orphans()
@@ -84,7 +84,7 @@ def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folde
         kill_descendants(os.getpid())
         _collect_the_dead(job)
         copying.join(_LINGER_S)
-    return Ending(code, [report_of(each, spec, folder) for each in read_captures(folder)], job.pid, outlived, failed)
+    return JobExit(code, [report_of(each, spec, folder) for each in read_captures(folder)], job.pid, outlived, failed)
 
 
 def clear_away(folder: Path) -> None:
@@ -111,7 +111,7 @@ def _prepare(spec: TrialSpec, settings: Settings, folder: Path) -> dict[str, str
         (folder / NO_CARD_FOLDER).mkdir()
         shutil.copyfile(library_path("no_card"), folder / NO_CARD_FOLDER / "libcuda.so.1")
     environment = followed(without_stand_ins(os.environ), str(folder)) | {"PYTHONUNBUFFERED": "1"}
-    environment |= activated(spec.options_as(ScriptOptions).environment)
+    environment |= activated(spec.options_as(JobOptions).environment)
     if spec.guards_files:
         environment[BYTECODE_VARIABLE] = str(cache_folder().resolve() / "bytecode")
         environment.pop("PYTHONDONTWRITEBYTECODE", None)

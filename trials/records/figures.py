@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...devices.units import MIB
+from ..conclusion import Conclusion
 from .result import Result
 
 # A replay's card is as large as its cap. Under a cap below the card, expandable segments lose up to three pages of
@@ -10,30 +11,26 @@ from .result import Result
 LOST_UNDER_A_CAP = {"expandable": 60 * MIB}
 
 
-def has_verdict(result: Result) -> bool:
-    return result["status"] in ("ok", "oom")
-
-
 def is_estimated(result: Result) -> bool:
     return "est_prefill_s" in result or "est_step_s" in result
 
 
 def prefill_s(result: Result) -> float | None:
-    if result["status"] != "ok":
+    if not Conclusion.of(result).fits:
         return None
     rate = result.get("prefill_tokens_per_s")
     return result["tokens"] / rate if rate else result.get("est_prefill_s")
 
 
 def decode_s_per_token(result: Result) -> float | None:
-    if result["status"] != "ok":
+    if not Conclusion.of(result).fits:
         return None
     rate = result.get("decode_tokens_per_s")
     return 1 / rate if rate else result.get("est_decode_s_per_token")
 
 
 def step_s(result: Result) -> float | None:
-    return result.get("est_step_s") if result["status"] == "ok" else None
+    return result.get("est_step_s") if Conclusion.of(result).fits else None
 
 
 def whole_s(result: Result) -> float | None:
@@ -44,12 +41,17 @@ def whole_s(result: Result) -> float | None:
     return prefill + (result.get("new_tokens", 1) - 1) * (decode_s_per_token(result) or 0)
 
 
+def has_context(result: Result) -> bool:
+    """A replayed recording has none, and nor has the CPU."""
+    return "cap_bytes" in result and "events" not in result
+
+
 def least_budget_bytes(result: Result) -> int | None:
-    """What `budget` must be at least: the allocator's least cap, and the context. A recording has no context."""
+    """What `budget` must be at least: the allocator's least cap, and the context."""
     if "min_budget_bytes" not in result:
         return None
     least = result["min_budget_bytes"]
-    if result.get("workload") == "snapshot" or not ("budget_bytes" in result and "cap_bytes" in result):
+    if not (has_context(result) and "budget_bytes" in result):
         return least
     least += result.get("outside_allocator_bytes", result["budget_bytes"] - result["cap_bytes"])
     under_a_cap = least + LOST_UNDER_A_CAP.get(result.get("allocator", ""), 0)

@@ -9,17 +9,18 @@ from typing import Any
 
 from ...devices.whole_file import whole_file
 from ...probe.capture import PROGRESS
-from .result import FORMAT_VERSION, Result, Sample, without_unknowns
+from .result import Result, Sample, without_unknowns
 from .result_shape import is_result, is_sample
 
 SPEC, RESULT, CONFIG, LOG = "spec.json", "result.json", "config.yaml", "trial.log"
 TRACE, PLAN, PICTURE = "trace.zip", "plan.zip", "memory.png"
+RUN = ".alloclab-run"  # from a worker to its parent
 INPUTS = ".inputs"  # what a user's job read, and how it found each
 ENDED = ".ended"  # holds the trial's fingerprint, once its result is final
 LEFT = ".left-node"  # once a launcher's job has written its final result
 CHECKSUMS = "line_checksums.json"  # of each source line's text, by "FILE:LINE"
 HELD_BACK, LAYER = "held-back", "rehearsal-layer"
-UNCAPPED, REPLAY, OTHER_SIDE, REMEDIES, CURES = "uncapped", "replay", "other-side", "remedies", "cures"  # other stages
+UNCAPPED, REPLAY, OTHER_SIDE, CURES = "uncapped", "replay", "other-side", "cures"  # of the other runs
 RANKS = "ranks"  # has a folder for each rank but the fullest
 SHARED_BY_RANKS = ".shared"  # in it while they run: their mail, and the files that the first one wrote
 SWEEP, REPORT, TABLE = "sweep.json", "report.html", "report.csv"  # in a sweep's folder
@@ -51,8 +52,6 @@ def read_json(path: Path) -> Any:
 
 
 def write_result(folder: Path, result: Result) -> Result:
-    """What is not known is absent, never 0 or null."""
-    result = without_unknowns(Result(format_version=FORMAT_VERSION, status=result["status"]) | result)
     write_json(folder / RESULT, result)
     return result
 

@@ -14,8 +14,6 @@ from typing import Any
 from ...allocators import load_backend
 from ...devices.libraries import library_path
 from ...devices.torch_build import torch_build
-from ...traces.format import Trace
-from .options import SnapshotOptions
 from .spec import TrialSpec
 
 _PACKAGES = ("alloclab", "torch", "transformers", "safetensors", "omnimalloc", "rmm-cu13", "rmm-cu12")
@@ -47,21 +45,14 @@ def fingerprint(*parts: Any) -> str:
     return hashlib.sha256(json.dumps([_code(), versions(), parts], sort_keys=True).encode()).hexdigest()[:24]
 
 
-@functools.cache
-def _events_of(trace: str) -> str:
-    return hashlib.sha256(Trace.load(Path(trace)).events.view("u1").data).hexdigest()
-
-
 def _stamps(paths: Any) -> list[tuple[str, int, int]]:
     return sorted((str(path), path.stat().st_size, path.stat().st_mtime_ns) for path in paths if path.is_file())
 
 
-def spec_fingerprint(spec: TrialSpec) -> str:
+def spec_fingerprint(spec: TrialSpec, *, for_plan: bool = False) -> str:
     """What a script reads is known only once it has run: see rehearsal/inputs.py."""
-    data = spec.to_json() | {"notes": [], "timeout_s": 0}
+    data = spec.to_json() | {"notes": [], "timeout_s": 0, "options": spec.kind.identity(spec, for_plan)}
     files = [Path(inspect.getfile(load_backend(spec.allocator.backend)))]
-    if isinstance(spec.options, SnapshotOptions):  # its trace is a copy in the sweep's own folder
-        data["options"]["trace"] = _events_of(spec.options.trace)
     if spec.generation and spec.generation.folder:
         files += Path(spec.generation.folder).iterdir()
     if plan := spec.allocator.options.get("plan"):

@@ -1,38 +1,14 @@
-"""Each workload's own part of a spec, as its `resolve` has checked it."""
+"""A workload's own part of a spec. That of a user's job is here, since the rehearsal and the stages read it too."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ...runtime import Settings
-
 
 @dataclass(frozen=True)
 class Options:
     """Alone, the options of a spec that is not resolved yet."""
-
-
-@dataclass(frozen=True)
-class InferenceOptions(Options):
-    settings: Settings
-    num_gpu_layers: int | None  # None unless weights are offloaded
-    weight_format: str = "exact"
-    num_gpu_experts: int | None = None  # of each layer, on the card; None for a model that has no experts
-
-
-@dataclass(frozen=True)
-class TransformersOptions(Options):
-    mode: Literal["plain", "chunked", "offloaded"]
-    chunk: int
-    batch: int = 1
-
-
-@dataclass(frozen=True)
-class SnapshotOptions(Options):
-    trace: str  # the recording, as a trace in the command's folder
-    card_bytes: int | None = None  # what the allocator can have of the card, if that is known
-    as_recorded: bool = False  # start from the recorded layout
 
 
 @dataclass(frozen=True)
@@ -48,7 +24,7 @@ class Environment:
 
 
 @dataclass(frozen=True)
-class ScriptOptions(Options):
+class JobOptions(Options):
     path: str  # of the script; for a command, of the first Python file in it, if any
     args: list[str] = field(default_factory=list)
     cwd: str = "."
@@ -72,11 +48,3 @@ class ScriptOptions(Options):
     @property
     def argv(self) -> list[str]:
         return self.command or ["python", self.path, *self.args]
-
-
-OPTIONS: dict[str, type[Options]] = {
-    "inference": InferenceOptions,
-    "transformers": TransformersOptions,
-    "snapshot": SnapshotOptions,
-    "script": ScriptOptions,
-}

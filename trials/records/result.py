@@ -1,7 +1,7 @@
-"""A trial's result. docs/reference.md explains each field.
+"""What result.json holds. docs/reference/results.md explains each field.
 
-It is a plain dict at run time, and what is not known is absent. Add to one with `update`, whose keys the type checker
-sees; it does not see those of `|`.
+Both records are plain dicts at run time, and what is not known is absent. A run has figures, and only a conclusion
+makes a result of them.
 """
 
 from __future__ import annotations
@@ -15,39 +15,10 @@ from ...traces.oom_record import Holder, OomRecord
 from .cure import Cure, LeverUse
 
 FORMAT_VERSION = 1
+INTERRUPTED = "interrupted"  # the reason of a trial that the user stopped
 
 Status = Literal["ok", "oom", "unsupported", "timeout", "failed"]
-DoubtCode = Literal[
-    "stopped_early",
-    "failed_after_shortening",
-    "one_step",
-    "growth",
-    "caught_oom",
-    "gpu_unused",
-    "process_unseen",
-    "command_failed",
-    "refused",
-    "other_tasks",
-    "processes_together",
-    "guessed_branch",
-    "guessed_size",
-    "lost_routing",
-    "even_routing",
-    "cycle_collector",
-    "cudnn_workspaces",
-    "fft_plans",
-    "ranks_differ",
-    "other_contexts",
-    "nccl_buffers",
-    "late_fraction",
-    "assumed_dtype",
-    "offloaded_model",
-    "managed_memory",
-    "vllm_cache",
-    "replay_differs",
-    "recording_ends",
-    "other_environment",
-]
+Weight = Literal["doubt", "inexact", "note"]
 _T = TypeVar("_T")
 
 
@@ -57,19 +28,10 @@ class Recorded(TypedDict, total=False):
     peak_reserved_bytes: int
 
 
-class Guess(TypedDict):
-    """A line of the user's that used a placeholder."""
-
-    line: str
-    kind: str  # branch, size, value or routing
-    peak_live_bytes: int  # until then
-
-
-class Suspect(TypedDict):
-    """The last line that read a placeholder before the job failed."""
-
-    line: str
-    error: str  # the name of its class
+class StoredFinding(TypedDict):
+    code: str
+    weight: Weight
+    data: dict[str, Any]
 
 
 class Timing(TypedDict, total=False):
@@ -79,17 +41,7 @@ class Timing(TypedDict, total=False):
     decode_tokens_per_s: list[float]
 
 
-class Result(TypedDict, total=False):
-    format_version: Literal[1]
-    status: Status
-    reason: str
-    oom: OomRecord
-    remedy: str  # a sentence, and under it the lines to paste
-    doubts: list[str]
-    doubt_codes: list[str]  # one for each of those. A result from before they existed has none
-    inexact: list[str]
-    notes: list[str]
-
+class Figures(TypedDict, total=False):
     # What ran, and where.
     workload: str
     device: str
@@ -117,22 +69,22 @@ class Result(TypedDict, total=False):
     peak_by_kind: dict[str, int]
     peak_holders: list[Holder]
 
+    # After an OOM.
+    remedy: str  # a sentence that sums up the cures, and under it the lines to paste
+    cures: list[Cure]  # the levers that were tried, best first
+
     # Of a user's job.
     environment: str  # the folder of the Python environment that it ran in
     levers: dict[str, LeverUse]  # what each lever found to change
-    cures: list[Cure]  # after an OOM, what was tried, best first
     world_size: int
     rank: int
     rank_peaks: dict[str, int]  # the peak live bytes of each rank that ran
-    ranks_to_run: list[int]  # only between stages
     other_contexts_bytes: int  # that the other ranks of a machine leave on its card 0
     steps: int
     shortened_at: int  # the last step that ran as in the whole job
     seen: list[str]  # of largest_batch, evaluation, save and end: what the job came to beside its steps
     peak_phase: str
     refused_connections: list[str]
-    guesses: list[Guess]  # only between stages
-    suspect: Suspect  # only between stages
     est_step_s: float
     kv_cache_tokens: int  # that vLLM gets
     outside_allocator_bytes: int  # the context, and NCCL's buffers
@@ -183,6 +135,18 @@ class Result(TypedDict, total=False):
     peak_host_bytes: int
     versions: dict[str, str]
 
+
+class Result(Figures, total=False):
+    format_version: Literal[1]
+    status: Status
+    reason: str
+    oom: OomRecord
+    findings: list[StoredFinding]
+    doubts: list[str]
+    doubt_codes: list[str]  # one for each of those. A result from before they existed has none
+    inexact: list[str]
+    notes: list[str]
+
     # Only from `api.run`.
     name: str
     params: dict[str, Any]
@@ -200,32 +164,6 @@ class Sample(TypedDict, total=False):
     reserved_bytes: int
 
 
-def add_doubt(result: Result, code: DoubtCode, sentence: str) -> None:
-    if sentence not in result.get("doubts", ()):
-        result.setdefault("doubts", []).append(sentence)
-        result.setdefault("doubt_codes", []).append(code)
-
-
-def has_doubts(result: Result) -> bool:
-    """Whether it has any but `stopped_early` after some steps, which the headline gives in words of its own."""
-    worded = result.get("doubt_codes", []).count("stopped_early") if "steps" in result else 0
-    return len(result.get("doubts", ())) > worded
-
-
-def first_steps(result: Result) -> int:
-    """Those that ran with nothing left out before them."""
-    return result.get("shortened_at", result["steps"])
-
-
-def guesses_of_values(result: Result) -> list[Guess]:
-    """Those that another answer can be tried for, which leaves out routing."""
-    return [guess for guess in result.get("guesses", ()) if guess["kind"] != "routing"]
-
-
-def remarks_of(result: Result) -> list[str]:
-    return [*result.get("doubts", ()), *result.get("inexact", ()), *result.get("notes", ())]
-
-
 def without_unknowns(data: _T) -> _T:
     """Drops the fields that are None, at every depth."""
     if isinstance(data, dict):
@@ -233,6 +171,6 @@ def without_unknowns(data: _T) -> _T:
     return data
 
 
-def fields_of(data: dict[str, Any]) -> Result:
-    """Fields that come from outside the type checker's sight, such as an allocator's own."""
-    return cast(Result, without_unknowns(data))
+def figures_of(data: dict[str, Any]) -> Figures:
+    """Those that come from outside the type checker's sight, such as an allocator's own."""
+    return cast(Figures, without_unknowns(data))

@@ -14,13 +14,13 @@ from ...devices import Device
 from ...devices.presets import preset
 from ...devices.torch_build import Build
 from ...probe.settings import Settings
+from .. import workloads
 from ..errors import BadInput
 from .files import SPEC, cache_folder
-from .options import OPTIONS, Options, ScriptOptions
-from .result import Result
+from .options import JobOptions, Options
+from .result import Figures
 
 SPEC_VERSION = 1  # a spec without one is older, and reads the same
-INTERRUPTED = "interrupted"  # the reason of a trial that the user stopped
 
 _T = TypeVar("_T")
 _O = TypeVar("_O", bound=Options)
@@ -78,13 +78,38 @@ class TrialSpec:
     rerun_uncapped: bool = True
     timeout_s: int | float = 3600
     notes: list[str] = field(default_factory=list)  # what the user should know about how the config was read
-    measured: bool = True  # False for the runs that only serve the measured one: dry run, uncapped rerun, search
+    measured: bool = True  # False for the runs that only serve the measured one
     uneven_routing: bool = False  # set in a run that tries the worst routing of a mixture of experts
 
     def options_as(self, kind: type[_O]) -> _O:
         if not isinstance(self.options, kind):
             raise TypeError(f"a spec of workload={self.workload} has no {kind.__name__}")
         return self.options
+
+    @property
+    def kind(self) -> workloads.Workload:
+        return workloads.load(self.workload)
+
+    @property
+    def job(self) -> JobOptions | None:
+        """For a workload that runs a user's own program."""
+        return self.options if isinstance(self.options, JobOptions) else None
+
+    def with_job(self, **changes: Any) -> TrialSpec:
+        return replace(self, options=replace(self.options_as(JobOptions), **changes))
+
+    def aside(self, *, trace: bool = False) -> TrialSpec:
+        """For a run that only serves the measured one: it has shapes only, is not timed, and has no later stages."""
+        generation = self.generation and replace(self.generation, pretrained=False, prompt=None, warmup=1, repeats=0)
+        return replace(
+            self, generation=generation, trace=trace, min_budget=False, rerun_uncapped=False, notes=[], measured=False
+        )
+
+    def allocator_of(self, figures: Figures) -> AllocatorSpec:
+        """The one that a run had, since a user's job may choose its own."""
+        if "allocator_options" not in figures:
+            return self.allocator
+        return replace(AllocatorSpec.named(figures["allocator"]), options=figures["allocator_options"])
 
     @property
     def cap_bytes(self) -> int | None:
@@ -95,12 +120,12 @@ class TrialSpec:
 
     @property
     def shares_with_cupy(self) -> bool:
-        return isinstance(self.options, ScriptOptions) and self.options.cupy
+        return bool(self.job and self.job.cupy)
 
     @property
     def torch_build(self) -> Build | None:
         """That of a job's own environment. None for alloclab's."""
-        return self.options.environment.torch_build if isinstance(self.options, ScriptOptions) else None
+        return self.job.environment.torch_build if self.job else None
 
     @property
     def real_numbers(self) -> bool:
@@ -110,14 +135,14 @@ class TrialSpec:
     @property
     def guards_files(self) -> bool:
         """Whether this runs a user's script that must be kept from changing their files."""
-        if not isinstance(self.options, ScriptOptions):
+        if not self.job:
             return False
-        return not self.measured or not (self.real_numbers or self.options.files == "direct")
+        return not self.measured or not (self.real_numbers or self.job.files == "direct")
 
     @property
     def guards_network(self) -> bool:
         """Whether this runs a user's script that must be kept from sending anything."""
-        if not isinstance(self.options, ScriptOptions) or self.options.network == "direct":
+        if not self.job or self.job.network == "direct":
             return False
         return not (self.measured and self.real_numbers)
 
@@ -135,17 +160,17 @@ class TrialSpec:
             measured=self.measured,
             uneven_routing=self.uneven_routing,
         )
-        shared = vars(settings).keys() & vars(self.options).keys() if isinstance(self.options, ScriptOptions) else ()
+        shared = vars(settings).keys() & vars(self.job).keys() if self.job else ()
         return replace(settings, **{name: getattr(self.options, name) for name in shared})
 
-    def first_fields(self) -> Result:
-        """What is known of a result before the trial starts."""
-        result = Result(workload=self.workload, device=self.device.name, device_kind=self.device.kind)
+    def first_figures(self) -> Figures:
+        """What is known before the trial starts."""
+        figures = Figures(workload=self.workload, device=self.device.name, device_kind=self.device.kind)
         if self.device.total_bytes:
-            result["device_bytes"] = self.device.total_bytes
+            figures["device_bytes"] = self.device.total_bytes
         if self.budget_bytes is not None:
-            result["budget_bytes"] = self.budget_bytes
-        return result | {"real_numbers": self.real_numbers, "notes": list(self.notes)}
+            figures["budget_bytes"] = self.budget_bytes
+        return figures | {"real_numbers": self.real_numbers}
 
     def to_json(self) -> dict[str, Any]:
         return {"format_version": SPEC_VERSION, **asdict(self)}
@@ -158,9 +183,9 @@ class TrialSpec:
         if data.get("format_version", SPEC_VERSION) != SPEC_VERSION:
             raise ValueError("a newer alloclab wrote this spec")
         spec = _validated(cls, data | {"options": {}})
-        if spec.workload not in OPTIONS:
-            raise ValueError(f"workload: must be one of {', '.join(OPTIONS)}")
-        return replace(spec, options=_validated(OPTIONS[spec.workload], data.get("options", {})))
+        if spec.workload not in workloads.NAMES:
+            raise ValueError(f"workload: must be one of {', '.join(workloads.NAMES)}")
+        return replace(spec, options=_validated(spec.kind.options, data.get("options", {})))
 
 
 def _validated(kind: type[_T], data: Any) -> _T:

@@ -1,4 +1,4 @@
-"""The parent's steps for one trial: dry run, measured run, uncapped rerun and budget search.
+"""The parent's steps for one trial. A stage takes the runs so far, starts others, and returns them.
 
-Each stage is a generator that starts a worker process and yields while it runs, so one thread drives many trials.
+Each stage is a generator that yields while its worker process runs, so one thread drives many trials.
 """

@@ -1,21 +1,26 @@
-"""What the stages of one trial share."""
+"""What the stages of one trial share: its folder, its clock, and how they start a run."""
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from ...allocators import load_backend
-from ..records.files import ENDED, PICTURE, PLAN, PROGRESS, RESULT, TRACE
-from ..records.result import Result, remarks_of
+from ...devices.units import format_bytes
+from ..conclusion import conclude
+from ..records.files import ENDED, PICTURE, PLAN, PROGRESS, RESULT, TRACE, write_result
 from ..records.spec import TrialSpec
+from ..run import Purpose, Run
 from .worker_process import WorkerProcess
 
 _T = TypeVar("_T")
-Steps = Generator[None, None, _T]  # yields while a process runs, and returns its finding
+Steps = Generator[None, None, _T]  # yields while a process runs, and returns what it came to
+SharedRuns = dict[str, tuple[Run, Path] | None]  # a spec -> its run and that run's folder, or None while it runs
+
+_log = logging.getLogger(__name__)
 
 
 class Interrupted(Exception):
@@ -23,20 +28,38 @@ class Interrupted(Exception):
 
 
 @dataclass
+class Progress:
+    """Of the whole trial, whichever stage is running."""
+
+    deadline: float
+    phase: str = "start"
+    share: float = 0
+    interrupted: bool = False
+    replayed_under_torch: bool = False
+
+
+@dataclass(frozen=True)
 class Context:
     spec: TrialSpec
     folder: Path
+    progress: Progress
     environment: dict[str, str] = field(default_factory=dict)
     one_of_many: bool = False
-    # Uncapped runs that the trials of a sweep share: the twin's spec -> its folder, or None while it runs.
-    uncapped_runs: dict[str, Path | None] = field(default_factory=dict)
+    shared_runs: SharedRuns = field(default_factory=dict)  # among the trials of a sweep
 
-    def __post_init__(self) -> None:
-        self.deadline = time.monotonic() + self.spec.timeout_s
-        self.phase, self.share = "start", 0.0
-        self.interrupted = self.replayed_under_torch = False
-        self.notes: list[str] = []  # about the stages other than the measured run
-        self.remarks: list[tuple[str, str]] = []  # each such stage's name, with what it found
+    @classmethod
+    def starting(cls, spec: TrialSpec, folder: Path) -> Context:
+        return cls(spec, folder, Progress(time.monotonic() + spec.timeout_s))
+
+    @property
+    def interrupted(self) -> bool:
+        return self.progress.interrupted
+
+    def of(self, spec: TrialSpec, folder: Path | None = None) -> Context:
+        return replace(self, spec=spec, folder=folder or self.folder)
+
+    def log(self, message: str) -> None:
+        _log.info("%s: %s", self.folder, message)
 
     def clear_folder(self) -> None:
         """The user may have named a used folder."""
@@ -44,28 +67,28 @@ class Context:
         for stale in (ENDED, RESULT, PROGRESS, TRACE, PLAN, PICTURE):
             (self.folder / stale).unlink(missing_ok=True)
 
-    def hear(self, stage: str, result: Result) -> None:
-        self.remarks += [(stage, remark) for remark in remarks_of(result)]
-
-    def hear_from(self, inner: Context) -> None:
-        """One that was made from this for a stage."""
-        self.interrupted = inner.interrupted
-        self.replayed_under_torch |= inner.replayed_under_torch
-
-    def start(self, spec: TrialSpec, folder: Path) -> WorkerProcess:
-        self.replayed_under_torch |= spec.workload == "snapshot" and load_backend(spec.allocator.backend).needs_torch
-        return WorkerProcess(spec, folder, self.environment, one_of_many=self.one_of_many)
-
-    def wait(self, process: WorkerProcess, stage: str = "", deadline: float = 0) -> Steps[Result]:
-        """`stage` is shown before the process's phase."""
+    def run(self, purpose: Purpose, deadline: float = 0) -> Steps[Run]:
+        """Runs the spec once, in a worker, and leaves its result in the folder."""
+        spec, progress = self.spec, self.progress
+        self.log(f"starting the {purpose} on {spec.device.label} under {spec.allocator.name}")
+        label = "" if purpose is Purpose.MEASURED else f"{purpose}: "
+        if spec.job and spec.job.ranks_before:
+            label += f"rank {spec.job.rank} "
+        process = WorkerProcess(spec, self.folder, self.environment, one_of_many=self.one_of_many)
         try:
-            while (result := process.poll(deadline or self.deadline)) is None:
-                self.phase, self.share = f"{stage} {process.phase}".strip(), process.share
+            while (run := process.poll(deadline or progress.deadline)) is None:
+                progress.phase, progress.share = label + process.phase, process.share
                 yield
         except Interrupted:
-            self.interrupted = True
-            result = process.interrupt()
-        return result
+            progress.interrupted = True
+            run = process.interrupt()
+        self.log(f"the {purpose} ended: {run.ending.how}, live {format_bytes(run.figures.get('peak_live_bytes', 0))}")
+        return self.keep(replace(run, purpose=purpose))
+
+    def keep(self, run: Run) -> Run:
+        """As the run whose result and trace are in the folder."""
+        write_result(self.folder, conclude(self.spec, [run]).to_result())
+        return replace(run, trace=self.folder / TRACE if (self.folder / TRACE).exists() else None)
 
 
 def complete(steps: Steps[_T]) -> _T:

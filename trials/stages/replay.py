@@ -5,33 +5,33 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from ..records.options import SnapshotOptions
-from ..records.result import Result
+from ...allocators import load_backend
 from ..records.spec import AllocatorSpec
+from ..run import Purpose, Run
+from ..workloads.snapshot import SnapshotOptions
 from .context import Context, Steps
 from .measure import measure
 
 
 def replay(
-    context: Context, trace: Path, allocator: AllocatorSpec, folder: Path, cap_bytes: int | None = None
-) -> Steps[Result]:
-    """The result has the least budget, and its status says whether the trace fits in `cap_bytes`."""
+    context: Context,
+    trace: Path,
+    allocator: AllocatorSpec,
+    folder: Path,
+    cap_bytes: int | None = None,
+    purpose: Purpose = Purpose.REPLAY,
+) -> Steps[Run]:
+    """The run has the least cap, and its ending says whether the trace fits in `cap_bytes`."""
     spec = replace(
-        context.spec,
+        context.spec.aside(),
         device=context.spec.device.unlimited(),
         allocator=allocator,
         budget_bytes=cap_bytes,
         workload="snapshot",
         options=SnapshotOptions(str(trace)),
         generation=None,
-        trace=False,
-        notes=[],
-        measured=False,
     )
-    inner = replace(context, spec=spec, folder=folder)
-    inner.deadline = context.deadline
+    inner = context.of(spec, folder)
     inner.clear_folder()
-    context.phase = f"replay under {allocator.name}"
-    result = yield from measure(inner)
-    context.hear_from(inner)
-    return result
+    context.progress.replayed_under_torch |= load_backend(allocator.backend).needs_torch
+    return (yield from measure(inner, purpose))

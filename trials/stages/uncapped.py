@@ -1,4 +1,4 @@
-"""The job on a virtual card that it cannot fill. Before the measured run that is a dry run, and after it a rerun."""
+"""The job on a virtual card that it cannot fill: before the measured run for a plan, and after it for an OOM."""
 
 from __future__ import annotations
 
@@ -11,10 +11,9 @@ from pathlib import Path
 from ...devices import discover
 from ...devices.device import MOST_VIRTUAL_BYTES
 from ..errors import BadInput
-from ..records.files import INPUTS, LOG, RESULT, SPEC, TRACE, UNCAPPED, read_result
-from ..records.options import ScriptOptions
-from ..records.result import Result
-from ..records.spec import INTERRUPTED, AllocatorSpec, TrialSpec
+from ..records.files import INPUTS, LOG, RESULT, SPEC, TRACE, UNCAPPED
+from ..records.spec import AllocatorSpec, TrialSpec
+from ..run import STOPPED_BY_USER, Ending, How, Purpose, Run
 from .context import Context, Interrupted, Steps
 from .ranks import run_ranks
 
@@ -22,66 +21,55 @@ _ARENA = AllocatorSpec("arena", "alloclab.allocators.arena.Arena", {})
 _CACHING = AllocatorSpec("caching", "alloclab.allocators.caching.Caching", {})
 
 
-def uncapped_twin(spec: TrialSpec) -> TrialSpec:
-    """The same job, shapes only, on a virtual card that it cannot fill."""
-    generation = spec.generation and replace(spec.generation, pretrained=False, prompt=None, warmup=1, repeats=0)
-    options, allocator, device = spec.options, _ARENA, spec.device.unlimited()
-    if isinstance(options, ScriptOptions):
+def without_a_cap(spec: TrialSpec) -> TrialSpec:
+    allocator, device = _ARENA, spec.device.unlimited()
+    if spec.job:
         device = replace(device, half_tflops=spec.device.half_tflops)  # a cure's time is compared with this run's
-        options = replace(options, own_allocator=False, own_fraction=False)
+        spec = spec.with_job(own_allocator=False, own_fraction=False)
         if spec.allocator.name in ("caching", "expandable"):  # only PyTorch has private pools and CUDA graphs
             allocator = _CACHING
-    return replace(
-        spec,
-        device=device,
-        allocator=allocator,
-        budget_bytes=MOST_VIRTUAL_BYTES,
-        options=options,
-        generation=generation,
-        trace=True,
-        min_budget=False,
-        rerun_uncapped=False,
-        notes=[],
-        measured=False,
-    )
+    return replace(spec.aside(trace=True), device=device, allocator=allocator, budget_bytes=MOST_VIRTUAL_BYTES)
 
 
-def run_uncapped(context: Context, stage: str) -> Steps[Result]:
-    """Runs the twin, unless this trial or another of its sweep has. Its files are in `folder / UNCAPPED`."""
+def run_uncapped(context: Context) -> Steps[Run]:
+    """Its files are in `folder / UNCAPPED`."""
     if why := discover.why_no_virtual(context.spec.torch_build):
-        return {"status": "unsupported", "reason": why}
-    return (yield from run_shared(context, uncapped_twin(context.spec), context.folder / UNCAPPED, stage))
+        return Run(Ending(How.REFUSED, why), {}, purpose=Purpose.UNCAPPED)
+    return (yield from run_shared(context.of(without_a_cap(context.spec), context.folder / UNCAPPED), Purpose.UNCAPPED))
 
 
-def run_shared(context: Context, twin: TrialSpec, folder: Path, stage: str, deadline: float = 0) -> Steps[Result]:
-    """Trials of a sweep that ask for the same run get copies of one."""
-    key, runs = json.dumps(twin.to_json()), context.uncapped_runs
+def run_shared(context: Context, purpose: Purpose, deadline: float = 0) -> Steps[Run]:
+    """Stages and trials of a sweep that ask for the same run get copies of one."""
+    key, runs = json.dumps(context.spec.to_json()), context.shared_runs
     try:
         while key in runs and runs[key] is None:
-            if time.monotonic() > context.deadline:
-                return {"status": "timeout", "reason": f"stopped after timeout_s={twin.timeout_s}"}
-            context.phase = f"waiting for the {stage}"
+            if time.monotonic() > context.progress.deadline:
+                reason = f"stopped after timeout_s={context.spec.timeout_s}"
+                return Run(Ending(How.TIMED_OUT, reason), {}, purpose=purpose)
+            context.progress.phase = f"waiting for the {purpose}"
             yield
     except Interrupted:
-        context.interrupted = True
-        return {"status": "failed", "reason": INTERRUPTED}
-    if (earlier := runs.get(key)) and (result := read_result(earlier)):
-        _copy_run(earlier, folder)
-        return result
+        context.progress.interrupted = True
+        return Run(STOPPED_BY_USER, {}, purpose=purpose)
+    if earlier := runs.get(key):
+        run, folder = earlier
+        context.log(f"the {purpose} is taken from {folder}")
+        _copy_files(folder, context.folder)
+        return context.keep(run)
 
     runs[key] = None
     try:
-        result = yield from run_ranks(context, twin, folder, stage, deadline)
+        run = yield from run_ranks(context, purpose, deadline)
     except BadInput as error:  # the script's files cannot be protected here
-        result = Result(status="unsupported", reason=str(error))
+        run = Run(Ending(How.REFUSED, str(error)), {}, purpose=purpose)
     finally:
         del runs[key]
-    if result["status"] not in ("timeout", "unsupported"):  # another trial may have more time left
-        runs[key] = folder
-    return result
+    if run.ending.how not in (How.TIMED_OUT, How.REFUSED):  # another trial may have more time left
+        runs[key] = run, context.folder
+    return run
 
 
-def _copy_run(source: Path, target: Path) -> None:
+def _copy_files(source: Path, target: Path) -> None:
     if source == target:
         return
     target.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""One stage's worker process, seen from the parent. However the process ends, the stage gets a result."""
+"""A worker process, seen from the parent. However the process ends, the stage gets a run."""
 
 from __future__ import annotations
 
@@ -14,25 +14,24 @@ from ...devices import discover
 from ...probe.processes import STOP_SIGNAL, kill_descendants
 from ..child import PARENT_VARIABLE, describe_exit, kill_group, module_command
 from ..errors import BadInput
+from ..findings.settings import HeldBack
 from ..records.files import (
     INPUTS,
     LOG,
     PROGRESS,
     RESULT,
+    RUN,
     SPEC,
     TRACE,
     cache_folder,
     read_progress,
-    read_result,
     shared_by_ranks,
     write_json,
-    write_result,
 )
-from ..records.options import ScriptOptions
-from ..records.result import Result, Status
-from ..records.spec import INTERRUPTED, TrialSpec
+from ..records.spec import TrialSpec
 from ..rehearsal.keeper import Keeper
 from ..rehearsal.rehearsal import Rehearsal
+from ..run import STOPPED_BY_USER, Ending, How, Run, take_over
 from .template import Template
 
 _GRACE_S = 15  # for a worker that is asked to stop, to save its peak and its trace
@@ -79,7 +78,7 @@ class _Spawned:
 
 def _imports_torch_itself(spec: TrialSpec) -> bool:
     """Whether the worker does. A replay under a pool needs no torch, and starts faster without it."""
-    if spec.workload == "snapshot":
+    if spec.kind.is_recording:
         return load_backend(spec.allocator.backend).needs_torch and discover.can_host_virtual()
     return spec.generation is not None
 
@@ -94,7 +93,7 @@ class WorkerProcess:
         self._sampled_peak_bytes: int | None = None
         self._asked_to_stop_at: float | None = None
         folder.mkdir(parents=True, exist_ok=True)
-        for stale in (RESULT, PROGRESS, TRACE, INPUTS):
+        for stale in (RESULT, RUN, PROGRESS, TRACE, INPUTS):
             (folder / stale).unlink(missing_ok=True)
         (folder / LOG).write_bytes(b"")
         write_json(folder / SPEC, spec.to_json())
@@ -102,39 +101,39 @@ class WorkerProcess:
         variables = {key: value for key, value in os.environ.items() if not key.startswith(_PARENTS_OWN)}
         variables |= {PARENT_VARIABLE: str(os.getpid()), "PYTHONFAULTHANDLER": "1", **environment}
         self._rehearsal = None
-        if isinstance(spec.options, ScriptOptions):
+        if job := spec.job:
             guards = {"guards_files": spec.guards_files, "guards_network": spec.guards_network}
-            self._shared = shared_by_ranks(folder, spec.options.ranks_before)
-            untouched = [cache_folder(), self._shared] if spec.options.ranks_before else [cache_folder()]
-            self._rehearsal = Rehearsal(folder, Path(spec.options.cwd), untouched=untouched, **guards)
+            self._shared = shared_by_ranks(folder, job.ranks_before)
+            untouched = [cache_folder(), self._shared] if job.ranks_before else [cache_folder()]
+            self._rehearsal = Rehearsal(folder, Path(job.cwd), untouched=untouched, **guards)
             self._keeper = Keeper(folder.resolve())
-            if spec.options.sees_first_ranks_files:
+            if job.sees_first_ranks_files:
                 self._rehearsal.start_from(self._shared)
             variables = self._rehearsal.environment(variables)
         # A script must do its own imports, and a real driver does not survive a fork.
         forks = one_of_many and spec.device.kind == "virtual" and _imports_torch_itself(spec)
         self._process = Template.fork(folder, variables) if forks else _Spawned(folder, variables)
 
-    def poll(self, deadline: float) -> Result | None:
+    def poll(self, deadline: float) -> Run | None:
         self._read_progress()
         if self._rehearsal and (why := self._rehearsal.why_disk_is_full()):
             self._end_processes()
             self._rehearsal.discard()
             self._keeper.dismiss()
             self._rehearsal = None
-            (self._folder / RESULT).unlink(missing_ok=True)  # it would blame whatever failed for want of room
-            return self._end("failed", why)
+            (self._folder / RUN).unlink(missing_ok=True)  # it would blame whatever failed for want of room
+            return self._end(Ending(How.FAILED, why))
         if time.monotonic() > deadline:
             reason = f"stopped after timeout_s={self._spec.timeout_s}, in phase {self.phase}"
-            return self._end("timeout", reason) if self._has_stopped() else None
+            return self._end(Ending(How.TIMED_OUT, reason)) if self._has_stopped() else None
         if (code := self._process.poll()) is not None:
-            return self._end("failed", f"the trial process {describe_exit(code)} and left no result")
+            return self._end(Ending(How.FAILED, f"the trial process {describe_exit(code)} and left no result"))
         return None
 
-    def interrupt(self) -> Result:
+    def interrupt(self) -> Run:
         while not self._has_stopped():
             time.sleep(0.05)
-        return self._end("failed", INTERRUPTED)
+        return self._end(STOPPED_BY_USER)
 
     def _read_progress(self) -> None:
         samples, self._offset = read_progress(self._folder, self._offset)
@@ -157,23 +156,21 @@ class WorkerProcess:
         if self._rehearsal and not has_cleared_up:
             self._rehearsal.kill_orphans()
 
-    def _end(self, status: Status, reason: str) -> Result:
-        """`status` and `reason` apply unless the worker came to an end of its own."""
+    def _end(self, ending: Ending) -> Run:
+        """`ending` applies unless the worker came to an end of its own."""
         self._end_processes()
         self._read_progress()
-        result = read_result(self._folder)
-        if result is None:
-            result = self._spec.first_fields()
+        if (run := take_over(self._folder)) is None:
+            run = Run(ending, self._spec.first_figures())
             if self._sampled_peak_bytes:
-                result["peak_live_bytes"] = self._sampled_peak_bytes
-        if result.get("reason") == INTERRUPTED or "status" not in result:
-            result.update({"status": status, "reason": reason})
-        if self._rehearsal:
-            options = self._spec.options_as(ScriptOptions)
-            if options.every_rank and not options.ranks_before and result.get("world_size", 1) > 1:
+                run = run.with_figures({"peak_live_bytes": self._sampled_peak_bytes})
+        elif run.ending.how is How.INTERRUPTED:
+            run = replace(run, ending=ending)
+        if self._rehearsal and (job := self._spec.job):
+            if job.every_rank and not job.ranks_before and run.figures.get("world_size", 1) > 1:
                 self._rehearsal.leave_for_others(self._shared)
-            keeps_changes = self._spec.measured and not options.ranks_before
-            result["notes"] += self._rehearsal.finish(keeps_changes=keeps_changes)
+            notes = self._rehearsal.finish(keeps_changes=self._spec.measured and not job.ranks_before)
+            run = run.with_findings(*map(HeldBack, notes))
             self._keeper.dismiss()
             self._rehearsal = None
-        return write_result(self._folder, result)
+        return run

@@ -1,4 +1,4 @@
-"""A stage's process: it reads spec.json in its folder, runs the workload once and writes result.json."""
+"""A worker: it reads spec.json in its folder, runs the workload once and hands the run to its parent."""
 
 from __future__ import annotations
 
@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import NoReturn
 
 from ...probe.processes import STOP_SIGNAL
-from .. import workloads
 from ..child import die_with_parent
-from ..records.files import write_result
 from ..records.fingerprint import versions
-from ..records.result import Result
-from ..records.spec import INTERRUPTED, read_spec
+from ..records.result import Figures
+from ..records.spec import read_spec
+from ..run import STOPPED_BY_USER, How, Run, hand_over
 from .session import Session
 
 
@@ -27,15 +26,13 @@ def main(where: str) -> None:
     spec = read_spec(folder)
     session = Session(spec, folder)
 
-    def end(outcome: Result) -> NoReturn:
+    def end(run: Run) -> NoReturn:
         signal.signal(STOP_SIGNAL, signal.SIG_IGN)
         peak_kib = max(resource.getrusage(who).ru_maxrss for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         # A job's process gives its own peak, since the kernel counts only children that were waited for.
-        peak_bytes = max(peak_kib * 1024, session.result.get("peak_host_bytes", 0))
-        costs = Result(wall_s=round(time.monotonic() - start, 3), peak_host_bytes=peak_bytes)
-        write_result(
-            folder, (session.reading.overlap or outcome) | Result(versions=versions()) | session.result | costs
-        )
+        peak_bytes = max(peak_kib * 1024, run.figures.get("peak_host_bytes", 0))
+        costs = Figures(wall_s=round(time.monotonic() - start, 3), peak_host_bytes=peak_bytes)
+        hand_over(run.with_figures(costs | {"versions": run.figures.get("versions", versions())}), folder)
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(0)  # tearing down torch takes a second and gains nothing
@@ -44,19 +41,17 @@ def main(where: str) -> None:
         if session.can_stop:
             signal.signal(STOP_SIGNAL, signal.SIG_IGN)
             session.end_measuring()
-            end({"status": "failed", "reason": INTERRUPTED})
+            end(session.run(STOPPED_BY_USER))
 
     signal.signal(STOP_SIGNAL, stop)
     session.report("start")
     try:
-        workloads.load(spec.workload).run(spec, session)
+        run = spec.kind.run(spec, session)
     except Exception as error:
-        outcome = session.outcome_of(error)
-        if outcome["status"] != "unsupported":
+        run = session.run(session.ending_of(error))
+        if run.ending.how is not How.REFUSED:
             traceback.print_exc()
-        end(outcome)
-    session.reading.weigh_survived_ooms()
-    end(session.outcome)
+    end(run)
 
 
 if __name__ == "__main__":

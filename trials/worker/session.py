@@ -1,10 +1,11 @@
-"""The inside of a stage's process: a measurement of one of our own workloads, and the result so far."""
+"""The inside of a worker: a measurement of one of our own workloads, and its figures and findings so far."""
 
 from __future__ import annotations
 
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,23 +15,22 @@ from ...probe.measurement import Measurement, failure_of
 from ...runtime import UnsupportedModel
 from ..analysis.reading import Reading
 from ..errors import Unsupported
+from ..findings.base import Finding
 from ..imports import import_transformers, without_collection
 from ..records.files import TRACE
-from ..records.options import InferenceOptions
-from ..records.result import Result
 from ..records.spec import TrialSpec
+from ..run import FINISHED, Ending, How, Run
 from .supply_plan import supply_plan
-
-_SMALL_CHUNK_TOKENS = 128  # a norm of so few tokens takes no longer than its launch
 
 
 class Session(Measurement):
     def __init__(self, spec: TrialSpec, folder: Path) -> None:
         super().__init__(spec.probe_settings(), folder)
         self.spec = spec
-        self.result: Result = spec.first_fields()
-        self.outcome: Result = {"status": "ok"}  # unless the workload raises
-        self.reading = Reading(self.capture, None, spec, self.result)  # made again when measuring ends
+        self.figures = spec.first_figures()
+        self.findings: list[Finding] = []
+        self.small_norms = False  # each takes no longer than its launch
+        self._reading = Reading(self.capture, None, spec)  # made again when measuring ends
         self._launches_before = 0
         self._timeline: Any = None
 
@@ -62,14 +62,15 @@ class Session(Measurement):
         allocator = self.spec.allocator.create()
         self.check(allocator)
         self.report("plan")
-        self.result.update(supply_plan(allocator, self.spec, self.folder))
+        self.figures.update(supply_plan(allocator, self.spec, self.folder))
         self.load_virtual_gpu()
         allocator.start(self.device, self.settings.budget_bytes)
         return allocator
 
     def _conclude(self) -> None:
-        self.reading = Reading(self.capture, self.recording, self.spec, self.result)
-        self.reading.save_trace(self.folder / TRACE)
+        self._reading = Reading(self.capture, self.recording, self.spec)
+        self.figures.update(self._reading.figures)
+        self._reading.save_trace(self.folder / TRACE)
 
     def report(self, phase: str, share: float = 0, stats: Stats | None = None) -> None:
         if self.gpu and phase != self.capture.phase:
@@ -82,20 +83,18 @@ class Session(Measurement):
             if self.device.half_tflops:
                 from ...probe.timing.timeline import Timeline
 
-                options = self.spec.options
-                small = isinstance(options, InferenceOptions) and options.settings.chunk <= _SMALL_CHUNK_TOKENS
-                self._timeline = Timeline(gpu, small_norms=small)
+                self._timeline = Timeline(gpu, small_norms=self.small_norms)
         elif self.capture.phase == "prefill":
-            self.result["prefill_launches"] = gpu.counters.launches - self._launches_before
+            self.figures["prefill_launches"] = gpu.counters.launches - self._launches_before
             if self._timeline:
-                self.result["est_prefill_s"] = self._timeline.seconds()
+                self.figures["est_prefill_s"] = self._timeline.seconds()
 
     def decoded(self, tokens: int) -> None:
         """Ends the decode phase. The first of the tokens came from the prefill."""
         self.report("decode", 1)
-        self.result["new_tokens"] = tokens
+        self.figures["new_tokens"] = tokens
         if self._timeline and tokens > 1:
-            self.result["est_decode_s_per_token"] = (self._timeline.seconds() - self.result["est_prefill_s"]) / (
+            self.figures["est_decode_s_per_token"] = (self._timeline.seconds() - self.figures["est_prefill_s"]) / (
                 tokens - 1
             )
 
@@ -103,9 +102,13 @@ class Session(Measurement):
         if self.allocator:
             sys.modules["torch"].cuda.synchronize()
 
-    def outcome_of(self, error: BaseException) -> Result:
-        """The status and reason of a workload that ended in this error."""
+    def ending_of(self, error: BaseException) -> Ending:
         if isinstance(error, Unsupported | UnsupportedModel):
-            return {"status": "unsupported", "reason": str(error)}
+            return Ending(How.REFUSED, str(error))
         self.note_last_oom()  # a timed pass comes after measuring
-        return self.reading.outcome_of(failure_of(error))
+        return self._reading.ending_of(failure_of(error))
+
+    def run(self, ending: Ending = FINISHED) -> Run:
+        """All that is known now."""
+        run = self._reading.run(ending)
+        return replace(run, figures=self.figures, findings=(*self.findings, *run.findings))

@@ -10,12 +10,12 @@ from ...allocators.plan import Plan
 from ...allocators.planned import Planned
 from ...traces.format import Trace
 from ..records.files import PLAN, TRACE, UNCAPPED
-from ..records.result import Result
+from ..records.result import Figures
 from ..records.spec import TrialSpec
 
 
-def supply_plan(allocator: Allocator, spec: TrialSpec, folder: Path, demand: Trace | None = None) -> Result:
-    """Returns fields of the result. `demand` is the trace to plan for; without one it is the dry run's."""
+def supply_plan(allocator: Allocator, spec: TrialSpec, folder: Path, demand: Trace | None = None) -> Figures:
+    """`demand` is the trace to plan for; without one it is the uncapped run's."""
     if not isinstance(allocator, Planned):
         return {}
     if allocator.in_use is not None:

@@ -12,7 +12,7 @@ from ...devices.units import GIB, format_bytes
 from ...runtime import Architecture, UnsupportedModel, hub
 from ..errors import BadInput
 from ..keys import Keys, is_one_string
-from ..records.spec import Generation
+from ..records.spec import Generation, TrialSpec
 from ..text_files import read_text
 
 if TYPE_CHECKING:
@@ -33,6 +33,19 @@ def _fetch(name: str, *, weights: bool) -> Path:
     if not sys.stderr.isatty():
         disable_progress_bars()
     return hub.fetch(name, weights=weights)
+
+
+def why_not_bfloat16(keys: Keys, spec: TrialSpec) -> str | None:
+    """If the user asked for it on a card that lacks it. Where it is only the default, float16 takes its place."""
+    if keys.get("dtype") != "bfloat16" or not spec.device.lacks_bfloat16:
+        return None
+    card = spec.device.name
+    lacking = f"the {card} has no fused attention or fast products in bfloat16, which need compute capability 8.0"
+    if "dtype" in keys.given:
+        return lacking
+    keys.config["dtype"] = "float16"
+    spec.notes.append(f"this trial uses float16, which takes the same memory: {lacking}")
+    return None
 
 
 def resolve_generation(keys: Keys, notes: list[str]) -> Generation:

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...devices.units import format_bytes
 from ...runtime import Architecture, Settings, UnsupportedModel
 from ...runtime.rounding.formats import KV_FORMATS, WEIGHT_FORMATS
 from ...runtime.settings import SCHEDULES
 from ...runtime.sizing import Sizing
 from ...runtime.tensor_index import TensorIndex
 from ..errors import BadInput, Unsupported
+from ..findings.libraries import EvenExperts, Lossy, Unpinned, WithoutKernels
 from ..keys import Keys
-from ..records.options import InferenceOptions
-from ..records.result import Result
-from ..records.spec import TrialSpec
+from ..records.options import Options
+from ..records.spec import AllocatorSpec, TrialSpec
+from ..run import Run
 from ..worker.session import Session
-from .generation import ELEMENT_BYTES, MOST_TOKENS, check_host_memory, check_length
+from . import Leaner, Workload
+from .generation import ELEMENT_BYTES, MOST_TOKENS, check_host_memory, check_length, why_not_bfloat16
+from .leaner import leaner_sizing
 from .model_config import resolve_model
 from .timing import measure_speed, place_in_plan
 
@@ -27,9 +29,20 @@ if TYPE_CHECKING:
     from ...runtime import Engine
 
 _OTHER_MODELS = "That is a limit of our own runtime: try workload=transformers"
+_SMALL_CHUNK_TOKENS = 128  # a norm of so few tokens takes no longer than its launch
+
+
+@dataclass(frozen=True)
+class InferenceOptions(Options):
+    settings: Settings
+    num_gpu_layers: int | None  # None unless weights are offloaded
+    weight_format: str = "exact"
+    num_gpu_experts: int | None = None  # of each layer, on the card; None for a model that has no experts
 
 
 def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
+    if lacking := why_not_bfloat16(keys, spec):
+        raise BadInput(f"dtype=bfloat16: {lacking}. Use dtype=float16, which takes the same memory")
     if (batch := keys.whole("batch", 1, MOST_TOKENS)) > 1:
         raise BadInput(f"batch={batch}: our runtime takes one sequence at a time. workload=transformers takes a batch")
     settings, weight_format = _settings(keys), keys.choice("weight_format", WEIGHT_FORMATS)
@@ -118,9 +131,19 @@ def with_sizing(spec: TrialSpec, sizing: Sizing) -> TrialSpec:
     )
 
 
-def run(spec: TrialSpec, session: Session) -> None:
+def _leaner(spec: TrialSpec) -> Leaner | None:
+    if spec.cap_bytes is None or not (found := leaner_sizing(sizing_of(spec), spec.cap_bytes)):
+        return None
+    sizing, keys = found
+    changed = replace(with_sizing(spec, sizing).aside(), device=spec.device.twin())
+    if spec.allocator.name == "planned":  # its plan is for the old settings
+        keys, changed = [*keys, "allocator=caching"], replace(changed, allocator=AllocatorSpec.named("caching"))
+    return Leaner(keys, sizing.host_weight_bytes + sizing.host_kv_bytes, changed)
+
+
+def run(spec: TrialSpec, session: Session) -> Run:
     options = spec.options_as(InferenceOptions)
-    generation, settings, result = spec.generation, options.settings, session.result
+    generation, settings, figures = spec.generation, options.settings, session.figures
     assert generation is not None
     if settings.compile and spec.device.kind == "virtual" and spec.real_numbers:
         raise Unsupported(
@@ -128,11 +151,12 @@ def run(spec: TrialSpec, session: Session) -> None:
             "nothing on the virtual GPU. With model.weights=random it measures their memory"
         )
     sizing = sizing_of(spec)
-    _describe(sizing, spec, result)
+    _describe(sizing, session)
+    session.small_norms = settings.chunk <= _SMALL_CHUNK_TOKENS
     # Triton's kernels compute nothing on the virtual GPU.
     triton = spec.device.kind == "cuda" or not spec.real_numbers
     with session.measuring():
-        if session.gpu and (settings.compile or (triton and "lossy" in result)):
+        if session.gpu and (settings.compile or (triton and "lossy" in figures)):
             from ...probe.compiling import prepare_for_compile
 
             prepare_for_compile(session)
@@ -155,15 +179,15 @@ def run(spec: TrialSpec, session: Session) -> None:
         )
         shapes, prompt = model.architecture, Prompt(generation, model.architecture.vocabulary)
         sizing = replace(sizing, architecture=shapes, max_tokens=len(prompt.ids) + generation.new_tokens - 1)
-        result["tokens"] = len(prompt.ids)
-        result["weight_bytes"] = sizing.device_weight_bytes
-        result["num_gpu_layers"] = shapes.layers if sizing.num_gpu_layers is None else sizing.num_gpu_layers
-        result["resident_kv_bytes"] = sizing.resident_kv_bytes
+        figures["tokens"] = len(prompt.ids)
+        figures["weight_bytes"] = sizing.device_weight_bytes
+        figures["num_gpu_layers"] = shapes.layers if sizing.num_gpu_layers is None else sizing.num_gpu_layers
+        figures["resident_kv_bytes"] = sizing.resident_kv_bytes
         session.report("load", 1)
 
         engine = Engine(model, settings, sizing.max_tokens, lambda share: session.advance("prefill", share))
         if spec.device.kind != "cpu":
-            _describe_card(engine, result)
+            _describe_card(engine, session)
 
         def generate(prefilled: Callable[[], None]) -> list[int]:
             engine.prefill(prompt.ids)
@@ -175,40 +199,35 @@ def run(spec: TrialSpec, session: Session) -> None:
         token_ids = generate(lambda: session.report("decode"))
         session.decoded(len(token_ids))
     if spec.device.kind != "cpu":
-        result.update(h2d_bytes=model.traffic.h2d_bytes, d2h_bytes=model.traffic.d2h_bytes)
+        figures.update(h2d_bytes=model.traffic.h2d_bytes, d2h_bytes=model.traffic.d2h_bytes)
     if spec.real_numbers:
-        result.update(prompt.answer(token_ids))
-    result.update(measure_speed(session, generation, len(prompt.ids), generate, first_request))
+        figures.update(prompt.answer(token_ids))
+    figures.update(measure_speed(session, generation, len(prompt.ids), generate, first_request))
+    return session.run()
 
 
-def _describe(sizing: Sizing, spec: TrialSpec, result: Result) -> None:
-    result["num_gpu_blocks"] = sizing.settings.num_gpu_blocks
-    result["kv_format"], result["weight_format"] = sizing.settings.kv_format, sizing.kept_as.name
-    if lossy := [f"{key}={result[key]}" for key in ("kv_format", "weight_format") if result[key] != "exact"]:
-        result["lossy"] = lossy
-        result["notes"].append(f"lossy: {' and '.join(lossy)} can change the model's answers")
+def _describe(sizing: Sizing, session: Session) -> None:
+    figures = session.figures
+    figures["num_gpu_blocks"] = sizing.settings.num_gpu_blocks
+    figures["kv_format"], figures["weight_format"] = sizing.settings.kv_format, sizing.kept_as.name
+    if lossy := [f"{key}={figures[key]}" for key in ("kv_format", "weight_format") if figures[key] != "exact"]:
+        figures["lossy"] = lossy
+        session.findings.append(Lossy(" and ".join(lossy)))
     if sizing.architecture.mixture:
-        result["num_gpu_experts"] = sizing.num_gpu_experts
-        if not spec.real_numbers:
-            result["notes"].append(
-                f"with shapes only, routing is even: each of a layer's {sizing.architecture.experts} experts, "
-                f"{sizing.num_gpu_experts} of them on the card, gets as many tokens. A real router has favourites, "
-                f"which changes the copies and the time, and can add {format_bytes(sizing.uneven_routing_bytes)}"
-            )
+        figures["num_gpu_experts"] = on_card = sizing.num_gpu_experts
+        if not session.spec.real_numbers:
+            session.findings.append(EvenExperts(sizing.architecture.experts, on_card, sizing.uneven_routing_bytes))
 
 
-def _describe_card(engine: Engine, result: Result) -> None:
+def _describe_card(engine: Engine, session: Session) -> None:
     from ...runtime.pinned import unpinned_bytes
 
     unpinned = unpinned_bytes(engine.model) + unpinned_bytes(engine.cache)
-    result["host_pinned_bytes"] = engine.model.host_bytes + engine.cache.host_bytes - unpinned
+    session.figures["host_pinned_bytes"] = engine.model.host_bytes + engine.cache.host_bytes - unpinned
     if unpinned:
-        result["notes"].append(
-            f"this host refused to pin {format_bytes(unpinned)} of the offloaded memory, as WSL2 and some "
-            "kernels do. Its copies are slower and do not overlap compute; memory on the card is the same"
-        )
+        session.findings.append(Unpinned(unpinned))
     if engine.uses_twins:
-        why = "Triton's kernels failed their check, as the log says" if engine.model.triton else "numbers are real"
-        result["notes"].append(
-            f"{why}, so plain PyTorch reads what is rounded. It takes more time and memory than the kernels would"
-        )
+        session.findings.append(WithoutKernels(failed_check=engine.model.triton))
+
+
+WORKLOAD = Workload(InferenceOptions, resolve, run, leaner=_leaner)

@@ -4,31 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from ...runtime.sizing import Sizing
-from ..records.spec import AllocatorSpec, TrialSpec
-from .inference import sizing_of, with_sizing
 
 
-class Leaner(NamedTuple):
-    keys: list[str]  # to add to the trial's command
-    sizing: Sizing
-    spec: TrialSpec  # of a run on the virtual GPU, with shapes only, that would confirm it
-
-
-def leaner_than(spec: TrialSpec) -> Leaner | None:
-    """By the runtime's sizing. `concat` is left alone: it exists to fail."""
-    if spec.workload != "inference" or spec.cap_bytes is None:
-        return None
-    ran, room = sizing_of(spec), spec.cap_bytes
-    fitting = (each for each in _candidates(ran, room) if each.device_bytes <= room)
+def leaner_sizing(ran: Sizing, room_bytes: int) -> tuple[Sizing, list[str]] | None:
+    """With the keys that lead to it. `concat` is left alone: it exists to fail."""
+    fitting = (each for each in _candidates(ran, room_bytes) if each.device_bytes <= room_bytes)
     if ran.settings.schedule == "concat" or (sizing := next(fitting, ran)) == ran:
         return None
-    keys, twin = list(_changed_keys(ran, sizing, room)), _shapes_only(with_sizing(spec, sizing))
-    if spec.allocator.name == "planned":  # its plan is for the old settings
-        keys, twin = [*keys, "allocator=caching"], replace(twin, allocator=AllocatorSpec.named("caching"))
-    return Leaner(keys, sizing, twin)
+    return sizing, list(_changed_keys(ran, sizing, room_bytes))
 
 
 def _candidates(ran: Sizing, room_bytes: int) -> Iterator[Sizing]:
@@ -62,10 +47,3 @@ def _changed_keys(ran: Sizing, leaner: Sizing, room_bytes: int) -> Iterator[str]
     for key in ("num_gpu_layers", "num_gpu_experts"):
         if getattr(automatic, key) != getattr(ran, key):
             yield f"runtime.{key}=auto"
-
-
-def _shapes_only(spec: TrialSpec) -> TrialSpec:
-    generation = spec.generation and replace(spec.generation, pretrained=False, prompt=None, warmup=1, repeats=0)
-    return replace(
-        spec, device=spec.device.twin(), generation=generation, trace=False, min_budget=False, notes=[], measured=False
-    )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import hub
-from ..records.result import Result, fields_of
+from ..records.result import Figures, figures_of
 from ..records.spec import Generation
 
 _HAY = "The river runs past the mill. The hills are green in spring. Boats come home at dusk. The road goes on. "
@@ -53,9 +53,9 @@ class Prompt:
         ids, whole = needle_prompt(self._tokenizer, generation.tokens, passcode)
         self.ids, self._passcode = torch.tensor(ids), passcode if whole else None
 
-    def answer(self, token_ids: list[int]) -> Result:
+    def answer(self, token_ids: list[int]) -> Figures:
         """Fields of the result."""
         text = self._tokenizer and self._tokenizer.decode(token_ids, skip_special_tokens=True)
-        return fields_of(
+        return figures_of(
             {"token_ids": token_ids, "text": text, "needle_found": self._passcode and self._passcode in text}
         )

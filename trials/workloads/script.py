@@ -15,30 +15,32 @@ from ...probe.settings import Settings
 from ..cures.key import levers_of
 from ..errors import BadInput, Unsupported
 from ..job.environment import find_environment, in_environment
-from ..job.outcome import conclude
 from ..job.slurm import SUBMITTING
 from ..job.supervisor import clear_away, supervise
+from ..job.whole_run import run_of_job
 from ..keys import PLACEHOLDER, Keys, filled
-from ..records.options import Environment, ScriptOptions
+from ..records.options import Environment, JobOptions
 from ..records.secrets import revealed
 from ..records.spec import TrialSpec
 from ..rehearsal.rehearsal import is_protected
+from ..run import Run
 from ..worker.session import Session
 from ..worker.supply_plan import supply_plan
+from . import Workload
 
 _IMPORTS_CUPY = re.compile(rb"^\s*(from +|import +([\w. ]+, *)*)cupyx?\b", re.MULTILINE)
 _MOST_RANKS = 1 << 20
 _COMMAND_STEPS = 3  # the optimizer's state appears in the first step, and meets activations in the second
 
 
-def environment_of(keys: Keys) -> Environment:
+def _environment_of(keys: Keys) -> Environment:
     """It decides which devices can be used, so it is found before the device is."""
     choice = "auto" if keys.get("workload.environment") is None else str(keys.get("workload.environment"))
     return find_environment(choice, _words(keys.get("workload.command") or ["python"]), keys.get("device.kind"))
 
 
 def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
-    given, environment = keys.get("workload.command"), environment_of(keys)
+    given, environment = keys.get("workload.command"), _environment_of(keys)
     if given:
         command = in_environment(_words(_with_value(keys, given)), environment)
         path = next((Path(each).absolute() for each in command[1:] if each.endswith(".py")), None)
@@ -53,7 +55,7 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
         raise keys.refuse("workload.cupy", "auto, true or false")
     has_whole_card = spec.budget_bytes == spec.device.total_bytes
     files, rank = keys.choice("workload.files", ("safe", "direct")), keys.whole_or_auto("rank", 0, _MOST_RANKS - 1)
-    options = ScriptOptions(
+    options = JobOptions(
         path=str(path or ""),
         args=arguments,
         cwd=os.getcwd(),
@@ -111,11 +113,11 @@ def _names_allocator(keys: Keys, spec: TrialSpec) -> bool:
     return has_options or any(key.partition(".")[0] == "allocator" for key in keys.given)
 
 
-def run(spec: TrialSpec, session: Session) -> None:
+def run(spec: TrialSpec, session: Session) -> Run:
     if (spec.guards_files or spec.guards_network) and not is_protected():
         raise Unsupported("the library that protects your files did not load, so the script was not run")
     try:
-        revealed(spec.options_as(ScriptOptions).argv)
+        revealed(spec.options_as(JobOptions).argv)
     except BadInput as error:
         raise Unsupported(str(error)) from error
     settings = spec.probe_settings()
@@ -124,11 +126,11 @@ def run(spec: TrialSpec, session: Session) -> None:
     if spec.device.kind != "cpu":
         settings = _with_plan(settings, spec, session)
     session.report("script")
-    options = spec.options_as(ScriptOptions)
+    options = spec.options_as(JobOptions)
     command = options.command or in_environment(["python", options.path, *options.args], options.environment)
-    ending = supervise(command, spec, settings, session.folder)
-    session.outcome = conclude(ending, spec, session.folder, session.result)
+    whole = run_of_job(supervise(command, spec, settings, session.folder), spec, session.folder, session.figures)
     clear_away(session.folder)
+    return whole
 
 
 def _with_plan(settings: Settings, spec: TrialSpec, session: Session) -> Settings:
@@ -136,8 +138,11 @@ def _with_plan(settings: Settings, spec: TrialSpec, session: Session) -> Setting
     if not isinstance(allocator, Planned):
         return settings
     session.report("plan")
-    session.result.update(supply_plan(allocator, spec, session.folder))
-    session.result["plan_bytes"] = allocator.details()["plan_bytes"]
+    session.figures.update(supply_plan(allocator, spec, session.folder))
+    session.figures["plan_bytes"] = allocator.details()["plan_bytes"]
     (file := session.folder / PROCESSES / "plan").write_bytes(allocator.columns())
     backend = f"{FromColumns.__module__}.{FromColumns.__name__}"
     return replace(settings, backend=backend, allocator_options={"file": str(file)})
+
+
+WORKLOAD = Workload(JobOptions, resolve, run, torch_build=lambda keys: _environment_of(keys).torch_build)

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -18,14 +19,24 @@ from ...traces.formats.readers import read_trace
 from ...traces.oom_record import oom_record
 from ...traces.replay import Outcome, Replayer, demand_of
 from ..errors import BadInput, Unsupported
+from ..findings.replayed import LeastPool, OfTheTrace, RecordingEnds
 from ..keys import Keys
 from ..records.files import TRACE
-from ..records.options import SnapshotOptions
-from ..records.result import Result, add_doubt, fields_of
+from ..records.options import Options
+from ..records.result import figures_of
 from ..records.spec import AllocatorSpec, TrialSpec
+from ..run import Ending, How, Run
 from ..worker.session import Session
 from ..worker.supply_plan import supply_plan
-from .replay_fidelity import Comparison, Run
+from . import Workload
+from .replay_fidelity import Comparison, Course
+
+
+@dataclass(frozen=True)
+class SnapshotOptions(Options):
+    trace: str  # the recording, as a trace in the command's folder
+    card_bytes: int | None = None  # what the allocator can have of the card, if that is known
+    as_recorded: bool = False  # start from the recorded layout
 
 
 @functools.cache
@@ -101,36 +112,36 @@ def _room(keys: Keys, spec: TrialSpec, allocator: AllocatorSpec, trace: Trace) -
     return card, trace.cap_bytes, False
 
 
-def run(spec: TrialSpec, session: Session) -> None:
-    allocator, options, result = spec.allocator.create(), spec.options_as(SnapshotOptions), session.result
+def run(spec: TrialSpec, session: Session) -> Run:
+    allocator, options, figures = spec.allocator.create(), spec.options_as(SnapshotOptions), session.figures
     if allocator.needs_torch and not discover.can_host_virtual():
         raise Unsupported(f"allocator={allocator.name} is PyTorch's own, and {discover.why_no_virtual()}")
     session.check(allocator)
     recorded = Trace.load(Path(options.trace))
     demand, replayer = demand_of(recorded), Replayer(allocator, spec.device)
     session.report("plan")
-    result.update(supply_plan(allocator, spec, session.folder, demand))
-    del result["device_bytes"]
-    result.update(
+    figures.update(supply_plan(allocator, spec, session.folder, demand))
+    del figures["device_bytes"]
+    figures.update(
         {"allocator": allocator.name, "allocator_source": allocator.source(spec.device), "events": len(recorded)}
     )
-    result["notes"] += recorded.notes
-    result["recorded"] = {"source": recorded.source}
+    session.findings += map(OfTheTrace, recorded.notes)
+    figures["recorded"] = {"source": recorded.source}
     if recorded.allocator:
-        result["recorded"]["allocator"] = recorded.allocator
+        figures["recorded"]["allocator"] = recorded.allocator
     if peak_reserved_bytes := int(recorded.reserved_bytes().max(initial=0)):
-        result["recorded"]["peak_reserved_bytes"] = peak_reserved_bytes
+        figures["recorded"]["peak_reserved_bytes"] = peak_reserved_bytes
 
     session.report("search")
     least = replayer.min_budget(demand)
     if least is not None:
-        result["min_budget_bytes"] = least
+        figures["min_budget_bytes"] = least
     if least:
-        result["need"] = least / demand.least_peak_bytes
+        figures["need"] = least / demand.least_peak_bytes
     cap = MOST_VIRTUAL_BYTES if spec.budget_bytes is None else min(whole_pages(spec.budget_bytes), MOST_VIRTUAL_BYTES)
     if spec.budget_bytes is None and allocator.takes_whole_cap and least is not None:
         cap = least
-        result["notes"].append("there is no budget, so the pool is given the least that works")
+        session.findings.append(LeastPool())
 
     outcome = replayer.run(
         demand,
@@ -139,29 +150,26 @@ def run(spec: TrialSpec, session: Session) -> None:
         progress=lambda share: session.report("replay", share, allocator.stats()),
     )
     done = len(demand) if outcome.failed_at is None else outcome.failed_at
-    result["peak_live_bytes"] = int(demand.live_bytes()[:done].max(initial=0))
-    result["peak_reserved_bytes"] = outcome.stats.peak_reserved_bytes
-    result.update(fields_of(allocator.details()))
+    figures["peak_live_bytes"] = int(demand.live_bytes()[:done].max(initial=0))
+    figures["peak_reserved_bytes"] = outcome.stats.peak_reserved_bytes
+    figures.update(figures_of(allocator.details()))
     card = options.card_bytes
     replayed = _as_replayed(demand, outcome.addresses, outcome.failed_at, spec, card, cap)
     if overlap := overlap_in(replayed):
-        session.outcome = Result(status="failed", reason=overlap)
-        return
+        return session.run(Ending(How.FAILED, overlap))
     if spec.trace:
         replayed.save(session.folder / TRACE)
-    doubt = None
+    difference, ends_in_oom = None, recorded.final_oom is not None
     if allocator.name == recorded.allocator:
-        comparison = _compare(spec, replayer, recorded, _run_of(outcome, cap), least)
-        result["notes"] += comparison.notes()
-        doubt = comparison.doubt()
-    ends_in_oom = recorded.final_oom is not None
-    if doubt:
-        add_doubt(result, "replay_differs", doubt)
+        comparison = _compare(spec, replayer, recorded, _course_of(outcome, cap), least)
+        session.findings += comparison.notes()
+        difference = comparison.difference_that_matters()
+    if difference:
+        session.findings.append(difference)
     elif outcome.failed_at is None and ends_in_oom:
-        unknown = "the request that ended the recording fits; what would have followed is not known"
-        add_doubt(result, "recording_ends", unknown)
+        session.findings.append(RecordingEnds())
     if outcome.failed_at is None:
-        return
+        return session.run()
     oom = describe_request(demand, done, card or MOST_VIRTUAL_BYTES, cap) | {"card_bytes": card}
     if outcome.oom:
         oom |= {"reserved_bytes": outcome.oom.reserved_bytes, "largest_free_bytes": outcome.oom.largest_free_bytes}
@@ -170,24 +178,24 @@ def run(spec: TrialSpec, session: Session) -> None:
         finishes = None if ends_in_oom and peak <= cap else peak <= cap  # such a recording stops short of the job
         oom["uncapped"] = {"peak_live_bytes": peak, "perfect_allocator_finishes": finishes}
     reason = f"event {done:,} of {len(demand):,} does not fit"
-    session.outcome = Result(status="oom", reason=reason, oom=oom_record(oom))
+    return session.run(Ending(How.OUT_OF_MEMORY, reason, oom_record(oom)))
 
 
-def _run_of(outcome: Outcome, cap_bytes: int) -> Run:
-    return Run(outcome.failed_at is None, cap_bytes, outcome.stats.peak_reserved_bytes)
+def _course_of(outcome: Outcome, cap_bytes: int) -> Course:
+    return Course(outcome.failed_at is None, cap_bytes, outcome.stats.peak_reserved_bytes)
 
 
-def _compare(spec: TrialSpec, replayer: Replayer, recorded: Trace, trial: Run, least: int | None) -> Comparison:
+def _compare(spec: TrialSpec, replayer: Replayer, recorded: Trace, trial: Course, least: int | None) -> Comparison:
     """Where the trial has a budget or a start of its own, one more replay tells their effect from replay's error."""
     cap = min(whole_pages(recorded.cap_bytes or MOST_VIRTUAL_BYTES), MOST_VIRTUAL_BYTES)
-    recording = Run(recorded.final_oom is None, cap, int(recorded.reserved_bytes().max(initial=0)))
+    recording = Course(recorded.final_oom is None, cap, int(recorded.reserved_bytes().max(initial=0)))
     if any(value != recorded.allocator_options.get(key) for key, value in spec.allocator.options.items()):
         return Comparison(recording, trial, None, least)
     control = trial
     is_as_recorded = spec.options_as(SnapshotOptions).as_recorded and trial.cap_bytes == cap
     if replayer.allocator.restores_layout and not is_as_recorded:
         try:
-            control = _run_of(replayer.run(demand_of(recorded), cap, as_recorded=True), cap)
+            control = _course_of(replayer.run(demand_of(recorded), cap, as_recorded=True), cap)
         except AllocatorError:  # the recorded layout is only approximate, and does not fit the recorded budget
             control = None
     return Comparison(recording, trial, control, least)
@@ -214,3 +222,17 @@ def _as_replayed(
         card_bytes=card,
         cap_bytes=None if cap == MOST_VIRTUAL_BYTES else cap,
     )
+
+
+@functools.cache
+def _events_of(trace: str) -> str:
+    return hashlib.sha256(Trace.load(Path(trace)).events.view("u1").data).hexdigest()
+
+
+def _identity(spec: TrialSpec, for_plan: bool) -> Any:
+    """Its trace is a copy in the sweep's own folder, and its card makes no difference to a plan."""
+    options = spec.options_as(SnapshotOptions)
+    return _events_of(options.trace) if for_plan else asdict(options) | {"trace": _events_of(options.trace)}
+
+
+WORKLOAD = Workload(SnapshotOptions, resolve, run, is_recording=True, identity=_identity)

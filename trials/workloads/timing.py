@@ -9,7 +9,8 @@ from typing import Any
 
 from ...allocators.core import core
 from ...allocators.planned import Planned
-from ..records.result import Result, fields_of
+from ..findings.libraries import TimingStopped
+from ..records.result import Figures, figures_of
 from ..records.spec import Generation
 from ..worker.session import Session
 
@@ -23,8 +24,8 @@ def place_in_plan(session: Session) -> int:
 
 def measure_speed(
     session: Session, generation: Generation, tokens: int, generate: Pass, first_request: int = 0
-) -> Result:
-    """Fields of the result. The pass that the caller has already made counts as the first warm-up.
+) -> Figures:
+    """The pass that the caller has already made counts as the first warm-up.
 
     `first_request` is what `place_in_plan` gave before that pass.
     """
@@ -44,10 +45,7 @@ def measure_speed(
         try:
             token_ids = generate(lambda ends=prefill_ends: ends.append(_now(session)))
         except torch.OutOfMemoryError:
-            session.result["notes"].append(
-                f"the job fitted, but pass {index + 2} ran out of memory when it was repeated for timing in the same "
-                "process, so timing stopped there"
-            )
+            session.findings.append(TimingStopped(index + 2))
             session.allocator = None  # its last failure is not the measured pass's, and must raise no doubt
             break
         (middle,), end = prefill_ends, _now(session)
@@ -59,14 +57,14 @@ def measure_speed(
     return _speed_fields(generation.warmup, rates) if rates["prefill"] else {}
 
 
-def _speed_fields(warmup: int, rates: dict[str, list[float]]) -> Result:
+def _speed_fields(warmup: int, rates: dict[str, list[float]]) -> Figures:
     fields: dict[str, Any] = {"timing": {"warmup": warmup, "repeats": len(rates["prefill"])}}
     for phase, samples in rates.items():
         if samples:
             median = fields[f"{phase}_tokens_per_s"] = statistics.median(samples)
             fields[f"{phase}_spread"] = (max(samples) - min(samples)) / median if len(samples) > 1 else None
             fields["timing"][f"{phase}_tokens_per_s"] = samples
-    return fields_of(fields)
+    return figures_of(fields)
 
 
 def _now(session: Session) -> float:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ...runtime import Architecture, UnsupportedModel
 from ...runtime.tensor_index import weight_files
-from ..analysis.wording import INEXACT
 from ..errors import BadInput, Unsupported
+from ..findings.base import Finding
+from ..findings.libraries import NoOutliers, OtherArchitecture, QuantizedWhileLoading, WeightsUntraced
 from ..keys import Keys
-from ..records.options import TransformersOptions
+from ..records.options import Options
 from ..records.spec import Generation, TrialSpec
+from ..run import Run
 from ..worker.session import Session
-from .generation import ELEMENT_BYTES, check_host_memory, check_length
+from . import Workload
+from .generation import ELEMENT_BYTES, check_host_memory, check_length, why_not_bfloat16
 from .model_config import resolve_model, uses_bitsandbytes
 from .timing import measure_speed, place_in_plan
 
@@ -25,7 +28,16 @@ _MOST_SEQUENCES = 1 << 16
 _OUR_RUNTIME_KEYS = ("runtime", "num_gpu_blocks", "num_kv_buffers", "block_size", "kv_format", "weight_format")
 
 
+@dataclass(frozen=True)
+class TransformersOptions(Options):
+    mode: Literal["plain", "chunked", "offloaded"]
+    chunk: int
+    batch: int = 1
+
+
 def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
+    if lacking := why_not_bfloat16(keys, spec):
+        spec.notes.append(f"{lacking}, so attention builds its whole score matrix; dtype=float16 does not")
     mode, batch = keys.choice("workload.mode", MODES), keys.whole("batch", 1, _MOST_SEQUENCES)
     generation = resolve_model(keys, spec.notes, bitsandbytes_on=spec.device.kind)
     options = TransformersOptions(mode, keys.get("chunk"), batch)
@@ -134,22 +146,19 @@ def _load(generation: Generation, device: str) -> Any:
         raise Unsupported(f"transformers cannot run model_type={kind!r} as a causal LM: {str(error)[:120]}") from error
 
 
-def _limits_of_random_quantized(model: Any) -> list[str]:
-    is_8bit = model.config.quantization_config.load_in_8bit
-    return [INEXACT["quantized_while_loading"], *([INEXACT["no_outliers"]] if is_8bit else [])]
-
-
-def _other_architecture(generation: Generation, model: Any) -> list[str]:
-    """A note if the config is for another class, such as one with a vision tower that the causal LM leaves out."""
+def _limits_of(model: Any, generation: Generation) -> Iterator[Finding]:
     named, built = generation.config.get("architectures") or [], type(model).__name__
-    if not named or built in named:
-        return []
-    return [f"the config is for {named[0]}, and {built} was measured: parts that only the first has are not counted"]
+    if named and built not in named:  # as with a vision tower, which the causal LM leaves out
+        yield OtherArchitecture(named[0], built)
+    if uses_bitsandbytes(generation.config) and not generation.pretrained:
+        yield QuantizedWhileLoading()
+        if model.config.quantization_config.load_in_8bit:
+            yield NoOutliers()
 
 
-def run(spec: TrialSpec, session: Session) -> None:
+def run(spec: TrialSpec, session: Session) -> Run:
     options = spec.options_as(TransformersOptions)
-    generation, mode, result = spec.generation, options.mode, session.result
+    generation, mode, figures = spec.generation, options.mode, session.figures
     assert generation is not None
     if mode == "offloaded" and spec.device.kind == "cpu":
         raise Unsupported("workload.mode=offloaded needs a real or virtual GPU: on the CPU use chunked or plain")
@@ -161,13 +170,11 @@ def run(spec: TrialSpec, session: Session) -> None:
 
         session.report("load")
         model = _load(generation, spec.device.torch_name)
-        result["notes"] += _other_architecture(generation, model)
-        if uses_bitsandbytes(generation.config) and not generation.pretrained:
-            result.setdefault("inexact", []).extend(_limits_of_random_quantized(model))
-        result["batch"] = options.batch
+        session.findings += _limits_of(model, generation)
+        figures["batch"] = options.batch
         prompt = Prompt(generation, model.get_input_embeddings().num_embeddings)
-        tokens = result["tokens"] = len(prompt.ids)
-        result["weight_bytes"] = sum(parameter.nbytes for parameter in model.parameters())
+        tokens = figures["tokens"] = len(prompt.ids)
+        figures["weight_bytes"] = sum(parameter.nbytes for parameter in model.parameters())
         model.generation_config = GenerationConfig(  # greedy, whatever the model's own settings say
             max_new_tokens=generation.new_tokens,
             eos_token_id=sorted(prompt.stop_ids) or None,
@@ -195,11 +202,15 @@ def run(spec: TrialSpec, session: Session) -> None:
         token_ids = generate(lambda: session.report("decode"))
         session.decoded(len(token_ids))
         hook.remove()
-    if result.get("peak_live_bytes", math.inf) < result["weight_bytes"]:
-        result["notes"].append("live memory leaves out the weights, which transformers loaded outside the CPU's trace")
+    if figures.get("peak_live_bytes", math.inf) < figures["weight_bytes"]:
+        session.findings.append(WeightsUntraced())
     if session.gpu and before:
-        result["h2d_bytes"] = session.gpu.counters.h2d_bytes - before[0]
-        result["d2h_bytes"] = session.gpu.counters.d2h_bytes - before[1]
+        figures["h2d_bytes"] = session.gpu.counters.h2d_bytes - before[0]
+        figures["d2h_bytes"] = session.gpu.counters.d2h_bytes - before[1]
     if spec.real_numbers:
-        result.update(prompt.answer(token_ids))
-    result.update(measure_speed(session, generation, tokens, generate, first_request))
+        figures.update(prompt.answer(token_ids))
+    figures.update(measure_speed(session, generation, tokens, generate, first_request))
+    return session.run()
+
+
+WORKLOAD = Workload(TransformersOptions, resolve, run)

@@ -13,13 +13,11 @@ from typing import Any
 from ...devices.presets import choices_of, preset
 from ...devices.units import format_bytes
 from ...trials.keys import GROUPS
-from ...trials.records.result import has_doubts
 from ..config.compose import defaults
 from ..config.quoting import command_line
 from ..config.trials import flatten
 from .measures import DECODE, PREFILL, SAME, TIMES, Time, least_budget_of, times_of
 from .sweep_data import Row, Sweep, grouped, memory_of
-from .terminal import fits_words
 
 # Trials that differ in these are different jobs, and none of them is a better way to run another.
 _JOB_KEYS = ("device", "model", "tokens", "new_tokens", "dtype", "prompt", "workload.path", "workload.args")
@@ -31,7 +29,7 @@ class Recommendation:
     job: str  # empty if the sweep has only one
     text: str
     row: Row | None
-    remedy: str | None = None  # where nothing fits
+    cure: str | None = None  # where nothing fits
     when: str = ""  # the numbers of new tokens for which it beats the job's first recommendation
 
     @property
@@ -64,7 +62,8 @@ def recommendations_of(sweep: Sweep) -> list[Recommendation]:
 
 def surest(rows: Sequence[Row]) -> list[Row]:
     """Those without doubts; else those that were only stopped early; else all."""
-    return [row for row in rows if not row.doubts] or [row for row in rows if not has_doubts(row.result)] or list(rows)
+    least = min((row.conclusion.unsureness for row in rows), default=0)
+    return [row for row in rows if row.conclusion.unsureness == least]
 
 
 def _eligible(rows: Sequence[Row]) -> list[Row]:
@@ -80,11 +79,11 @@ def recommend(job: str, rows: Sequence[Row]) -> Recommendation:
         verdicts = ", ".join(sorted({oom["verdict"] for oom in ooms}))
         doubted = ", with doubts" if any(row.doubts for row in rows if "oom" in row.result) else ""
         text = f"nothing fits ({verdicts}){doubted}" if ooms else "no trial ran to its end"
-        remedies = (f"for {row.name}: {row.result['remedy']}" for row in rows if "remedy" in row.result)
-        return Recommendation(job, text, None, next(remedies, None))
+        cures = (f"for {row.name}: {row.result['remedy']}" for row in rows if "remedy" in row.result)
+        return Recommendation(job, text, None, next(cures, None))
     best = _best(_eligible(rows))
     is_surer = not best.doubts and any(row.doubts for row in fitting)
-    fits = "fits without doubts" if is_surer else fits_words(best.result)
+    fits = "fits without doubts" if is_surer else best.conclusion.words
     if best.is_lossy:
         fits += ", and is lossy"
     elif any(row.is_lossy for row in fitting):

@@ -1,0 +1,165 @@
+"""After an OOM that no allocator cures: the levers that make the job fit.
+
+Each set of levers runs without a cap, so that its peak is known even if it does not fit. A replay under the trial's
+cap then says whether it does. Where more than the trace bears on that, a whole trial has the last word.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from ...traces.format import Trace
+from ..analysis.peak import growth_of
+from ..conclusion import Conclusion, conclude, status_of
+from ..records.cure import CHANGE_RESULTS, Cure
+from ..records.figures import LOST_UNDER_A_CAP
+from ..records.files import CURES, REPLAY, TRACE
+from ..records.spec import AllocatorSpec, TrialSpec
+from ..run import Purpose, Run
+from ..stages.context import Context, Steps
+from ..stages.replay import replay
+from ..stages.uncapped import run_shared, without_a_cap
+from .choice import Choice, Levers, intrusion, moments_of
+from .key import LEVERS
+
+RunTrial = Callable[[Context], Steps[Conclusion]]  # with all its stages
+
+_MOST_RUNS = 4
+
+
+def try_levers(
+    context: Context, measured: Run, uncapped: Run, beyond_levers_bytes: int, run_trial: RunTrial
+) -> Steps[list[Cure]]:
+    """Best first."""
+    if not (uncapped.figures.get("steps") and uncapped.trace):
+        return []
+    trace, runs, cures = Trace.load(uncapped.trace), _Runs(context, measured, run_trial), []
+    choice = Choice(measured.figures["cap_bytes"], {runs.own: moments_of(trace, beyond_levers_bytes)})
+    runs_a_cure = 1 if _is_settled_by_replay(uncapped, trace) else 2
+    while runs.left >= runs_a_cure and (levers := choice.next_levers(is_last=runs.left == runs_a_cure)):
+        context.log(f"trying levers={_joined(levers)}")
+        cures.append(cure := (yield from runs.try_set(levers)))
+        context.log(f"levers={cure['levers']} is {'' if cure['fits'] else 'not '}enough")
+        if context.interrupted or (cure["fits"] and context.one_of_many):
+            break
+        _learn(choice, levers - runs.own, cure, runs.folder_of(levers))
+    return sorted(cures, key=_rank)
+
+
+def _is_settled_by_replay(run: Run, trace: Trace) -> bool:
+    """Placeholders, other ranks, growth, cuDNN's choices and managed memory can each overturn a replay's answer."""
+    is_inexact = conclude(None, [run]).sentences("inexact")
+    is_open = is_inexact or run.figures.keys() & {"world_size", "least_peak_bytes", "managed_bytes"}
+    return not (is_open or growth_of(trace))
+
+
+class _Runs:
+    def __init__(self, context: Context, measured: Run, run_trial: RunTrial) -> None:
+        self._context, self._measured, self._run_trial = context, measured.figures, run_trial
+        self.own = frozenset(context.spec.job.levers if context.spec.job else ())
+        self.left = _MOST_RUNS
+
+    def folder_of(self, levers: Levers) -> Path:
+        return self._context.folder / CURES / _joined(levers)
+
+    def try_set(self, levers: Levers) -> Steps[Cure]:
+        folder, spec = self.folder_of(levers), _with_levers(without_a_cap(self._context.spec), levers)
+        self.left -= 1
+        run = yield from run_shared(self._context.of(spec, folder), Purpose.LEVERS)
+        used = run.figures.get("levers", {})
+        changed = frozenset(name for name, use in used.items() if use.get("changed"))
+        cure = Cure(levers=_joined(changed or levers), fits=False, used=used)
+        has_side_effects = any(use.get("updates_statistics") or use.get("draws_again") for use in used.values())
+        cure["changes_results"] = has_side_effects or bool(changed & set(CHANGE_RESULTS))
+        conclusion = conclude(spec, [run])
+        if not (conclusion.fits and run.trace):
+            return cure | {"levers": _joined(levers), "reason": _ending("the run", conclusion)}
+        cure.update(_figures_of(conclusion, run.least_peak_bytes))
+        if changed - self.own:
+            cure.update((yield from self._replayed(run, run.trace)))
+        if not cure["fits"] or _is_settled_by_replay(run, Trace.load(run.trace)):
+            return cure | conclusion.to_cure()
+        if self.left:
+            return (yield from self._confirmed(cure, conclusion, folder / "trial"))
+        unconfirmed = "it fits in a replay, and no run was left to confirm that"
+        return cure | conclusion.to_cure() | {"fits": False, "reason": unconfirmed}
+
+    def _replayed(self, run: Run, trace: Path) -> Steps[Cure]:
+        spec = self._context.spec
+        # The job may have run out before NCCL took its buffers.
+        outside_bytes = spec.device.context_bytes + run.figures.get("outside_allocator_bytes", 0)
+        cap_bytes = min(self._measured["cap_bytes"], (spec.budget_bytes or spec.device.total_bytes) - outside_bytes)
+        if run.least_peak_bytes > cap_bytes:
+            return {}
+        ran = spec.allocator_of(self._measured)
+        for allocator in [ran, AllocatorSpec.named("expandable")] if ran.name == "caching" else [ran]:
+            limit_bytes = cap_bytes - LOST_UNDER_A_CAP.get(allocator.name, 0)
+            replayed = yield from replay(self._context, trace, allocator, trace.parent / REPLAY, limit_bytes)
+            if status_of(replayed) == "ok":
+                return {"fits": True} if allocator is ran else {"fits": True, "allocator": allocator.name}
+            if status_of(replayed) != "oom":
+                return {"reason": _ending("its replay", conclude(None, [replayed]))}
+        return {"fragments": True}
+
+    def _confirmed(self, cure: Cure, uncapped: Conclusion, folder: Path) -> Steps[Cure]:
+        """By the trial that `levers=` would give, on a virtual card."""
+        spec = _with_levers(self._context.spec.aside(trace=True), _levers_of(cure))
+        if spec.device.kind != "virtual":
+            budget_bytes = self._measured["cap_bytes"] + self._measured["outside_allocator_bytes"]
+            device = replace(spec.device.unlimited(), total_bytes=spec.device.total_bytes)
+            device = replace(device, context_bytes=spec.device.context_bytes, half_tflops=spec.device.half_tflops)
+            spec = replace(spec, device=device, budget_bytes=min(budget_bytes, device.total_bytes))
+        if "allocator" in cure:
+            spec = replace(spec.with_job(own_allocator=False), allocator=AllocatorSpec.named(cure["allocator"]))
+        self.left -= 1
+        trial = yield from self._run_trial(self._context.of(spec, folder))
+        if trial.fits:
+            return cure | _figures_of(trial, trial.figures["peak_live_bytes"]) | trial.to_cure()
+        cure = cure | uncapped.to_cure() | {"fits": False}
+        return cure if trial.is_decided else cure | {"reason": _ending("its trial", trial)}
+
+
+def _with_levers(spec: TrialSpec, levers: Levers) -> TrialSpec:
+    return spec.with_job(levers=_joined(levers).split("+"))
+
+
+def _joined(levers: Levers) -> str:
+    return "+".join(name for name in LEVERS if name in levers)
+
+
+def _levers_of(cure: Cure) -> Levers:
+    return frozenset(cure["levers"].split("+"))
+
+
+def _ending(what: str, conclusion: Conclusion) -> str:
+    reason = conclusion.reason.partition("\n")[0] or "it left no trace"
+    return f"{what} ended as {conclusion.status}: {reason}"
+
+
+def _rank(cure: Cure) -> tuple[object, ...]:
+    """Those that fit, least intrusive first. Then the others, lowest first."""
+    if cure["fits"]:
+        return 0, cure["changes_results"], intrusion(_levers_of(cure))
+    return 1, "peak_live_bytes" not in cure, cure.get("peak_live_bytes", 0)
+
+
+def _figures_of(conclusion: Conclusion, peak_bytes: int) -> Cure:
+    cure = Cure(peak_live_bytes=peak_bytes)
+    if "est_step_s" in conclusion.figures:
+        cure["est_step_s"] = conclusion.figures["est_step_s"]
+    return cure
+
+
+def _learn(choice: Choice, added: Levers, cure: Cure, folder: Path) -> None:
+    own = next(iter(choice.too_large))
+    if "reason" in cure:
+        choice.ruled_out |= (added - set().union(*choice.too_large)) or added
+        return
+    idle = {name for name in added if not cure["used"].get(name, {}).get("changed")}
+    choice.ruled_out |= idle
+    if cure["fits"]:
+        choice.fitting.append(own | (added - idle))
+    else:
+        choice.too_large[own | (added - idle)] = moments_of(Trace.load(folder / TRACE))

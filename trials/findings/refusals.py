@@ -1,0 +1,70 @@
+"""Why the probe cannot measure a job, for each code with which it refuses."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .base import worded
+
+_SEVERAL = (
+    "several cards in one process (a device_map over two, DataParallel, tensors on two indices) are not supported"
+)
+_NOTHING = "compute nothing on the virtual GPU: use model.weights=random, or device=cuda"
+
+REFUSALS = {
+    "cannot_run": "{reason}",
+    "library_lacks": (
+        "{library} lacks {name}, which alloclab relies on, so its figures could be wrong. docs/environments.md names "
+        "the releases that work"
+    ),
+    "no_caching": "PYTORCH_NO_CUDA_MEMORY_CACHING=1 leaves no allocator to measure: give allocator=caching",
+    "own_pluggable": (
+        "the script installs a pluggable allocator of its own, which cannot be measured: take that out, and choose "
+        "one with allocator="
+    ),
+    "pool_with_allocator": (
+        "a MemPool with an allocator of its own cannot work under allocator={allocator}: use caching"
+    ),
+    "pool_snapshot": "MemPool.snapshot() cannot work under allocator={allocator}: use caching",
+    "graphs_need_pools": (
+        "CUDA graphs (torch.cuda.graph, make_graphed_callables, and torch.compile's reduce-overhead and max-autotune) "
+        "cannot work under allocator={allocator}, which has no private pools: use caching or expandable"
+    ),
+    "nccl2_needs_snapshots": (
+        "PyTorch's backend nccl2, which nccl means from torch 2.15, aborts under allocator={allocator}, on a real card "
+        "too: use caching or expandable. Up to torch 2.15, TORCH_DIST_USE_NCCL2=0 gives nccl the earlier backend"
+    ),
+    "graphs_compute_nothing": "CUDA graphs " + _NOTHING,
+    "kernels_compute_nothing": "the kernels of torch.compile and Triton " + _NOTHING,
+    "needs_binaries": "AOTInductor and cpp_wrapper need kernels' binaries, which the virtual GPU does not make",
+    "waits_for_objects": (
+        "rank {rank} waits at {line} for Python objects that only another rank has. Under rank=auto it gets those of "
+        "earlier ranks, but never a later one's"
+    ),
+    "waits_for_key": "the job waits for another rank to put {key!r} in its store, and only one rank runs",
+    "rpc": "torch.distributed.rpc needs its other processes, and one rank runs",
+    "ranks_with_real_numbers": (
+        "one rank of {world_size} cannot compute the job's real numbers: run it with shapes only"
+    ),
+    "too_many_ranks": "the job has {world_size} ranks, which is over the limit of {most}",
+    "too_many_cards": "rank={rank} would use cuda:{card}, and PyTorch supports {most} cards a machine",
+    "too_many_workers": "mp.spawn's {workers} workers share a queue or a lock, so all must run; {most} can",
+    "ddp_spawn_rank": "Lightning's ddp_spawn waits for rank 0's results: use rank=0, or strategy=ddp",
+    "data_parallel": "the job uses DataParallel over {cards} cards: " + _SEVERAL + ". Use DistributedDataParallel",
+    "missing_card": (
+        "the job asked for cuda:{card}, and " + _SEVERAL + ". If each of its processes keeps to one card, list the "
+        "machine's cards at the start of the command, as in CUDA_VISIBLE_DEVICES=0,1"
+    ),
+    "several_cards": "the job put tensors on {cards}: " + _SEVERAL,
+    "quantized_checkpoint": (
+        "a model that was saved with {method} quantization cannot be built from its config alone: download its "
+        "weights first"
+    ),
+    "vllm_server": "vLLM's server cannot run on the virtual GPU: give the same settings to vllm.LLM(...) in a script",
+    "vllm_split": "vLLM with {key}={value} needs several cards, and the virtual GPU is one",
+    "vllm_uncapped": "vLLM sizes its KV cache from the card, so on a card without a limit it is another job",
+}
+
+
+def reason_of(refusal: dict[str, Any]) -> str:
+    return worded(REFUSALS[refusal["code"]], refusal)

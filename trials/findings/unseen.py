@@ -1,0 +1,255 @@
+"""Work of the job's that a trial did not see."""
+
+from __future__ import annotations
+
+from ..listing import first_few
+from ..records.result import Status, Weight
+from .base import Doubt, worded
+
+_LONG_RUN_STEPS = 100_000
+
+
+class _Skipped(Doubt, abstract=True):
+    """More work only needs more memory, so it cannot overturn an OOM."""
+
+    cuts_short = True
+
+    def weigh(self, status: Status) -> Weight | None:
+        return None if status == "oom" else "doubt"
+
+
+class StoppedEarly(_Skipped):
+    """`steps` stopped the job. If this code is the only doubt, the headline is "fits for the first N steps". Give
+    `steps=null` to run the job to its end."""
+
+    steps: int
+    says = (
+        "the job was stopped after step {steps:,}, so later work, such as an evaluation, a save or a later epoch, was "
+        "not seen; steps=null runs it to its end"
+    )
+
+
+class Shortened(_Skipped, code="stopped_early"):
+    """alloclab [shortened the job](../design/whole-job.md), and so skipped steps, batches or epochs."""
+
+    step: int
+    says = (
+        "the job was shortened after step {step:,}, so work that only a later step, batch or epoch starts was not "
+        "seen; steps=null runs all of it"
+    )
+
+
+class LongLoader(_Skipped, code="stopped_early"):
+    """A data loader was too long to read in search of its largest batch."""
+
+    line: str
+    batches: int
+    says = (
+        "only the first {batches:,} batches of the loader at {line} were read, and a later one may be larger; "
+        "steps=null runs the job to its end"
+    )
+
+
+class UnreadLoader(_Skipped, code="stopped_early"):
+    """The shortened job made a data loader and never read it."""
+
+    line: str
+    says = "the job was shortened, and never read the loader at {line}; steps=null runs it to its end"
+
+
+class VllmStopped(_Skipped, code="stopped_early"):
+    """alloclab stops a job as soon as vLLM has started."""
+
+    says = "the job was stopped once vLLM had started, so whatever it then puts on the card beside vLLM was not seen"
+
+
+class FailedAfterShortening(Doubt):
+    """The job failed after alloclab had shortened it, and the shortening may be the cause. Read the error, and give
+    `steps=null`."""
+
+    error: str
+    cuts_short = True
+    says = "the job failed after we shortened it, of its own mistake or of that; steps=null runs all of it. {error}"
+
+
+class OneStep(Doubt):
+    """Only one step ran, and most jobs peak in their second. Give more `steps`."""
+
+    says = "only one step ran, and most jobs peak in their second, once the optimizer has its state"
+
+
+class Growth(Doubt):
+    """Memory grows from step to step. It is a doubt if the job did not run in full and would fill the card within
+    100,000 more steps, and otherwise a note. Look at the line that it names."""
+
+    step_bytes: int
+    line: str
+    steps_left: int | None = None  # until the card is full; None if the job ran in full
+    says = "memory grows by {step_bytes:bytes} a step, most of it from {line}"
+
+    @property
+    def _fills_the_card(self) -> bool:
+        return self.steps_left is not None and self.steps_left < _LONG_RUN_STEPS
+
+    def weigh(self, status: Status) -> Weight:
+        return "doubt" if self._fills_the_card else "note"
+
+    def sentence(self) -> str:
+        room = f", which leaves room for about {self.steps_left:,} more steps" if self._fills_the_card else ""
+        return super().sentence() + room
+
+
+class LongEvaluation(Doubt, code="growth"):
+    """An evaluation keeps something of each batch, and was stopped before its end. Give `steps=null`."""
+
+    line: str
+    batches: int
+    size_bytes: int
+    says = (
+        "the evaluation over the loader at {line} keeps {size_bytes:bytes} of each batch, and was stopped after "
+        "{batches:,}; steps=null runs it to its end"
+    )
+
+
+class CaughtOom(_Skipped):
+    """A request ran out of memory, and the job caught the error. It may have skipped the work that did not fit, so
+    look at the line that is named."""
+
+    requested_bytes: int
+    line: str
+    earlier: int  # requests that also failed
+    cuts_short = False
+
+    def sentence(self) -> str:
+        request = worded("{requested_bytes:bytes}", vars(self)) + (f" at {self.line}" if self.line else "")
+        others = f", as did {self.earlier} before it" if self.earlier else ""
+        return f"a request for {request} ran out of memory{others}, and the job caught the error and went on"
+
+
+class GpuUnused(Doubt):
+    """The job never used the GPU. Check the flag with which it chooses its device."""
+
+    says = "the job never used the GPU"
+
+
+class ProcessUnseen(Doubt):
+    """A thread or a child of the job failed, was killed, outlived the job or could not be followed. Run that program
+    as the job."""
+
+    how: str
+    program: str = ""
+    error: str = ""
+    cuts_short = True
+
+    def sentence(self) -> str:
+        return {
+            "failed": f"a thread or child of the job failed, so its work was not seen: {self.error}",
+            "terminated": f"`{self.program}` was ended by SIGTERM, so its later work was not seen",
+            "killed": f"`{self.program}` started CUDA and was killed, so its memory was not seen",
+            "outlived": f"`{self.program}` was still running when the script ended, and was stopped",
+            "unfollowed": f"a child that cannot be followed, {self.program}, looked for a GPU and was given none",
+        }[self.how]
+
+
+class CommandFailed(Doubt):
+    """The job went on after a Python, `timeout` or a program in its own folder had failed. See `trial.log`."""
+
+    program: str
+    exit_code: int | None  # None if it was killed
+    cuts_short = True
+
+    def sentence(self) -> str:
+        how = "was killed" if self.exit_code is None else f"exited with code {self.exit_code}"
+        return f"`{self.program}` {how} and the job went on, so that command's work was not seen"
+
+
+class CommandNotStarted(Doubt, code="command_failed"):
+    """The job's shell could not find or open a command, and went on."""
+
+    program: str
+    cuts_short = True
+    says = "the shell could not run or open `{program}` and went on, so that work was not seen"
+
+
+class Refused(Doubt):
+    """The job went on after [the rehearsal refused something](../design/your-files.md). Check what the job does when
+    that succeeds."""
+
+    refusals: list[str]
+    cuts_short = True
+
+    def sentence(self) -> str:
+        return f"the rehearsal refused {first_few(self.refusals, 1)}, so what would follow from that was not seen"
+
+
+class ArrayTasks(Doubt, code="other_tasks"):
+    """Only one task of a Slurm array ran. Run each task that differs."""
+
+    task: int
+    tasks: int
+    last: int
+    says = (
+        "only task {task} of the array's {tasks:,} ran, and the others may need more: run each that differs, as with "
+        "sbatch --array={last}"
+    )
+
+
+class StepTasks(Doubt, code="other_tasks"):
+    """Only one of the tasks that `srun` starts ran, and they are not the ranks of a process group."""
+
+    task: int
+    tasks: int
+    says = "only task {task} of srun's {tasks:,} ran, and it joined no process group: the others may need more"
+
+
+class TasksShareCard(Doubt, code="other_tasks"):
+    """Several of `srun`'s tasks would share one card."""
+
+    tasks: int
+    says = "{tasks:,} of srun's tasks share each card, and one was measured alone"
+
+
+class RanksSend(Doubt, code="ranks_differ"):
+    """Ranks send tensors to each other, and only one was measured. Give `rank=auto`."""
+
+    line: str
+    rank: int
+    says = (
+        "ranks send to each other at {line}, so they may hold different things, as a pipeline's stages do. Only rank "
+        "{rank} was measured, and rank=auto runs them all"
+    )
+
+
+class KeptOwnNone(Doubt, code="ranks_differ"):
+    """A rank did not get a Python object that another rank would have sent it."""
+
+    line: str
+    rank: int
+    says = "rank {rank} kept its own None at {line}, where another rank sends it an object"
+
+
+class LoneWorker(Doubt, code="ranks_differ"):
+    """One worker of `mp.spawn` ran, and the workers are not the ranks of a process group."""
+
+    index: int
+    workers: int
+    says = (
+        "only worker {index} of mp.spawn's {workers} ran, and it joined no process group: the others may differ, or "
+        "share its card"
+    )
+
+
+class RankEnded(Doubt, code="ranks_differ"):
+    """One of the ranks that ran came to no answer. Its log is in the trial's `ranks/`."""
+
+    rank: int
+    ended_as: str
+    reason: str
+    says = "rank {rank} ended as {ended_as}, and may hold more: {reason}"
+
+
+class RanksLeft(Doubt, code="ranks_differ"):
+    """More ranks differ than the 16 that a trial runs. Sweep `rank` over the others."""
+
+    rank: int
+    says = "more ranks send to each other than were run: try rank={rank}"
