@@ -57,7 +57,8 @@ class Composer:
         own = written.pop("hydra")
         typed = [each for each in overrides if not is_hydras(each)]
         job = {"num": number, "id": number, "override_dirname": escaped(",".join(sorted(typed)))}
-        known = {"job": job, "runtime": {"choices": own["runtime"]["choices"]}, "subdir": own["sweep"]["subdir"]}
+        runtime = {key: own["runtime"][key] for key in ("choices", "cwd")}
+        known = {"job": job | {"name": own["job"]["name"]}, "runtime": runtime, "subdir": own["sweep"]["subdir"]}
         config = _resolved(written | {"hydra": known})
         folder = Path(str(config.pop("hydra")["subdir"]))
         for key in config.keys() - top_level_keys() - {"mlflow"}:
@@ -175,5 +176,7 @@ def _with_numbers(value: Any, written: Config) -> Any:
         return {key: _with_numbers(item, written) for key, item in value.items()}
     if isinstance(value, float):
         return float(f"{value:.12g}")  # range() yields 0.7999999999999999
+    if isinstance(value, str):  # Hydra's own resolver reads the config of a running job
+        value = re.sub(r"(?<!\\)\$\{hydra:", "${hydra.", value)
     named = re.fullmatch(r"\$\{([\w.]+)\}", str(value))
     return number if named and isinstance(number := lookup(written, named[1]), int) else value

@@ -345,3 +345,14 @@ def test_an_option_that_an_experiment_misspells_is_refused(plan_of, tmp_path):
     fill(tmp_path / "conf", OWN_FILES)
     with pytest.raises(BadInput, match=r"Did you mean runtime\.offload_weights"):
         plan_of("--config-dir=conf experiment=typo")
+
+
+def test_a_users_config_file_can_use_hydras_own_settings(plan_of, tmp_path):
+    (tmp_path / "job.py").touch()
+    (tmp_path / "conf/experiment").mkdir(parents=True)
+    (tmp_path / "conf/experiment/mine.yaml").write_text(
+        "# @package _global_\ndefaults:\n  - override /workload: script\n"
+        "mlflow:\n  experiment: ${hydra:job.name}-2\nworkload:\n  path: ${hydra:runtime.cwd}/job.py\n"
+    )
+    plan = plan_of("--config-dir conf experiment=mine")
+    assert (plan.experiment, plan.trials[0].spec.job.path) == ("alloclab-2", str(tmp_path / "job.py"))
