@@ -35,7 +35,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "torch_caching_allocate": (c_void_p, c_size_t, c_int, c_void_p),
     "torch_caching_deallocate": (None, c_void_p, c_size_t, c_int, c_void_p),
     "sites_start": (None, ctypes.py_object),
-    "arena_open": (c_int, c_size_t),
     "planned_open": (c_int, c_size_t, c_void_p, c_void_p, c_size_t),
     "planned_rewind": (None, c_size_t),
     "planned_hits": (c_uint64,),

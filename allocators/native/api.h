@@ -54,14 +54,8 @@ size_t wrapper_take_events(struct trace_event* out, size_t room);  // the oldest
 void* torch_caching_allocate(size_t bytes, int device, void* stream);  // NULL when full
 void torch_caching_deallocate(void* pointer, size_t bytes, int device, void* stream);
 
-// The open calls return 0 if the card cannot supply the memory.
-int arena_open(size_t bytes);
-void arena_close(void);
-void* arena_allocate(size_t bytes, int device, void* stream);
-void arena_deallocate(void* pointer, size_t bytes, int device, void* stream);
-size_t arena_largest_free(void);
-
-// One size and offset for each expected request. Offsets must be multiples of 256; they need not be safe.
+// One size and offset for each expected request; the arena has none. Offsets must be multiples of 256; they need not
+// be safe. This and rmm_model_open return 0 if the card cannot supply the memory.
 int planned_open(size_t slab_bytes, const uint64_t* sizes, const uint64_t* offsets, size_t count);
 void planned_close(void);
 void* planned_allocate(size_t bytes, int device, void* stream);

@@ -42,6 +42,33 @@ void* find(Library library, const char* name) {
   return driver ? dlsym(driver, name) : nullptr;
 }
 
+int adopted_card = 0;
+void* adopted_context = nullptr;
+std::atomic<int> captures{0};
+
+// A tensor can die on a thread that has another card current, or none. This switches contexts and not devices,
+// because going back with cudaSetDevice(0) would give every rank a context on the first card.
+class OnCard {
+ public:
+  OnCard() {
+    static const auto get = reinterpret_cast<int (*)(void**)>(find(Library::kDriver, "cuCtxGetCurrent"));
+    if (adopted_context) get(&before_);
+    if (before_ != adopted_context) make_current(adopted_context);
+  }
+  ~OnCard() {
+    if (before_ != adopted_context) make_current(before_);
+  }
+
+ private:
+  // If it fails, so does the call that follows, and that one says why.
+  static void make_current(void* context) {
+    static const auto set = reinterpret_cast<int (*)(void*)>(find(Library::kDriver, "cuCtxSetCurrent"));
+    set(context);
+  }
+
+  void* before_ = nullptr;
+};
+
 template <Library library, class... Args>
 class Call {
  public:
@@ -51,6 +78,7 @@ class Call {
 
   // False for the one failure that the caller expects.
   bool operator()(Args... args, int expected = 0) const {
+    const OnCard on_card;
     const int status = function_(args...);
     if (status == 0) return true;
     if constexpr (library == Library::kRuntime) {
@@ -71,66 +99,35 @@ using RuntimeCall = Call<Library::kRuntime, Args...>;
 template <class... Args>
 using DriverCall = Call<Library::kDriver, Args...>;
 
-int adopted_card = 0;
-void* adopted_context = nullptr;
-std::atomic<int> captures{0};
-
-void* current_context() {
-  static const DriverCall<void**> call("cuCtxGetCurrent");
-  void* context = nullptr;
-  call(&context);
-  return context;
-}
-
-// A tensor can die on a thread that has another card current, or none. This switches contexts and not devices,
-// because going back with cudaSetDevice(0) would give every rank a context on the first card.
-class OnCard {
- public:
-  OnCard() : before_(adopted_context ? current_context() : nullptr) {
-    if (before_ != adopted_context) make_current(adopted_context);
-  }
-  ~OnCard() {
-    if (before_ != adopted_context) make_current(before_);
-  }
-
- private:
-  // If it fails, so does the call that follows, and that one says why.
-  static void make_current(void* context) {
-    static const auto set = reinterpret_cast<int (*)(void*)>(find(Library::kDriver, "cuCtxSetCurrent"));
-    set(context);
-  }
-
-  void* before_;
-};
-
 }  // namespace
 
 void adopt_current_card() {
   static const RuntimeCall<int*> get_device("cudaGetDevice");
   static const RuntimeCall<int> set_device("cudaSetDevice");
+  static const DriverCall<void**> get_context("cuCtxGetCurrent");
+  adopted_context = nullptr;  // so that these calls go to the current card
   get_device(&adopted_card);
   set_device(adopted_card);  // makes the card's context if there is none, and binds it to this thread
-  adopted_context = current_context();
+  void* context = nullptr;
+  get_context(&context);
+  adopted_context = context;
 }
 
 int card() { return adopted_card; }
 
 char* try_malloc(size_t bytes) {
   static const RuntimeCall<char**, size_t> call("cudaMalloc");
-  const OnCard on_card;
   char* pointer = nullptr;
   return call(&pointer, bytes, kOutOfMemory) ? pointer : nullptr;
 }
 
 void free(void* pointer) {
   static const RuntimeCall<void*> call("cudaFree");
-  const OnCard on_card;
   call(pointer);
 }
 
 Event create_event() {
   static const RuntimeCall<Event*, unsigned> call("cudaEventCreateWithFlags");
-  const OnCard on_card;
   Event event = nullptr;
   call(&event, kDisableTiming);
   return event;
@@ -138,43 +135,36 @@ Event create_event() {
 
 void destroy_event(Event event) {
   static const RuntimeCall<Event> call("cudaEventDestroy");
-  const OnCard on_card;
   call(event);
 }
 
 void record(Event event, Stream stream) {
   static const RuntimeCall<Event, Stream> call("cudaEventRecord");
-  const OnCard on_card;
   call(event, stream);
 }
 
 bool is_done(Event event) {
   static const RuntimeCall<Event> call("cudaEventQuery");
-  const OnCard on_card;
   return call(event, kNotReady);
 }
 
 void wait(Stream stream, Event event) {
   static const RuntimeCall<Stream, Event, unsigned> call("cudaStreamWaitEvent");
-  const OnCard on_card;
   call(stream, event, 0);
 }
 
 void synchronize_event(Event event) {
   static const RuntimeCall<Event> call("cudaEventSynchronize");
-  const OnCard on_card;
   call(event);
 }
 
 void synchronize_device() {
   static const RuntimeCall<> call("cudaDeviceSynchronize");
-  const OnCard on_card;
   call();
 }
 
 bool is_capturing(Stream stream) {
   static const RuntimeCall<Stream, int*> call("cudaStreamIsCapturing");
-  const OnCard on_card;
   const auto captures_on = [](Stream asked) {
     int status = 0;
     return !call(asked, &status, kCaptureImplicit) || status != 0;
@@ -188,7 +178,6 @@ void capture_ends() { --captures; }
 bool can_map_pages() {
   static const DriverCall<size_t*, const PageProperties*, int> call("cuMemGetAllocationGranularity");
   constexpr int kMinimum = 0;
-  const OnCard on_card;
   const PageProperties properties;
   size_t granule_bytes = 0;
   return call(&granule_bytes, &properties, kMinimum, kNotSupported) && granule_bytes && kPageBytes % granule_bytes == 0;
@@ -197,7 +186,6 @@ bool can_map_pages() {
 // Drivers do not agree on the error for a range that is too large.
 char* try_reserve_addresses(size_t bytes) try {
   static const DriverCall<char**, size_t, size_t, char*, unsigned long long> call("cuMemAddressReserve");
-  const OnCard on_card;
   char* start = nullptr;
   call(&start, bytes, kPageBytes, nullptr, 0);
   return start;
@@ -207,13 +195,11 @@ char* try_reserve_addresses(size_t bytes) try {
 
 void free_addresses(char* start, size_t bytes) {
   static const DriverCall<char*, size_t> call("cuMemAddressFree");
-  const OnCard on_card;
   call(start, bytes);
 }
 
 std::optional<PhysicalPage> try_create_page() {
   static const DriverCall<PhysicalPage*, size_t, const PageProperties*, unsigned long long> call("cuMemCreate");
-  const OnCard on_card;
   const PageProperties properties;
   PhysicalPage page = 0;
   if (!call(&page, kPageBytes, &properties, 0, kOutOfMemory)) return {};
@@ -222,25 +208,21 @@ std::optional<PhysicalPage> try_create_page() {
 
 void release_page(PhysicalPage page) {
   static const DriverCall<PhysicalPage> call("cuMemRelease");
-  const OnCard on_card;
   call(page);
 }
 
 bool try_map_page(char* address, PhysicalPage page) {
   static const DriverCall<char*, size_t, size_t, PhysicalPage, unsigned long long> call("cuMemMap");
-  const OnCard on_card;
   return call(address, kPageBytes, 0, page, 0, kOutOfMemory);
 }
 
 void unmap_page(char* address) {
   static const DriverCall<char*, size_t> call("cuMemUnmap");
-  const OnCard on_card;
   call(address, kPageBytes);
 }
 
 bool try_grant_access(char* start, size_t bytes) {
   static const DriverCall<char*, size_t, const Access*, size_t> call("cuMemSetAccess");
-  const OnCard on_card;
   const Access access;
   return call(start, bytes, &access, 1, kOutOfMemory);
 }

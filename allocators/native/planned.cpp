@@ -1,5 +1,5 @@
 // Serves requests at offsets that were planned ahead. The slab has the plan at the bottom and an arena above it,
-// for requests that the plan did not foresee or whose place is still in use.
+// for requests that the plan did not foresee or whose place is still in use. `allocator=arena` has an empty plan.
 #include <stdexcept>
 
 #include "address_map.hpp"
@@ -109,6 +109,7 @@ void planned_close() {
 
 void* planned_allocate(size_t bytes, int, void* stream) {
   Planned& self = *planned;
+  if (self.spans.empty()) return self.take_unplanned(bytes, stream);
   const auto usable = [&](size_t index) { return self.usable(index); };
   const size_t index = self.cursor.follow(align_up(bytes, Heap::kAlignment), usable);
   if (index == PlanCursor::kLost || !usable(index)) return self.take_unplanned(bytes, stream);
@@ -127,7 +128,7 @@ void planned_deallocate(void* pointer, size_t, int, void* stream) {
   } else if (self.heap.give_back(offset - self.cuts.back(), users)) {
     return;
   }
-  throw std::invalid_argument("the planned allocator was given a pointer that it did not hand out");
+  throw std::invalid_argument("the allocator was given a pointer that it did not hand out, or the same one twice");
 }
 
 size_t planned_largest_free() {

@@ -88,8 +88,8 @@ int main() {
   cudaSetDevice(kCard);
   if (wrapper_use_current_card()) std::abort();
 
-  arena_open(kSlab);
-  run("arena", arena_allocate, arena_deallocate, arena_largest_free, arena_close);
+  planned_open(kSlab, nullptr, nullptr, 0);
+  run("arena", planned_allocate, planned_deallocate, planned_largest_free, planned_close);
 
   rmm_model_open(kSlab / 4, kSlab);
   run("rmm", rmm_model_allocate, rmm_model_deallocate, rmm_model_largest_free, rmm_model_close);
