@@ -39,7 +39,7 @@ SHAPES = {
     "rebinding layers": rebinding_layers,
     "growing cache": lambda: growing_cache(8, 6),
 }
-each_search = pytest.mark.parametrize("search", SEARCHES, ids=lambda search: search.name)
+each_search = pytest.mark.parametrize("search", SEARCHES)
 
 
 def random_blocks(seed, count, longest_life):
@@ -111,7 +111,7 @@ def test_searches_finish_what_greedy_packing_cannot(name):
 
 
 def hard_for_greedy_packing(search):
-    if search.name == "repeat layers":
+    if search.__name__ == "_repeat_layers":
         return blocks_of(trace_of(rebinding_layers()))
     return random_blocks(3, 60, 12)
 
@@ -121,7 +121,7 @@ def test_each_search_reaches_the_peak_where_greedy_packing_does_not(search):
     blocks = hard_for_greedy_packing(search)
     start = greedy.solve(blocks, "omni")
     assert blocks.height(start) > blocks.peak()
-    for offsets in search.run(blocks, blocks.peak(), start, Allowance(10**9)):
+    for offsets in search(blocks, blocks.peak(), start, Allowance(10**9)):
         assert_sound(blocks, offsets)
         if blocks.height(offsets) == blocks.peak():
             return
@@ -131,7 +131,7 @@ def test_each_search_reaches_the_peak_where_greedy_packing_does_not(search):
 @each_search
 def test_a_search_that_cannot_succeed_stops_when_its_steps_are_spent(search):
     blocks, allowance = blocks_of(trace_of(rebinding_layers(9))), Allowance(10**8)
-    for offsets in search.run(blocks, blocks.peak() - 1, blocks.stacked(), allowance):
+    for offsets in search(blocks, blocks.peak() - 1, blocks.stacked(), allowance):
         assert_sound(blocks, offsets)
     assert -(10**7) < allowance.left < 10**8
 

@@ -151,7 +151,7 @@ class _Pass:
         can_fit = len(blocks) <= parameters.MOST_BLOCKS_SEARCHED and blocks.peak() <= room
         if self._search is not None and can_fit and not was_set_aside:
             steps = min(parameters.ONE_SEARCH_STEPS, parameters.ONE_SEARCH_SHARE * self._allowance.left)
-            yield from self._search.run(blocks, room, progress.best, self._allowance.part(steps))
+            yield from self._search(blocks, room, progress.best, self._allowance.part(steps))
 
     def _set_aside(self, blocks: Blocks, aside: np.ndarray, room: int) -> np.ndarray:
         """Stacks the blocks marked `aside` at the bottom, and packs the others above them."""

@@ -1,9 +1,8 @@
-"""The searches that take over where greedy packing ends too high. docs/planner.md says what each is for."""
+"""The searches that take over where greedy packing ends too high. docs/design/planner.md says what each is for."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -15,14 +14,9 @@ from .greedy import pack_greedily
 from .peaks import Peaks
 from .periodic import repeating_offsets
 
-
-@dataclass(frozen=True)
-class Search:
-    """`run` takes the blocks, the room, the best offsets so far and an allowance, and yields other packings. They are
-    all sound, but need not be lower."""
-
-    name: str
-    run: Callable[[Blocks, int, np.ndarray, Allowance], Iterator[np.ndarray]]
+# It takes the blocks, the room, the best offsets so far and an allowance, and yields other packings. They are all
+# sound, but need not be lower.
+Search = Callable[[Blocks, int, np.ndarray, Allowance], Iterator[np.ndarray]]
 
 
 def _repeat_layers(blocks: Blocks, room: int, _best: np.ndarray, allowance: Allowance) -> Iterator[np.ndarray]:
@@ -68,9 +62,4 @@ def _try_everything(blocks: Blocks, room: int, _best: np.ndarray, allowance: All
 
 
 # Those that soonest succeed, or soonest find that they do not apply, come first.
-SEARCHES: tuple[Search, ...] = (
-    Search("repeat layers", _repeat_layers),
-    Search("move blocks", _move_blocks),
-    Search("peaks first", _pack_peaks_first),
-    Search("try everything", _try_everything),
-)
+SEARCHES: tuple[Search, ...] = (_repeat_layers, _move_blocks, _pack_peaks_first, _try_everything)
