@@ -1,4 +1,4 @@
-"""The planned allocator, with a plan from a dry run or from a file."""
+"""The planned allocator, with a plan from an uncapped run or from a file."""
 
 from __future__ import annotations
 

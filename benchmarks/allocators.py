@@ -58,7 +58,7 @@ _TENSORS = sized(10_000, tiny=100)  # a timing through torch
 
 
 def fresh_process() -> ProcessPoolExecutor:
-    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # the budget search runs out of memory thousands of times
+    os.environ["TORCH_CPP_LOG_LEVEL"] = "ERROR"  # the search for the least cap runs out of memory thousands of times
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 

@@ -61,7 +61,7 @@ def published() -> None:
         times = (f"{s:.3g} s" if phase == "prefill" else f"{1000 * s:.3g} ms" for s in (real_s, estimate_s))
         rows.append([f"`{card}`", f"{phase}, `{settings}`", *times, f"{estimate_s / real_s - 1:+.0%}", source])
     columns = ["Card", "What", "Real", "Estimate", "Error", "Published by"]
-    show("Estimates beside published times (docs/timing.md)", columns, rows)
+    show("Estimates beside published times (docs/design/timing.md)", columns, rows)
 
 
 def steps() -> None:
@@ -70,7 +70,7 @@ def steps() -> None:
         (result,) = run("device=a100_40gb", *UNRECORDED, "--", "python", str(GPT2), str(level))
         real_s, estimate_s = tokens / tokens_per_s, result["est_step_s"]
         rows.append([what, f"{real_s:.3f} s", f"{estimate_s:.3f} s", f"{estimate_s / real_s - 1:+.0%}"])
-    show("Training steps (docs/timing.md)", ["Job", "Real", "Estimate", "Error"], rows)
+    show("Training steps (docs/design/timing.md)", ["Job", "Real", "Estimate", "Error"], rows)
 
 
 def knobs() -> None:
@@ -81,7 +81,7 @@ def knobs() -> None:
         (result,) = run("device=rtx3090", *keys, *UNRECORDED, *FEWER_LAYERS)
         rows.append([*map(str, (*settings.values(), result["num_gpu_blocks"])), prefill_s(result), decode_ms(result)])
     columns = [*(f"`{key}`" for key in usual), "Resident blocks", "Prefill, s", "Decode, ms a token"]
-    show("knobs (docs/experiments.md)", columns, rows)
+    show("knobs (docs/design/experiments.md)", columns, rows)
 
 
 def by_length(title: str, columns: list[str], jobs: list[tuple[list[str], list[str]]]) -> None:
@@ -91,7 +91,7 @@ def by_length(title: str, columns: list[str], jobs: list[tuple[list[str], list[s
         results = run("-m", *keys, f"tokens={','.join(map(str, LENGTHS))}", *UNRECORDED, *FEWER_LAYERS)
         rows.append([*(f"`{cell}`" for cell in cells), *map(prefill_s, results), *map(decode_ms, results)])
     times = [f"{phase} {length}" for phase in ("Prefill", "Decode") for length in LENGTHS.values()]
-    show(f"{title}: prefill in s, decode in ms a token (docs/experiments.md)", [*columns, *times], rows)
+    show(f"{title}: prefill in s, decode in ms a token (docs/design/experiments.md)", [*columns, *times], rows)
 
 
 def cards() -> None:

@@ -1,7 +1,7 @@
 """What a warm training step asks of the driver under `remap` and `expandable`, with room to spare and with little.
 
 A language model of 12 layers trains with AdamW on the virtual GPU, and its trace is replayed on cards of several sizes.
-Driver time is estimated, at the costs in docs/allocators.md, and leaves out the waits before unmapping.
+Driver time is estimated, at the costs in docs/design/allocator-design.md, and leaves out the waits before unmapping.
 """
 
 from __future__ import annotations

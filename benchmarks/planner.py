@@ -1,4 +1,4 @@
-"""How large the planner's plans are and what making them costs: the tables of docs/planner.md.
+"""How large the planner's plans are and what making them costs: the tables of docs/design/planner.md.
 
 Each trace is planned in a fresh process on the CPU. It exits with 1 if a trace of a million events misses the target.
 """

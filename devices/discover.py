@@ -17,7 +17,7 @@ _INSTALL_CUDA_12 = "pip install --force-reinstall torch --index-url https://down
 _LEAST_DRIVERS = {12: 525, 13: 580}  # by CUDA's major version
 # From this CUDA version on, PyTorch's wheels have kernels for the first capability, and for majors up to the last.
 _KERNELS = {(12, 0): ((5, 0), 9), (12, 8): ((7, 5), 12)}
-_ADVICE = {
+_NEXT_STEPS = {
     "SYSTEM_DRIVER_MISMATCH": "The driver was updated while its old kernel module is loaded: reboot",
     "COMPAT_NOT_SUPPORTED_ON_DEVICE": "Take CUDA's compat folder off LD_LIBRARY_PATH, or reboot after a driver update",
     "SYSTEM_NOT_READY": "Start nvidia-fabricmanager",
@@ -95,8 +95,8 @@ def why_no_real_gpu(build: Build | None = None) -> str | None:
         return why_unusable(cards[0], build)
     if not (failure := driver().failure):
         return None
-    advice = next((text for error, text in _ADVICE.items() if failure.endswith(error)), "Check nvidia-smi")
-    return f"the CUDA driver is installed, but {failure}. {advice}"
+    next_step = next((text for error, text in _NEXT_STEPS.items() if failure.endswith(error)), "Check nvidia-smi")
+    return f"the CUDA driver is installed, but {failure}. {next_step}"
 
 
 def has_usable_gpu(build: Build | None = None) -> bool:

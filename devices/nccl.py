@@ -1,4 +1,4 @@
-"""An estimate of what NCCL takes outside the allocator. docs/distributed.md has the sources of these sizes."""
+"""An estimate of what NCCL takes outside the allocator. docs/guides/distributed.md has the sources of these sizes."""
 
 from __future__ import annotations
 

@@ -12,7 +12,7 @@ from .job import Job
 from .kv_cache import KVCache
 from .layer import Halves
 from .model import Model
-from .rounding import twins
+from .rounding import reference
 from .settings import Settings
 
 _PREFILL = {
@@ -48,7 +48,7 @@ class Engine:
     @property
     def uses_twins(self) -> bool:
         """Whether plain PyTorch reads something rounded, in place of Triton's kernels."""
-        return twins in (self.model.kernels, self.cache.format.kernels)
+        return reference in (self.model.kernels, self.cache.format.kernels)
 
     @torch.inference_mode()
     def prefill(self, ids: Sequence[int] | Tensor) -> Tensor:

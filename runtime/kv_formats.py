@@ -11,7 +11,7 @@ from torch import Tensor
 from .attention import Attention
 from .kv_layout import KVLayout
 from .model import Model
-from .rounding import twins
+from .rounding import reference
 from .rounding.choice import random_numbers
 from .rounding.formats import kv_roundings
 from .rounding.rounded import Kernels, Rounded
@@ -70,8 +70,8 @@ class RoundedKV(ExactKV):
         self._rotation = _hadamard(math.gcd(shapes.head_size, 256)).to(model.device, model.dtype)
         self._centres = self._rotation.new_empty(shapes.layers, shapes.kv_heads, shapes.head_size)
         self.kernels = self._kernels = model.choose_kernels(self._sample)
-        # The twin widens all that it is given, and the kernel nothing.
-        self._attended_tokens = layout.widened_tokens if self.kernels is twins else layout.max_tokens
+        # The reference widens all that it is given, and the kernel nothing.
+        self._attended_tokens = layout.widened_tokens if self.kernels is reference else layout.max_tokens
 
     def view(self, memory: Tensor) -> Tensor:
         return memory.view(len(memory) // self._token_bytes, self._token_bytes)

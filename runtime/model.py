@@ -19,7 +19,7 @@ from .packing import Packing
 from .pinned import host_rows
 from .ring import Copier, Ring, Traffic
 from .rope import Angles, ropes_of
-from .rounding import twins
+from .rounding import reference
 from .rounding.choice import Sample, checked_kernels, weight_sample
 from .rounding.formats import Shape, WeightFormat
 from .rounding.rounded import Kernels
@@ -57,7 +57,7 @@ class Model:
         self._final_norm = self._on_device(weights, Key(FINAL_NORM), (shapes.hidden,))
 
     def choose_kernels(self, sample: Sample) -> Kernels:
-        return checked_kernels(self.device, sample) if self.triton and self.device.type == "cuda" else twins
+        return checked_kernels(self.device, sample) if self.triton and self.device.type == "cuda" else reference
 
     def _load(self, weights: Weights) -> None:
         shapes = self.architecture

@@ -1,4 +1,4 @@
-"""A trace: what was allocated and freed, in order. docs/traces.md describes the file."""
+"""A trace: what was allocated and freed, in order. docs/reference/traces.md describes the file."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ class OomRecord(TypedDict, total=False):
 
     # Of an error message.
     cause: str  # in words, where they say more than the verdict's own
-    obstacle: str  # a code for what stood in the way, if the message shows more than its verdict. It picks the remedy
+    obstacle: str  # a code for what stood in the way, if the message shows more than its verdict. It picks the cure
     backend: str  # whose message it is, unless that is PyTorch's or another program's on CUDA
     circumstance: str  # in words, what the program was doing
     survived: bool  # the log shows progress after it

@@ -1,4 +1,4 @@
-"""Replays a trace through an allocator, in native code, and searches for the least budget that works."""
+"""Replays a trace through an allocator, in native code, and searches for the least cap that works."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ class Replayer:
     def min_budget(self, demand: Trace) -> int | None:
         """A whole number of pages in which the trace completes, and in one page fewer does not.
 
-        Fitting is not monotone, so a still smaller budget may happen to work, and a larger one to fail.
+        Fitting is not monotone, so a still smaller cap may happen to work, and a larger one to fail.
         None if no virtual card is large enough.
         """
 

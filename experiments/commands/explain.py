@@ -27,7 +27,7 @@ from ...trials.records.result import FORMAT_VERSION, Result, without_unknowns
 from ...trials.records.result_shape import is_result
 from ..config.quoting import command_line, override_for
 from ..reports.terminal import device_of, say
-from . import explain_advice as advice
+from . import explain_cures as cures
 from .explain_output import print_answer
 
 _MOST_TEXT_BYTES = 64 * MIB
@@ -141,16 +141,16 @@ def _of_result(text: str) -> dict[str, Any]:
         if "device_bytes" in result:
             oom.setdefault("total_bytes", result["device_bytes"])
         doubts = [*result.get("doubts", ()), *oom.get("doubts", ())]
-        remedy = result.get("remedy") or _advice_under(result.get("allocator"), oom)
-        return answer | oom | {"doubts": doubts or None, "remedy": remedy}
+        cure = result.get("remedy") or _cure_under(result.get("allocator"), oom)
+        return answer | oom | {"doubts": doubts or None, "remedy": cure}
     ending = f"its status is {result['status']}" + (f": {result['reason']}" if "reason" in result else "")
     return answer | {"peak_live_bytes": result.get("peak_live_bytes"), "remarks": [ending]}
 
 
-def _advice_under(allocator: str | None, oom: OomRecord) -> str:
+def _cure_under(allocator: str | None, oom: OomRecord) -> str:
     if allocator == "caching":
-        return advice.advice_for(oom)
-    return advice.advice_for(oom | {"expandable_segments": "on" if allocator == "expandable" else "other allocator"})
+        return cures.cure_for(oom)
+    return cures.cure_for(oom | {"expandable_segments": "on" if allocator == "expandable" else "other allocator"})
 
 
 def _caveats(result: Result) -> dict[str, Any]:
@@ -166,7 +166,7 @@ def _of_trace(trace: Trace, name: str) -> dict[str, Any]:
     if trace.start_events and trace.start_events == len(trace):
         remarks = ["it has no events, so nothing can be replayed"]
         state = {"state_only": True, "holders": holders(trace, len(trace)), "remarks": remarks}
-        return answer | state | {"remedy": advice.NO_EVENTS}
+        return answer | state | {"remedy": cures.NO_EVENTS}
     answer["command"] = command
     if not len(ooms := trace.where(Kind.OOM)):
         return answer | {"holders": holders(trace, int(trace.live_bytes().argmax()) + 1) if len(trace) else []}
@@ -180,14 +180,14 @@ def _of_trace(trace: Trace, name: str) -> dict[str, Any]:
     held = {"reserved_bytes": int(trace.reserved_bytes()[index]) or None}
     oom |= held | {"largest_free_bytes": largest_free_block(trace, index)}
     if oom["verdict"] != "unknown":
-        answer["remedy"] = _advice_under(trace.allocator, oom_record(oom))
+        answer["remedy"] = _cure_under(trace.allocator, oom_record(oom))
     return answer | oom
 
 
 def _of_messages(messages: list[OomRecord]) -> dict[str, Any]:
     """The fields are the last message's."""
     source = f"an error message of {messages[-1]['backend']}" if "backend" in messages[-1] else "an error message"
-    answer = {"source": source, **messages[-1], "remedy": advice.advice_for(messages[-1])}
+    answer = {"source": source, **messages[-1], "remedy": cures.cure_for(messages[-1])}
     if "survived" in answer:
         answer["remarks"] = [*answer["remarks"], "the log shows progress after it, so the job may have survived it"]
     if len(messages) > 1:
@@ -204,14 +204,14 @@ def _of_text(text: str) -> dict[str, Any]:
     if messages := diagnose_messages(text):
         if "survived" in messages[-1] and (error := error_after_survival(text)):
             cause = f"the job went on after running out of memory, and ended with {error}"
-            return {"source": "an error message", "cause": cause, "remedy": advice.LATER_ERROR, **_listed(messages)}
+            return {"source": "an error message", "cause": cause, "remedy": cures.LATER_ERROR, **_listed(messages)}
         return _of_messages(messages)
     if fault := kernel_fault(text):
         cause = f"{fault}. Every CUDA call fails after that, some as if memory had run out"
-        return {"source": "an error message", "cause": cause, "remedy": advice.KERNEL_FAULT}
+        return {"source": "an error message", "cause": cause, "remedy": cures.KERNEL_FAULT}
     if error := last_error(text):
         cause = f"the log has no out-of-memory message. Its last error is {error}"
-        remedy = advice.OTHER_CUDA_ERROR if _CUDAS_OWN.search(text) else advice.OTHER_ERROR
-        return {"source": "an error message", "cause": cause, "remedy": remedy}
-    next_step = advice.NO_MESSAGE.format(command=command_line(["--", "python", "train.py"]))
+        cure = cures.OTHER_CUDA_ERROR if _CUDAS_OWN.search(text) else cures.OTHER_ERROR
+        return {"source": "an error message", "cause": cause, "remedy": cure}
+    next_step = cures.NO_MESSAGE.format(command=command_line(["--", "python", "train.py"]))
     raise TraceError(f"it has no out-of-memory message, and is not a result or a recording.\n{next_step}")

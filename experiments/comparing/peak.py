@@ -68,7 +68,7 @@ def peak_of_trial(folder: Path) -> Peak:
         raise BadInput(f"{folder} has no peak: its trial ended as {result['status']}")
     notes = list(result.get("doubts", ()))
     if run is not result:
-        notes.append("it ran out of memory, so its peak is that of the rerun without a cap")
+        notes.append("it ran out of memory, so its peak is that of the uncapped run")
     elif result["status"] != "ok":
         notes.append(f"it ended as {result['status']}, so its peak is the one so far")
     if (run_folder / TRACE).exists():
@@ -104,9 +104,9 @@ def keep_checksums(folder: Path, result: Result) -> None:
 
 
 def _whole_run(folder: Path, result: Result) -> tuple[Path, Result]:
-    """After an OOM, the rerun without a cap, since the measured run never reached its peak."""
-    if "uncapped" in result.get("oom", {}) and (rerun := read_result(folder / UNCAPPED)):
-        return folder / UNCAPPED, rerun
+    """After an OOM, the uncapped run, since the measured run never reached its peak."""
+    if "uncapped" in result.get("oom", {}) and (uncapped := read_result(folder / UNCAPPED)):
+        return folder / UNCAPPED, uncapped
     return folder, result
 
 

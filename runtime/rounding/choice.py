@@ -1,4 +1,4 @@
-"""Triton's kernels or their twins. A card gets the kernels once they have given the twins' results on it."""
+"""Triton's kernels or their references. A card gets the kernels once they have given the references' results on it."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..values import computes_values
-from . import twins
+from . import reference
 from .formats import Rounding
 from .rounded import Kernels, Rounded
 
@@ -28,7 +28,7 @@ def checked_kernels(device: torch.device, sample: Sample) -> Kernels:
         raise
     except Exception as error:  # Triton may be missing, or lack a C compiler or this card. Its errors share no class
         return _fall_back(f"cannot run here ({type(error).__name__}: {str(error).strip()[:200]})")
-    expected = sample(twins)
+    expected = sample(reference)
     agree = ((found - expected).abs() <= _TOLERANCE * expected.abs().max()).all()
     if computes_values(device) and not agree:
         return _fall_back("do not give the results of plain PyTorch on this card")
@@ -37,7 +37,7 @@ def checked_kernels(device: torch.device, sample: Sample) -> Kernels:
 
 def _fall_back(why: str) -> Kernels:
     warnings.warn(f"Triton's kernels {why}, so rounded formats use plain PyTorch, which is far slower", stacklevel=2)
-    return twins
+    return reference
 
 
 def weight_sample(rounding: Rounding, dtype: torch.dtype, device: torch.device) -> Sample:

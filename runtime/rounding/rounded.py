@@ -12,7 +12,7 @@ from .formats import Rounding
 
 
 class Kernels(Protocol):
-    """What works on rounded numbers: the module `triton_kernels`, or the module `twins`."""
+    """What works on rounded numbers: the module `triton_kernels`, or the module `reference`."""
 
     def assign(self, matrix: Rounded, numbers: Tensor) -> None:
         """`Rounded.assign`, for a rounding that has groups and one zero, as KV's has."""

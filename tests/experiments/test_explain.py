@@ -116,7 +116,7 @@ PROGRAMS = [
         "Load weight end. avail mem=3.50 GB, mem usage=20.00 GB.\n"
         "RuntimeError: Not enough memory. Please try to increase --mem-fraction-static.",
         "budget",
-        "the weights took 20.00 GiB, and left 3.50 GiB of the card remedy raise --mem-fraction-static",
+        "the weights took 20.00 GiB, and left 3.50 GiB of the card cure raise --mem-fraction-static",
         "lower",
     ),
     (raised_in("sglang/srt/runner.py", "capture"), "fragmentation", "lower --mem-fraction-static", "expandable"),
@@ -132,7 +132,7 @@ PROGRAMS = [
     (
         "UserWarning: Failed to clone() tensor with name up.weight on rank 1. Error: " + FRAGMENTED,
         "fragmentation",
-        "may be broken: load it and check remedy gather it on the host: FullStateDictConfig(offload_to_cpu=True",
+        "may be broken: load it and check cure gather it on the host: FullStateDictConfig(offload_to_cpu=True",
         "expandable",
     ),
     (raised_in("fsdp/a.py", "_full_pre_state_dict_hook"), "fragmentation", "rank0_only=True", "broken"),
@@ -243,7 +243,7 @@ def test_each_wording_gets_its_verdict_and_a_next_step(explained, message, verdi
 
 
 @pytest.mark.parametrize(("log", "verdict", "said", "not_said"), PROGRAMS, ids=range(len(PROGRAMS)))
-def test_each_program_gets_its_own_advice(explained, log, verdict, said, not_said):
+def test_each_program_gets_its_own_cure(explained, log, verdict, said, not_said):
     answer, printed = explained(log)
     assert answer["verdict"] == verdict
     assert said in printed
@@ -302,7 +302,7 @@ def test_another_process_is_named_but_our_own_under_another_id_is_not():
     ],
     ids=range(10),
 )
-def test_only_a_remedy_that_can_work_is_named(explained, log, advised, not_advised):
+def test_only_a_cure_that_can_work_is_named(explained, log, advised, not_advised):
     _, printed = explained(log)
     assert advised in printed
     assert not_advised not in printed
@@ -389,14 +389,14 @@ def test_a_final_state_cannot_show_an_oom(explained):
     assert "cannot show whether there was an OOM" in printed and "_record_memory_history" in printed
 
 
-def test_a_result_shows_its_remedy_and_what_holds_its_peak(explained):
+def test_a_result_shows_its_cure_and_what_holds_its_peak(explained):
     result = {"format_version": 1, "status": "oom", "workload": "script", "device": "x", "device_kind": "virtual"}
     result |= {"oom": {"verdict": "fragmentation"}, "device_bytes": 8 * GIB, "allocator": "expandable"}
     _, printed = explained(json.dumps(result))
     assert "(8.00 GiB card)" in printed and "on already" in printed
     result |= {"remedy": "Use this:\nA=1", "peak_by_kind": {"optimizer": GIB}}
     _, printed = explained(json.dumps(result | {"peak_holders": [{"line": "a.py:3", "bytes": MIB, "tensors": 2}]}))
-    assert "at peak optimizer 1.00 GiB lines 1 MiB 2x a.py:3 remedy Use this: A=1" in printed
+    assert "at peak optimizer 1.00 GiB lines 1 MiB 2x a.py:3 cure Use this: A=1" in printed
     used = {"lean_optimizer": {"changed": True, "how": "fused", "name": "Adam"}}
     cure = {"levers": "lean_optimizer", "fits": True, "peak_live_bytes": GIB, "changes_results": False, "used": used}
     _, printed = explained(json.dumps(result | {"cures": [cure]}))

@@ -57,7 +57,7 @@ def test_an_event_is_pending_until_something_waits():
 
 
 def exercise(name="llama3", num_gpu_layers=None, new_tokens=12, appended=0, loading=None, **settings):
-    with rig.stream_check():  # which sees what the twins touch, and cannot look into a Triton kernel
+    with rig.stream_check():  # which sees what the references touch, and cannot look into a Triton kernel
         model = load_model(tiny.BASE | tiny.MODELS[name], num_gpu_layers=num_gpu_layers, triton=False, **loading or {})
         defaults = {"chunk": 16, "num_kv_buffers": 2, "block_size": 4, "slot_tokens": 12}
         engine = Engine(model, Settings(**defaults | settings), 60 + 2 * appended)

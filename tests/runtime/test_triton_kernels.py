@@ -1,4 +1,4 @@
-"""The runtime's Triton kernels: equal to their twins, built for each card, and used only after a check."""
+"""The runtime's Triton kernels: equal to their references, built for each card, and used only after a check."""
 
 import json
 import os
@@ -24,12 +24,12 @@ def check_kernels(*arguments):
 
 
 @pytest.mark.slow
-def test_each_kernel_equals_its_twin_in_the_interpreter():
+def test_each_kernel_equals_its_reference_in_the_interpreter():
     assert check_kernels("interpret") == "equal\n"
 
 
 @pytest.mark.gpu
-def test_each_kernel_equals_its_twin_on_the_card():
+def test_each_kernel_equals_its_reference_on_the_card():
     assert check_kernels("card") == "equal\n"
 
 
@@ -41,20 +41,20 @@ def test_each_kernel_compiles_within_each_cards_shared_memory():
 
 
 @pytest.mark.parametrize(("fault", "said"), [("wrong", "do not give the results"), ("raises", "no C compiler")])
-def test_kernels_that_fail_their_check_give_way_to_the_twins_with_a_warning(fault, said):
+def test_kernels_that_fail_their_check_give_way_to_the_references_with_a_warning(fault, said):
     import torch
 
-    from alloclab.runtime.rounding import twins
+    from alloclab.runtime.rounding import reference
     from alloclab.runtime.rounding.choice import checked_kernels
 
     def sample(kernels):
-        if kernels is not twins and fault == "raises":
+        if kernels is not reference and fault == "raises":
             raise RuntimeError("no C compiler")
-        return torch.tensor([1.0, 2.0 if kernels is twins else torch.nan])
+        return torch.tensor([1.0, 2.0 if kernels is reference else torch.nan])
 
     with pytest.warns(UserWarning, match=said):
-        assert checked_kernels(torch.device("cpu"), sample) is twins
-    assert checked_kernels(torch.device("cpu"), lambda _: torch.ones(2)) is not twins
+        assert checked_kernels(torch.device("cpu"), sample) is reference
+    assert checked_kernels(torch.device("cpu"), lambda _: torch.ones(2)) is not reference
 
 
 def test_gpu_check_estimates_a_kernel_by_the_presets_rate_and_leaves_that_out_without_one():

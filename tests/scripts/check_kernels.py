@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import create_function_from_signature
 
-from alloclab.runtime.rounding import triton_kernels, twins
+from alloclab.runtime.rounding import reference, triton_kernels
 from alloclab.runtime.rounding.formats import KV_BITS, WEIGHT_FORMATS, Rounding, kv_roundings
 from alloclab.runtime.rounding.rounded import Rounded
 
@@ -29,7 +29,7 @@ def random_matrix(rounding, rows, columns, dtype):
     groups = columns // (rounding.group or columns)
     codes = torch.randint(256, (rows, columns * rounding.bits // 8 + 16), dtype=torch.uint8)[:, 16:]
     zeros = torch.randint(16, (rows, groups), dtype=torch.uint8) if rounding.zero is None else None
-    return Rounded(rounding, twins, codes, ((1 + torch.rand(rows, groups)) / 2**rounding.bits).to(dtype), zeros)
+    return Rounded(rounding, reference, codes, ((1 + torch.rand(rows, groups)) / 2**rounding.bits).to(dtype), zeros)
 
 
 def with_weights(kernels, rounding, rows, columns, dtype):
@@ -54,7 +54,7 @@ def with_kv(kernels, kv_format, tokens, heads, kv_heads, size, dtype):
         last_rows.codes.zero_()
         last_rows.scales.zero_()
         kernels.assign(last_rows, numbers[first:])
-        results += [matrix, replace(last_rows, kernels=twins).widened()]
+        results += [matrix, replace(last_rows, kernels=reference).widened()]
     return *kernels.attend(2 * torch.randn(1, heads, size).to(dtype), results[0], results[2]), *results[1::2]
 
 
@@ -67,7 +67,7 @@ def compare(tolerances):
         ]
         cases += [(with_kv, "k4v4", 16500, 2, 1, 16)] if dtype == torch.float32 else []  # longer splits
         for work, *case in cases:
-            found, expected = work(triton_kernels, *case, dtype), work(twins, *case, dtype)
+            found, expected = work(triton_kernels, *case, dtype), work(reference, *case, dtype)
             torch.testing.assert_close(
                 found, expected, atol=tolerance, rtol=tolerance, msg=f"{case} {dtype}: {{}}".format
             )

@@ -42,7 +42,7 @@ def rmm_pool(message: Message) -> OomRecord:
     return oom
 
 
-def _cupy(message: Message, *, past_limit: bool) -> OomRecord | None:
+def cupy(message: Message, *, past_limit: bool) -> OomRecord | None:
     text = message.text[:150]
     requested = size_in(text, r"^out of memory (?:allocating|to allocate) # \(")
     held, limit = size_in(text, "allocated so far #"), size_in(text, "limit set to #")
@@ -57,14 +57,6 @@ def _cupy(message: Message, *, past_limit: bool) -> OomRecord | None:
     if limit and past_limit:
         return oom | {"cause": f"{cause}, which passes the pool's limit of {format_bytes(limit)}"}
     return oom | {"cause": f"{cause}. The message gives neither the card's size nor how much is live"}
-
-
-def cupy_past_its_limit(message: Message) -> OomRecord | None:
-    return _cupy(message, past_limit=True)
-
-
-def cupy_within_its_limit(message: Message) -> OomRecord | None:
-    return _cupy(message, past_limit=False)
 
 
 def vllm_startup(message: Message) -> OomRecord | None:

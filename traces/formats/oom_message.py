@@ -1,4 +1,4 @@
-"""Finds the OOM messages in a log, and gives each a verdict. docs/explain.md lists the wordings."""
+"""Finds the OOM messages in a log, and gives each a verdict. docs/guides/explain.md lists the wordings."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _PROGRESS = r"(step|iter|iteration|epoch|loss) =? \d"
 # What a launcher raises once a process of the job has failed.
 _LAUNCHER_ERRORS = ("ChildFailedError", "CalledProcessError", "ProcessRaisedException", "ProcessExitedException")
 _HINT, _VAGUE, _PLAIN, _TELLING = range(4)  # how much a message says
-_WITH_OWN_ADVICE = {wording.obstacle for wording in WORDINGS if not (wording.is_hint or wording.is_vague)}
+_WITH_OWN_CURE = {wording.obstacle for wording in WORDINGS if not (wording.is_hint or wording.is_vague)}
 _FAULTS = {
     "an index assertion failed in a kernel": ("srcIndex < srcSelectDimSize", 'index out of bounds"` failed'),
     "an assertion failed in a kernel": (",0] Assertion", "device-side assert triggered", "cudaErrorAssert"),
@@ -154,7 +154,7 @@ def _shows(circumstance: Circumstance, message: Message) -> bool:
 
 
 def _add_circumstance(oom: OomRecord, message: Message) -> None:
-    if oom.get("obstacle") in _WITH_OWN_ADVICE:
+    if oom.get("obstacle") in _WITH_OWN_CURE:
         return
     for circumstance in CIRCUMSTANCES:
         if circumstance.applies(oom) and _shows(circumstance, message):
@@ -167,12 +167,12 @@ def _add_circumstance(oom: OomRecord, message: Message) -> None:
 
 
 def _expandable_segments(log: str) -> ExpandableSegments | None:
-    """What the log shows of that setting, apart from the advice to try it that ends PyTorch's message."""
+    """What the log shows of that setting, apart from the suggestion to try it that ends PyTorch's message."""
     on_windows = "libsite-packages" in log  # lib\site-packages
     if on_windows or squeezed_phrase("expandable_segments not supported") in log:
         return "unsupported"
     for message in _places(log, "expandable_segments:"):
-        is_advice = pattern("(try|consider) setting").search(message.before(50))
-        if re.match("expandablesegments(true|memorymappingfailed)", message.text) and not is_advice:
+        is_suggested = pattern("(try|consider) setting").search(message.before(50))
+        if re.match("expandablesegments(true|memorymappingfailed)", message.text) and not is_suggested:
             return "on"
     return None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ..oom_record import OomRecord
@@ -28,7 +29,7 @@ class Wording:
     headline: str = ""
     cause: str = ""
     doubt: str = ""
-    advice: str | Callable[[OomRecord], str] = ""
+    cure: str | Callable[[OomRecord], str] = ""
     backend: str = ""  # as in a diagnosis
     followed_by: str = ""  # a pattern that the message must have too
     read: Callable[[Message], OomRecord | None] = lambda _: {}  # its figures, which overrule the row. None: not this
@@ -42,7 +43,7 @@ def _is_the_jobs_own(oom: OomRecord) -> bool:
 
 
 def _is_full(oom: OomRecord) -> bool:
-    """Advice on fragmentation or on a cap holds whatever the job was doing."""
+    """A cure for fragmentation or for a cap holds whatever the job was doing."""
     return _is_the_jobs_own(oom) and oom["verdict"] in ("capacity", "unknown") and oom.get("obstacle") != "library"
 
 
@@ -57,11 +58,11 @@ def _is_a_garbage_size(oom: OomRecord) -> bool:
 
 @dataclass(frozen=True)
 class Circumstance:
-    """What a program was doing when PyTorch or CUDA ran out. Its advice replaces theirs."""
+    """What a program was doing when PyTorch or CUDA ran out. Its cure replaces theirs."""
 
     obstacle: str
     headline: str
-    advice: str
+    cure: str
     cause: str = ""
     doubt: str = ""
     in_traceback: str = ""  # patterns, of which one must match
@@ -70,7 +71,7 @@ class Circumstance:
     applies: Callable[[OomRecord], bool] = _is_the_jobs_own
 
 
-def _vllm_share_advice(oom: OomRecord) -> str:
+def _vllm_share_cure(oom: OomRecord) -> str:
     percent = 100 * oom.get("free_bytes", 0) // max(oom.get("total_bytes", 0), 1)
     lower = f"lower --gpu-memory-utilization to {percent / 100:.2f} or less"
     if oom["verdict"] != "others":
@@ -88,7 +89,7 @@ _PYTORCH = (
         "cut short",
         ("CUDA out of memory", "HIP out of memory"),
         cause="the message is cut short",
-        advice='explain the whole message, from "Tried to allocate" to its last figure',
+        cure='explain the whole message, from "Tried to allocate" to its last figure',
         is_hint=True,
     ),
     Wording(
@@ -98,7 +99,7 @@ _PYTORCH = (
         headline="PyTorch failed while it wrote its OOM message",
         cause="PyTorch asks NVML about the card's processes to word an OOM, and asserts where NVML refuses, as on MIG",
         doubt="the assertion gives no figures, and expandable segments can raise it on MIG with memory to spare",
-        advice="treat it as an OOM: use a smaller batch, or a larger MIG slice or card. If expandable_segments is on, "
+        cure="treat it as an OOM: use a smaller batch, or a larger MIG slice or card. If expandable_segments is on, "
         "first try without it",
         is_hint=True,
     ),
@@ -108,41 +109,41 @@ _PYTORCH = (
         headline="cuDNN found no way to run a convolution",
         cause="no engine of cuDNN could run the convolution, as happens when none of their workspaces fits",
         doubt="PyTorch says the same when cuDNN is broken, or is not the version that it was built for",
-        advice="run it with a much smaller input. If that works it is memory: use a smaller batch, or work in tiles. "
+        cure="run it with a much smaller input. If that works it is memory: use a smaller batch, or work in tiles. "
         "If not, look for another cuDNN on LD_LIBRARY_PATH",
         is_hint=True,
         follows_faults=True,
     ),
 )
 
-_RMM_ADVICE = (
+_RMM_CURE = (
     "raise the pool's limit if the card has room. To see what it needs, log with rmm.enable_logging() and explain "
     "that file"
 )
 _CUPY_PHRASES = ("Out of memory allocating", "out of memory to allocate")
 _POOLS = (
-    Wording("rmm pool", ("Maximum pool size exceeded",), "budget", advice=_RMM_ADVICE, read=figures.rmm_pool),
+    Wording("rmm pool", ("Maximum pool size exceeded",), "budget", cure=_RMM_CURE, read=figures.rmm_pool),
     Wording(
         "rmm limit",
         ("Exceeded memory limit (failed",),
         "budget",
         cause="the request would pass the limit of RMM's limiting adaptor",
-        advice=_RMM_ADVICE,
+        cure=_RMM_CURE,
         read=figures.request,
     ),
     Wording(
         "cupy limit",
         _CUPY_PHRASES,
         "budget",
-        advice="raise the limit (set_limit, or CUPY_GPU_MEMORY_LIMIT), or hold fewer arrays",
-        read=figures.cupy_past_its_limit,
+        cure="raise the limit (set_limit, or CUPY_GPU_MEMORY_LIMIT), or hold fewer arrays",
+        read=partial(figures.cupy, past_limit=True),
     ),
     Wording(
         "cupy",
         _CUPY_PHRASES,
-        advice="compare what is held with the card's size in nvidia-smi. If the pool's used_bytes() is near it, "
+        cure="compare what is held with the card's size in nvidia-smi. If the pool's used_bytes() is near it, "
         "hold fewer arrays; if not, look for other processes",
-        read=figures.cupy_within_its_limit,
+        read=partial(figures.cupy, past_limit=False),
     ),
 )
 
@@ -151,7 +152,7 @@ _SERVERS = (
         "vllm share",
         ("Free memory on device",),
         headline="vLLM's share is not free",
-        advice=_vllm_share_advice,
+        cure=_vllm_share_cure,
         read=figures.vllm_startup,
     ),
     Wording(
@@ -165,7 +166,7 @@ _SERVERS = (
         headline="too little is left for vLLM's KV cache",
         cause="after the weights and activations, vLLM's share of the card leaves too little for the KV cache",
         doubt="the message does not say whether the whole card would be enough",
-        advice="lower --max-model-len, or raise --gpu-memory-utilization. If the weights nearly fill the card, "
+        cure="lower --max-model-len, or raise --gpu-memory-utilization. If the weights nearly fill the card, "
         "quantize them or add cards",
         read=figures.vllm_cache,
     ),
@@ -175,7 +176,7 @@ _SERVERS = (
         "budget",
         headline="too little is left for SGLang's KV pool",
         cause="after the weights, SGLang's static share of the card leaves nothing for the KV pool",
-        advice="raise --mem-fraction-static. If the weights nearly fill the card, quantize them or add cards (--tp)",
+        cure="raise --mem-fraction-static. If the weights nearly fill the card, quantize them or add cards (--tp)",
         read=figures.sglang_weights,
     ),
     Wording(
@@ -184,12 +185,12 @@ _SERVERS = (
         "budget",
         headline="SGLang's KV pool is full",
         cause="the running requests have more tokens than SGLang's KV pool holds",
-        advice="lower --max-running-requests or --chunked-prefill-size, or raise --mem-fraction-static",
+        cure="lower --max-running-requests or --chunked-prefill-size, or raise --mem-fraction-static",
     ),
     Wording(
         "llama.cpp",
         ("cuda_buffer_type_alloc_buffer: allocating",),
-        advice="put fewer layers on the card (-ngl), or lower the context (-c). For the KV cache, -ctk q8_0 -ctv q8_0 "
+        cure="put fewer layers on the card (-ngl), or lower the context (-c). For the KV cache, -ctk q8_0 -ctv q8_0 "
         "nearly halves it; for compute buffers, lower -ub",
         read=figures.llama_cpp,
     ),
@@ -202,7 +203,7 @@ _OTHER_BACKENDS = (
         "budget",
         headline="PyTorch's MPS allocator is at its limit",
         cause="PyTorch's MPS allocator is at its limit",
-        advice="hold less at once, with a smaller batch or picture, float16, or work in tiles. The limit is a share of "
+        cure="hold less at once, with a smaller batch or picture, float16, or work in tiles. The limit is a share of "
         "the Mac's RAM: PYTORCH_MPS_HIGH_WATERMARK_RATIO raises it, and the Mac may then swap or freeze",
         backend="MPS",
         read=other_backends.mps,
@@ -212,14 +213,14 @@ _OTHER_BACKENDS = (
         ("[metal::malloc]", "CallbackErrorOutOfMemory"),
         headline="Metal ran out",
         cause="the Mac's GPU could not get the memory that it asked for",
-        advice="use a smaller batch, context or model, or quantize it, and close other programs: they share the RAM",
+        cure="use a smaller batch, context or model, or quantize it, and close other programs: they share the RAM",
         backend="Metal",
     ),
     Wording(
         "xpu block",
         (),  # `other_backends.caching` finds it
         headline="one block is too large for this Intel card",
-        advice="split the tensor, or the operation that makes it, so that each part is under 4 GiB",
+        cure="split the tensor, or the operation that makes it, so that each part is under 4 GiB",
     ),
     Wording(
         "xla",
@@ -231,7 +232,7 @@ _OTHER_BACKENDS = (
         ),
         headline="JAX's own pool is full",
         cause="XLA, which JAX runs on, found no room in its own pool. The message does not say what holds that",
-        advice="hold less at once, with a smaller batch, jax.checkpoint or donated arguments. On a GPU the pool is 75% "
+        cure="hold less at once, with a smaller batch, jax.checkpoint or donated arguments. On a GPU the pool is 75% "
         "of the card, which XLA_PYTHON_CLIENT_MEM_FRACTION raises",
         backend="JAX",
         read=other_backends.xla,
@@ -241,7 +242,7 @@ _OTHER_BACKENDS = (
         ("OOM when allocating tensor", "ResourceExhaustedError: failed to allocate memory"),
         headline="TensorFlow's own pool is full",
         cause="TensorFlow found no room in its own pool, which takes nearly all that the card has free",
-        advice="hold less at once, with a smaller batch or mixed precision. If the pool is small, stop the other "
+        cure="hold less at once, with a smaller batch or mixed precision. If the pool is small, stop the other "
         "programs on the card. TF_GPU_ALLOCATOR=cuda_malloc_async can help with fragmentation",
         backend="TensorFlow",
         read=other_backends.tensorflow,
@@ -251,7 +252,7 @@ _OTHER_BACKENDS = (
         ("is smaller than requested bytes of", "Failed to allocate memory for requested buffer of size"),
         headline="ONNX Runtime's own arena is full",
         cause="ONNX Runtime's arena could not grow: it is at its limit, or the device is full",
-        advice="in the provider's options, raise gpu_mem_limit if it is set, and set arena_extend_strategy to "
+        cure="in the provider's options, raise gpu_mem_limit if it is set, and set arena_extend_strategy to "
         "kSameAsRequested. Otherwise use a smaller batch or input, or fewer sessions",
         backend="ONNX Runtime",
         read=other_backends.onnx_runtime,
@@ -261,7 +262,7 @@ _OTHER_BACKENDS = (
         ("Out of memory error on GPU",),
         headline="Paddle's allocator ran out",
         cause="Paddle found no room on the card",
-        advice="use a smaller batch or input, and stop the other programs on the card",
+        cure="use a smaller batch or input, and stop the other programs on the card",
         backend="Paddle",
         read=figures.request,
     ),
@@ -269,7 +270,7 @@ _OTHER_BACKENDS = (
         "on chip",
         ("out of resource:",),
         headline="a kernel's on-chip shared memory, not the card's",
-        advice="give the kernel smaller blocks, or a lower num_stages. For FlexAttention those are its kernel_options. "
+        cure="give the kernel smaller blocks, or a lower num_stages. For FlexAttention those are its kernel_options. "
         "A smaller batch will not help",
         backend="Triton",
         read=other_backends.on_chip,
@@ -289,12 +290,12 @@ _WITHOUT_FIGURES = (
     "cudaErrorMemoryAllocation",
     "Failed to CUDA calloc",
 )
-_HOST_ADVICE = "give the job more host RAM, or use fewer loader workers and load the weights straight to the card"
+_HOST_CURE = "give the job more host RAM, or use fewer loader workers and load the weights straight to the card"
 _KILLED = {
     "verdict": "host",
     "cause": "a process was killed by signal 9, which is how the kernel and job schedulers answer a lack of host RAM",
     "doubt": "a person or a time limit can send that signal too: dmesg, or the scheduler's log, says who did",
-    "advice": f"{_HOST_ADVICE}. Each rank loads and offloads its own copy, so offload less or run fewer on a host",
+    "cure": f"{_HOST_CURE}. Each rank loads and offloads its own copy, so offload less or run fewer on a host",
     "read": figures.host_share_in_use,
     "is_hint": True,
 }
@@ -313,7 +314,7 @@ _HOST = (
         ),
         "host",
         cause="the host ran out of RAM; the card is not the cause",
-        advice=_HOST_ADVICE,
+        cure=_HOST_CURE,
         read=figures.request,
     ),
     Wording(
@@ -322,7 +323,7 @@ _HOST = (
         "host",
         headline="pinned host memory ran out, not the card",
         cause="pinned host memory ran out; the card is not the cause",
-        advice="pin less (pin_memory=False, fewer workers, a lower prefetch_factor, less offloading), or give the job "
+        cure="pin less (pin_memory=False, fewer workers, a lower prefetch_factor, less offloading), or give the job "
         "more host RAM. WSL allows little pinned memory",
         read=figures.while_pinning,
         is_vague=True,
@@ -339,7 +340,7 @@ _HOST = (
         "host",
         headline="the host's /dev/shm is full",
         cause="/dev/shm, through which the job's processes pass their data, is full; the card is not the cause",
-        advice="give the container more of it (docker run --shm-size=8g, or --ipc=host; in Kubernetes, an emptyDir in "
+        cure="give the container more of it (docker run --shm-size=8g, or --ipc=host; in Kubernetes, an emptyDir in "
         "memory), or use fewer loader workers or a lower prefetch_factor",
     ),
     # Each tells of the first process to fail. A launcher may itself kill the others.
@@ -360,7 +361,7 @@ _HOST = (
 
 _OUTSIDE = {
     "headline": "outside PyTorch's allocator",
-    "advice": "check nvidia-smi for other processes. If there are none, leave the library room: call "
+    "cure": "check nvidia-smi for other processes. If there are none, leave the library room: call "
     "torch.cuda.empty_cache() before it, or use a smaller batch",
     "read": figures.outside_pytorch,
     "is_vague": True,
@@ -370,7 +371,7 @@ _LIBRARIES = (
         "no torch",
         (),  # `figures.outside_pytorch` finds it
         headline="the log does not show what holds the memory",
-        advice="look for other processes on the device. If there are none, use a smaller batch, input or model",
+        cure="look for other processes on the device. If there are none, use a smaller batch, input or model",
         is_vague=True,
     ),
     Wording("outside", _WITHOUT_FIGURES, **_OUTSIDE),
@@ -386,7 +387,7 @@ WORDINGS = (*_PYTORCH, *_POOLS, *_SERVERS, *_OTHER_BACKENDS, *_HOST, *_LIBRARIES
 _FSDP_SAVE: dict[str, Any] = {
     "headline": "a full state dict on the card",
     "cause": "to save the model, FSDP was gathering its full state dict on the card, beside what training holds",
-    "advice": "gather it on the host: FullStateDictConfig(offload_to_cpu=True, rank0_only=True), or under "
+    "cure": "gather it on the host: FullStateDictConfig(offload_to_cpu=True, rank0_only=True), or under "
     "fully_shard, StateDictOptions(full_state_dict=True, cpu_offload=True). Or save shards",
 }
 # The first that matches counts.

@@ -73,8 +73,8 @@ class Try {
       offsets_[block.index] = height;
       if (extend(on_top_of(block, left))) return true;
       if (choices_left_ < 0) return false;
-      for (Block& twin : left) {
-        if (twin.size == block.size && twin.moments == block.moments) twin.refused = height;
+      for (Block& same : left) {
+        if (same.size == block.size && same.moments == block.moments) same.refused = height;
       }
     }
     const bool can_leave_a_gap = height + outlook.load[moment] < room_;

@@ -1,4 +1,4 @@
-// Keeps a job's connections among its own processes. docs/your-files.md says what passes.
+// Keeps a job's connections among its own processes. docs/design/your-files.md says what passes.
 #pragma once
 
 #include <sys/socket.h>

@@ -1,4 +1,4 @@
-"""What to do about each verdict, where no trial has tried a remedy."""
+"""What to do about each verdict, where no trial has tried a cure."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ OTHER_CUDA_ERROR = (
     "card, and a bare bad_alloc a full host: watch nvidia-smi and free while the job runs"
 )
 
-# What PyTorch's figures show. Other programs' advice stands beside their wordings, in ROWS.
+# What PyTorch's figures show. Other programs' cures stand beside their wordings, in ROWS.
 _BY_OBSTACLE: dict[str | None, str] = {
     "request": "check the shapes at the line that failed: a broadcast, or a size that was computed wrongly. "
     "If the size is meant, split that operation into chunks",
@@ -57,12 +57,12 @@ _ELSEWHERE = {
 _EXPANDABLE_ON_HIP = "set PYTORCH_HIP_ALLOC_CONF=expandable_segments:True before the job starts, if this ROCm has them"
 
 
-def advice_for(oom: OomRecord) -> str:
+def cure_for(oom: OomRecord) -> str:
     obstacle, verdict = oom.get("obstacle"), oom["verdict"]
     if "backend" in oom and (obstacle == "outside" or not (obstacle in ROWS or obstacle == "request")):
         return _elsewhere(oom)
     if row := ROWS.get(obstacle) or ROWS.get(verdict):  # the verdict `host` has a row
-        return row.advice if isinstance(row.advice, str) else row.advice(oom)
+        return row.cure if isinstance(row.cure, str) else row.cure(oom)
     if obstacle in _BY_OBSTACLE:
         return _BY_OBSTACLE[obstacle]
     if verdict == "fragmentation":

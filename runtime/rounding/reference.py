@@ -1,4 +1,4 @@
-"""Each Triton kernel's twin in plain PyTorch. `rounded.Kernels` says what they compute."""
+"""Each Triton kernel's reference in plain PyTorch. `rounded.Kernels` says what they compute."""
 
 from __future__ import annotations
 
