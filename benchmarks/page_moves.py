@@ -53,17 +53,17 @@ def record_training(lengths: list[int]) -> Trace:
 def per_step(name: str, trace: Trace) -> list[str]:
     """For each room: pages of 2 MiB that are mapped, driver calls, and their milliseconds."""
     replayer, driver = Replayer(create(name), virtual_card("a100_80gb")), load_library()
-    driver.vgpu_mapped_bytes.restype = driver.vgpu_mapping_calls.restype = ctypes.c_uint64
+    counters = driver.vgpu_counters().contents
     driver.vgpu_seconds.restype = ctypes.c_double
 
     def totals(part: Trace, cap_bytes: int) -> list[float] | None:
         replayer.open(cap_bytes)  # so that the last replay's memory is not given back on this one's account
         driver.vgpu_start_timeline((ctypes.c_double * 4)(1, 1, 1, 1))
-        mapped_bytes, calls = driver.vgpu_mapped_bytes(), driver.vgpu_mapping_calls()
+        mapped_bytes, calls = counters.mapped_bytes, counters.mapping_calls
         if replayer.run(part, cap_bytes).failed_at is not None:
             return None
-        pages = (driver.vgpu_mapped_bytes() - mapped_bytes) / PAGE_BYTES
-        return [pages, driver.vgpu_mapping_calls() - calls, driver.vgpu_seconds() * 1e3]
+        pages = (counters.mapped_bytes - mapped_bytes) / PAGE_BYTES
+        return [pages, counters.mapping_calls - calls, driver.vgpu_seconds() * 1e3]
 
     cells = []
     for room in ROOMS:

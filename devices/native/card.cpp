@@ -58,12 +58,6 @@ static cudaError_t check_index(int device) {
   return 0 <= device && device < cards ? cudaSuccess : fail(cudaErrorInvalidDevice);
 }
 
-template <class T, class V>
-static cudaError_t answer(T* out, V value) {
-  *out = value;
-  return cudaSuccess;
-}
-
 extern "C" {
 
 void vgpu_configure(const Card* next) { card = *next; }

@@ -127,17 +127,13 @@ int cublasLtMatmul(P, P product, P, P, P a, P, P, P, P, P, P, P d, P, P, size_t,
                   layout_attribute<int32_t>(a, kType), layout_attribute<int32_t>(d, kBatch), computes_in_tf32(product));
 }
 
-int cublasCreate_v2(void** handle) {
-  *handle = new_handle<void*>();
-  return 0;
-}
-int cublasLtCreate(void** handle) { return cublasCreate_v2(handle); }
+CREATE(cublasCreate_v2)
+CREATE(cublasLtCreate)
 int cublasGetMathMode(void*, int* mode) { return *mode = 0; }
 int cublasGetPointerMode_v2(void*, int* mode) { return *mode = 0; }
 
 int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int, void*, int* found) {
-  *found = 1;
-  return 0;
+  return answer(found, 1);
 }
 
 ACCEPT(cublasDestroy_v2)

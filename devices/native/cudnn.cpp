@@ -3,29 +3,20 @@
 
 using namespace vgpu;
 
-static int no_bytes(size_t* bytes) { return *bytes = 0; }
-
 extern "C" {
 
-int cudnnCreate(void** handle) {
-  *handle = new_handle<void*>();
-  return 0;
-}
-
-int cudnnGetStream(void*, void** stream) {
-  *stream = nullptr;
-  return 0;
-}
+CREATE(cudnnCreate)
+int cudnnGetStream(void*, void** stream) { return answer(stream, nullptr); }
 
 using P = void*;
-int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(P, int, int, P, P, size_t* bytes) { return no_bytes(bytes); }
+int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(P, int, int, P, P, size_t* bytes) { return answer(bytes, 0); }
 
 int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(P, int, int, P, P, P, P, P, size_t* bytes) {
-  return no_bytes(bytes);
+  return answer(bytes, 0);
 }
 
 int cudnnGetBatchNormalizationBackwardExWorkspaceSize(P, int, int, P, P, P, P, P, P, P, size_t* bytes) {
-  return no_bytes(bytes);
+  return answer(bytes, 0);
 }
 
 ACCEPT(cudnnDestroy)

@@ -7,13 +7,8 @@
 
 using namespace vgpu;
 
-template <class T, class V>
-static CUresult answer(T* out, V value) {
-  *out = value;
-  return CUDA_SUCCESS;
-}
-
 static const auto kContext = reinterpret_cast<CUcontext>(0x10);
+static const char* const kRefused = "refused by alloclab's virtual GPU";
 
 extern "C" {
 
@@ -51,17 +46,17 @@ CUresult cuGetExportTable(const void**, const CUuuid*) {
 }
 
 CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return answer(version, CUDA_VERSION); }
-CUresult cuGetErrorString(CUresult, const char** text) { return answer(text, "refused by alloclab's virtual GPU"); }
-CUresult cuDeviceGet(CUdevice* device, int) { return answer(device, 0); }
-CUresult cuCtxGetDevice(CUdevice* device) { return answer(device, 0); }
-CUresult cuCtxGetCurrent(CUcontext* context) { return answer(context, kContext); }
+CUresult cuDriverGetVersion(int* version) { return answer<CUresult>(version, CUDA_VERSION); }
+CUresult cuGetErrorString(CUresult, const char** text) { return answer<CUresult>(text, kRefused); }
+CUresult cuDeviceGet(CUdevice* device, int) { return answer<CUresult>(device, 0); }
+CUresult cuCtxGetDevice(CUdevice* device) { return answer<CUresult>(device, 0); }
+CUresult cuCtxGetCurrent(CUcontext* context) { return answer<CUresult>(context, kContext); }
 CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return answer(context, kContext); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return answer<CUresult>(context, kContext); }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
   *flags = 0;
-  return answer(active, 1);
+  return answer<CUresult>(active, 1);
 }
 
 // The driver and the runtime number their attributes alike.
@@ -72,24 +67,23 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 
 // PyTorch asks for the driver's log around failures; there is none.
 CUresult cuLogsRegisterCallback(CUlogsCallback, void*, CUlogsCallbackHandle* handle) {
-  return handle ? answer(handle, new_handle<CUlogsCallbackHandle>()) : CUDA_SUCCESS;
+  return handle ? answer<CUresult>(handle, new_handle<CUlogsCallbackHandle>()) : CUDA_SUCCESS;
 }
 CUresult cuLogsUnregisterCallback(CUlogsCallbackHandle) { return CUDA_SUCCESS; }
 
-CUresult cuModuleLoadData(CUmodule* module, const void*) { return answer(module, new_handle<CUmodule>()); }
+CUresult cuModuleLoadData(CUmodule* out, const void*) { return answer<CUresult>(out, new_handle<CUmodule>()); }
 CUresult cuModuleUnload(CUmodule) { return CUDA_SUCCESS; }
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return CUDA_SUCCESS; }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) {
-  return answer(function, new_handle<CUfunction>());
+  return answer<CUresult>(function, new_handle<CUfunction>());
 }
 
 // Hopper's matrix kernels are given a description of each tensor, which nothing here reads.
 CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t, void*, const cuuint64_t*,
                                 const cuuint64_t*, const cuuint32_t*, const cuuint32_t*, CUtensorMapInterleave,
                                 CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  *map = {};
-  return CUDA_SUCCESS;
+  return answer<CUresult>(map, CUtensorMap{});
 }
 
 CUresult cuLaunchKernel(CUfunction, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,

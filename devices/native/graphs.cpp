@@ -22,10 +22,7 @@ struct Captures {
   std::unordered_map<cudaGraph_t, size_t> nodes;
 };
 
-Captures& captures() {
-  static auto* instance = new Captures;
-  return *instance;
-}
+Captures& captures = *new Captures;  // never destroyed: programs make calls during exit
 
 std::atomic<int> under_way{0};  // spares every other job the lock
 
@@ -36,13 +33,12 @@ namespace vgpu {
 // A stream joins a capture by waiting for an event that was recorded in it.
 void capture_sees(Order order, cudaStream_t stream, cudaEvent_t event) {
   if (!under_way) return;
-  Captures& all = captures();
-  Lock lock(all.mutex);
+  Lock lock(captures.mutex);
   if (order == Order::kRecord) {
-    all.by_event.erase(event);
-    if (all.by_stream.count(stream)) all.by_event[event] = all.by_stream[stream];
-  } else if (all.by_event.count(event)) {
-    all.by_stream.try_emplace(stream, all.by_event[event]);
+    captures.by_event.erase(event);
+    if (captures.by_stream.count(stream)) captures.by_event[event] = captures.by_stream[stream];
+  } else if (captures.by_event.count(event)) {
+    captures.by_stream.try_emplace(stream, captures.by_event[event]);
   }
 }
 
@@ -59,24 +55,22 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode*) { return
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
   if (!stream || stream == cudaStreamLegacy) return fail(cudaErrorStreamCaptureUnsupported);
-  Captures& all = captures();
-  Lock lock(all.mutex);
-  if (all.by_stream.count(stream)) return fail(cudaErrorIllegalState);
-  all.by_stream[stream] = {++all.begun, new_handle<cudaGraph_t>(), stream, counters.launches};
+  Lock lock(captures.mutex);
+  if (captures.by_stream.count(stream)) return fail(cudaErrorIllegalState);
+  captures.by_stream[stream] = {++captures.begun, new_handle<cudaGraph_t>(), stream, counters.launches};
   ++under_way;
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
-  Captures& all = captures();
-  Lock lock(all.mutex);
-  if (!all.by_stream.count(stream)) return fail(cudaErrorIllegalState);
-  const Capture capture = all.by_stream[stream];
+  Lock lock(captures.mutex);
+  if (!captures.by_stream.count(stream)) return fail(cudaErrorIllegalState);
+  const Capture capture = captures.by_stream[stream];
   if (capture.origin != stream) return fail(cudaErrorStreamCaptureUnmatched);
-  drop_capture(all.by_stream, capture.id);
-  drop_capture(all.by_event, capture.id);
+  drop_capture(captures.by_stream, capture.id);
+  drop_capture(captures.by_event, capture.id);
   --under_way;
-  all.nodes[capture.graph] = counters.launches - capture.launches_before;
+  captures.nodes[capture.graph] = counters.launches - capture.launches_before;
   *graph = capture.graph;
   return cudaSuccess;
 }
@@ -85,12 +79,11 @@ static cudaError_t capture_info(cudaStream_t stream, cudaStreamCaptureStatus* st
                                 cudaGraph_t* graph, const cudaGraphNode_t** dependencies, size_t* dependency_count) {
   *status = cudaStreamCaptureStatusNone;
   if (!under_way) return cudaSuccess;
-  Captures& all = captures();
-  Lock lock(all.mutex);
-  if (!all.by_stream.count(stream)) return cudaSuccess;
+  Lock lock(captures.mutex);
+  if (!captures.by_stream.count(stream)) return cudaSuccess;
   *status = cudaStreamCaptureStatusActive;
-  if (id) *id = all.by_stream[stream].id;
-  if (graph) *graph = all.by_stream[stream].graph;
+  if (id) *id = captures.by_stream[stream].id;
+  if (graph) *graph = captures.by_stream[stream].graph;
   if (dependencies) *dependencies = nullptr;
   if (dependency_count) *dependency_count = 0;
   return cudaSuccess;
@@ -117,20 +110,19 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 // Only their number is kept, by which PyTorch warns of an empty graph.
 cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
   if (nodes) return static_cast<cudaError_t>(unknown("cudaGraphGetNodes"));
-  Lock lock(captures().mutex);
-  *count = captures().nodes[graph];
+  Lock lock(captures.mutex);
+  *count = captures.nodes[graph];
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
-  Lock lock(captures().mutex);
-  captures().nodes.erase(graph);
+  Lock lock(captures.mutex);
+  captures.nodes.erase(graph);
   return cudaSuccess;
 }
 
 cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t, unsigned long long) {
-  *executable = new_handle<cudaGraphExec_t>();
-  return cudaSuccess;
+  return answer(executable, new_handle<cudaGraphExec_t>());
 }
 
 cudaError_t cudaGraphInstantiate(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long flags) {

@@ -65,10 +65,7 @@ cudaError_t __cudaLaunchKernel(const void*, dim3 grid, dim3 block, void**, size_
   return launch(grid, block, stream);
 }
 
-cudaError_t __cudaGetKernel(const void** kernel, const void* function) {
-  *kernel = function;
-  return cudaSuccess;
-}
+cudaError_t __cudaGetKernel(const void** kernel, const void* function) { return answer(kernel, function); }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
   std::memset(attributes, 0, sizeof *attributes);
@@ -79,8 +76,7 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void*) {
 }
 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, const void*, int, size_t, unsigned) {
-  *blocks = 2;
-  return cudaSuccess;
+  return answer(blocks, 2);
 }
 
 }  // extern "C"

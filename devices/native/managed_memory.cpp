@@ -63,30 +63,13 @@ cudaError_t cudaMallocManaged(void** pointer, size_t bytes, unsigned flags) {
   return cudaSuccess;
 }
 
-#if CUDART_VERSION >= 13000
-cudaError_t cudaMemPrefetchAsync(const void* pointer, size_t bytes, cudaMemLocation, unsigned, cudaStream_t) {
-  return accept_hint(pointer, bytes);
-}
-
-cudaError_t cudaMemAdvise(const void* pointer, size_t bytes, cudaMemoryAdvise, cudaMemLocation) {
-  return accept_hint(pointer, bytes);
-}
-#else
-cudaError_t cudaMemPrefetchAsync(const void* pointer, size_t bytes, int, cudaStream_t) {
-  return accept_hint(pointer, bytes);
-}
-
-cudaError_t cudaMemAdvise(const void* pointer, size_t bytes, cudaMemoryAdvise, int) {
-  return accept_hint(pointer, bytes);
-}
-#endif
-
-cudaError_t cudaMemPrefetchAsync_v2(const void* pointer, size_t bytes, cudaMemLocation, unsigned, cudaStream_t) {
-  return accept_hint(pointer, bytes);
-}
-
-cudaError_t cudaMemAdvise_v2(const void* pointer, size_t bytes, cudaMemoryAdvise, cudaMemLocation) {
-  return accept_hint(pointer, bytes);
-}
+// Their later arguments differ between CUDA 12 and 13, so they are defined apart from the headers' declarations.
+#define HINT(call)                                              \
+  cudaError_t hint_##call(const void*, size_t) asm(#call);      \
+  cudaError_t hint_##call(const void* pointer, size_t bytes) { return accept_hint(pointer, bytes); }
+HINT(cudaMemPrefetchAsync)
+HINT(cudaMemPrefetchAsync_v2)
+HINT(cudaMemAdvise)
+HINT(cudaMemAdvise_v2)
 
 }  // extern "C"

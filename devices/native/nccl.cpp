@@ -22,12 +22,6 @@ struct Communicator {
 
 thread_local int announced_size = 1;
 
-template <class T, class V>
-int answer(T* out, V value) {
-  *out = value;
-  return kSuccess;
-}
-
 int destroy(Communicator* communicator) {
   delete communicator;
   return kSuccess;

@@ -30,17 +30,14 @@ struct Record {
   size_t races = 0;
 };
 
-Record& record() {
-  static auto* instance = new Record;
-  return *instance;
-}
+Record& record = *new Record;  // never destroyed: programs make calls during exit
 
 void split_at(uintptr_t address) {
-  auto after = record().ranges.upper_bound(address);
-  if (after == record().ranges.begin()) return;
+  auto after = record.ranges.upper_bound(address);
+  if (after == record.ranges.begin()) return;
   auto& [start, range] = *std::prev(after);
   if (start == address || range.end <= address) return;
-  record().ranges.emplace(address, range);
+  record.ranges.emplace(address, range);
   range.end = address;
 }
 
@@ -50,10 +47,10 @@ std::string describe(const Access& access, bool write) {
 }
 
 void report(const std::string& problem, uintptr_t address) {
-  if (record().races++ >= kMostReported) return;
+  if (record.races++ >= kMostReported) return;
   std::ostringstream line;
   line << problem << ", at 0x" << std::hex << address << '\n';
-  record().report += line.str();
+  record.report += line.str();
 }
 
 void require_order(const Access& before, bool wrote, const Access& now, bool writes, uintptr_t address) {
@@ -62,7 +59,7 @@ void require_order(const Access& before, bool wrote, const Access& now, bool wri
 }
 
 void touch(uintptr_t start, uintptr_t end, const Access& now, bool writes) {
-  auto& ranges = record().ranges;
+  auto& ranges = record.ranges;
   split_at(start);
   split_at(end);
   for (uintptr_t at = start; at < end;) {
@@ -104,13 +101,13 @@ void vgpu_check_streams(int on) {
   Lock lock(mutex);
   host_waits_for_device();
   checking = on;
-  if (on) record() = {};
+  if (on) record = {};
 }
 
 // Called before the operation runs, so that a wait inside it (a blocking copy) covers it.
 void vgpu_begin_operation(cudaStream_t stream, int on_host, const char* name) {
   Lock lock(mutex);
-  record().current = next_access(on_host ? kHostLane : lane_of(stream), name);
+  record.current = next_access(on_host ? kHostLane : lane_of(stream), name);
 }
 
 // Called after it, so that waits added by the allocator count. Pageable host memory is never used asynchronously.
@@ -119,12 +116,12 @@ void vgpu_touch(const uint64_t* starts, size_t count, size_t bytes, int writes) 
   if (!count || !(is_device(starts[0]) || is_pinned(starts[0]))) return;
   for (size_t i = 0; i < count; ++i) {
     if (!is_accessible(starts[i], bytes, writes)) {
-      report(describe(record().current, writes) + " without access", starts[i]);
+      report(describe(record.current, writes) + " without access", starts[i]);
     }
-    touch(starts[i], starts[i] + bytes, record().current, writes);
+    touch(starts[i], starts[i] + bytes, record.current, writes);
   }
 }
 
-const char* vgpu_races() { return record().report.c_str(); }
+const char* vgpu_races() { return record.report.c_str(); }
 
 }  // extern "C"

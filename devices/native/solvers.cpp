@@ -10,43 +10,32 @@ namespace {
 // The least that PyTorch accepts, and takes a pointer to.
 constexpr int kWorkspace = 1;
 
-// Writes a size to the pointer at this place among the arguments after the handle. All are integers or pointers.
+// Writes a size to `count` pointers, from this place on among the arguments after the handle. All are integers or
+// pointers.
 template <class Size>
-void answer_at(int place, va_list arguments) {
+void answer_at(int place, int count, va_list arguments) {
   for (int skipped = 1; skipped < place; ++skipped) va_arg(arguments, void*);
-  *va_arg(arguments, Size*) = kWorkspace;
+  while (count--) *va_arg(arguments, Size*) = kWorkspace;
 }
 
 }  // namespace
 
-#define SIZE(call, Size, place)          \
-  int call(void* handle, ...) {          \
-    va_list arguments;                   \
-    va_start(arguments, handle);         \
-    answer_at<Size>(place, arguments);   \
-    va_end(arguments);                   \
-    return 0;                            \
+#define SIZES(call, Size, place, count)       \
+  int call(void* handle, ...) {               \
+    va_list arguments;                        \
+    va_start(arguments, handle);              \
+    answer_at<Size>(place, count, arguments); \
+    va_end(arguments);                        \
+    return 0;                                 \
   }
-
-// These ask for a size on the card, and after it for one on the host.
-#define TWO_SIZES(call, place)           \
-  int call(void* handle, ...) {          \
-    va_list arguments;                   \
-    va_start(arguments, handle);         \
-    answer_at<size_t>(place, arguments); \
-    answer_at<size_t>(1, arguments);     \
-    va_end(arguments);                   \
-    return 0;                            \
-  }
-
-#define CREATE(call) \
-  int call(void** handle) { return *handle = new_handle<void*>(), 0; }
+#define SIZE(call, Size, place) SIZES(call, Size, place, 1)
 
 #define DENSE(name, place) LAUNCH(cusolverDn##name) SIZE(cusolverDn##name##_bufferSize, int, place)
 #define DENSE_REAL(name, place) DENSE(S##name, place) DENSE(D##name, place)
 #define DENSE_COMPLEX(name, place) DENSE(C##name, place) DENSE(Z##name, place)
 #define DENSE_ALL(name, place) DENSE_REAL(name, place) DENSE_COMPLEX(name, place)
-#define DENSE_64(name, place) LAUNCH(cusolverDnX##name) TWO_SIZES(cusolverDnX##name##_bufferSize, place)
+// These ask for a size on the card, and after it for one on the host.
+#define DENSE_64(name, place) LAUNCH(cusolverDnX##name) SIZES(cusolverDnX##name##_bufferSize, size_t, place, 2)
 #define LAUNCH_ALL(prefix, name) \
   LAUNCH(prefix##S##name) LAUNCH(prefix##D##name) LAUNCH(prefix##C##name) LAUNCH(prefix##Z##name)
 #define SPARSE_SIZE_ALL(name, Size, place) \

@@ -24,6 +24,8 @@ struct Card {
 // Mirrors Counters in virtual.py.
 struct Counters {
   std::atomic<uint64_t> launches, h2d_bytes, d2h_bytes, unknown_calls;
+  std::atomic<uint64_t> mapping_calls;  // that create, map, open, unmap or release memory
+  std::atomic<uint64_t> mapped_bytes;   // given to cuMemMap
 };
 
 extern Card card;
@@ -49,9 +51,18 @@ inline cudaError_t launched() {
   return cudaSuccess;
 }
 
-// For calls whose arguments are all ignored; 0 is success in every NVIDIA library.
+// For a call that only reports a value. 0 is success in every NVIDIA library.
+template <class Status = cudaError_t, class T, class V>
+Status answer(T* out, V value) {
+  *out = value;
+  return Status{};
+}
+
+// For calls whose arguments are all ignored.
 #define LAUNCH(call) int call() { return vgpu::time_kernel(nullptr, 0, false, 0), vgpu::launched(); }
 #define ACCEPT(call) int call() { return 0; }
+// For a call that makes a handle and reads nothing.
+#define CREATE(call) int call(void** handle) { return vgpu::answer(handle, vgpu::new_handle<void*>()); }
 
 template <class Handle>
 Handle new_handle() {

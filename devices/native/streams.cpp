@@ -31,10 +31,7 @@ struct Clocks {
   std::unordered_map<cudaEvent_t, Pending> pending;
 };
 
-Clocks& clocks() {
-  static auto* instance = new Clocks;
-  return *instance;
-}
+Clocks& clocks = *new Clocks;  // never destroyed: programs make calls during exit
 
 void join(Clock& clock, const Clock& other) {
   clock.resize(std::max(clock.size(), other.size()));
@@ -63,11 +60,11 @@ cudaError_t host_waits_for(const Clock& (*find)(void*), void* handle) {
 }
 
 const Clock& stream_clock(void* stream) { return clock_of(lane_of(static_cast<cudaStream_t>(stream))); }
-const Clock& event_clock(void* event) { return clocks().by_event[static_cast<cudaEvent_t>(event)]; }
+const Clock& event_clock(void* event) { return clocks.by_event[static_cast<cudaEvent_t>(event)]; }
 
 bool card_has_reached(cudaEvent_t event) {
   if (!issues_work) return true;
-  Pending& pending = clocks().pending[event];
+  Pending& pending = clocks.pending[event];
   const uint64_t launches = counters.launches;
   pending.polls = pending.polled_at == launches ? pending.polls + 1 : 1;
   pending.polled_at = launches;
@@ -78,22 +75,22 @@ bool card_has_reached(cudaEvent_t event) {
 }  // namespace
 
 uint32_t lane_of(cudaStream_t stream) {
-  auto [entry, added] = clocks().lanes.try_emplace(stream == cudaStreamLegacy ? nullptr : stream,
-                                                   static_cast<uint32_t>(clocks().by_lane.size()));
-  if (added) clocks().by_lane.emplace_back();
+  auto [entry, added] = clocks.lanes.try_emplace(stream == cudaStreamLegacy ? nullptr : stream,
+                                                   static_cast<uint32_t>(clocks.by_lane.size()));
+  if (added) clocks.by_lane.emplace_back();
   return entry->second;
 }
 
 // Whatever is issued now comes after all that the host has seen finish.
 Clock& clock_of(uint32_t lane) {
-  Clock& clock = clocks().by_lane[lane];
-  clock.resize(clocks().by_lane.size());
-  if (lane != kHostLane) join(clock, clocks().by_lane[kHostLane]);
+  Clock& clock = clocks.by_lane[lane];
+  clock.resize(clocks.by_lane.size());
+  if (lane != kHostLane) join(clock, clocks.by_lane[kHostLane]);
   return clock;
 }
 
 void host_waits_for_device() {
-  for (size_t lane = 1; lane < clocks().by_lane.size(); ++lane) join(clock_of(kHostLane), clocks().by_lane[lane]);
+  for (size_t lane = 1; lane < clocks.by_lane.size(); ++lane) join(clock_of(kHostLane), clocks.by_lane[lane]);
 }
 
 }  // namespace vgpu
@@ -106,22 +103,17 @@ void vgpu_let_host_run_ahead() { host_runs_ahead = true; }
 
 cudaError_t cudaStreamCreate(cudaStream_t* stream) {
   need_context();
-  *stream = new_handle<cudaStream_t>();
-  return cudaSuccess;
+  return answer(stream, new_handle<cudaStream_t>());
 }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) { return cudaStreamCreate(stream); }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) { return cudaStreamCreate(stream); }
 cudaError_t cudaStreamDestroy(cudaStream_t) { return cudaSuccess; }
 
 cudaError_t cudaStreamGetId(cudaStream_t stream, unsigned long long* id) {
-  *id = reinterpret_cast<uintptr_t>(stream ? stream : cudaStreamLegacy);
-  return cudaSuccess;
+  return answer(id, reinterpret_cast<uintptr_t>(stream ? stream : cudaStreamLegacy));
 }
 
-cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) {
-  *priority = 0;
-  return cudaSuccess;
-}
+cudaError_t cudaStreamGetPriority(cudaStream_t, int* priority) { return answer(priority, 0); }
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *least = 0;
@@ -131,15 +123,14 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
 
 cudaError_t cudaEventCreate(cudaEvent_t* event) {
   need_context();
-  *event = new_handle<cudaEvent_t>();
-  return cudaSuccess;
+  return answer(event, new_handle<cudaEvent_t>());
 }
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
 
 cudaError_t cudaEventDestroy(cudaEvent_t event) {
   return if_clocked([&] {
-    clocks().by_event.erase(event);
-    clocks().pending.erase(event);
+    clocks.by_event.erase(event);
+    clocks.pending.erase(event);
     return true;
   });
 }
@@ -151,10 +142,10 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     if (host_runs_ahead) {
       const uint32_t lane = lane_of(stream);
       ++clock_of(lane)[lane];
-      clocks().pending[event] = {counters.launches};
+      clocks.pending[event] = {counters.launches};
       issues_work = true;
     }
-    clocks().by_event[event] = stream_clock(stream);
+    clocks.by_event[event] = stream_clock(stream);
     return true;
   });
 }
@@ -201,9 +192,6 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 }
 
 // For scripts that time themselves. A placeholder, chosen so that they can divide by it.
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) {
-  *milliseconds = 1;
-  return cudaSuccess;
-}
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t, cudaEvent_t) { return answer(milliseconds, 1); }
 
 }  // extern "C"

@@ -56,7 +56,6 @@ struct VirtualMemory {
   Handle last_handle = 0;
   int file = -1;
   off_t file_bytes = 0;  // offsets are never reused, and what is freed becomes a hole
-  uint64_t calls = 0, mapped_bytes = 0;
 };
 
 VirtualMemory& state = *new VirtualMemory;  // never destroyed: PyTorch frees memory from its own static destructors
@@ -165,18 +164,6 @@ using namespace vgpu;
 
 extern "C" {
 
-// Running totals: of the calls that create, map, open, unmap or release memory, and of the bytes given to cuMemMap.
-
-uint64_t vgpu_mapping_calls() {
-  Lock lock(mutex);
-  return state.calls;
-}
-
-uint64_t vgpu_mapped_bytes() {
-  Lock lock(mutex);
-  return state.mapped_bytes;
-}
-
 CUresult cuMemGetAllocationGranularity(size_t* bytes, const CUmemAllocationProp* properties,
                                        CUmemAllocationGranularity_flags) {
   if (const CUresult error = check_properties(properties)) return error;
@@ -217,7 +204,7 @@ CUresult cuMemCreate(Handle* handle, size_t bytes, const CUmemAllocationProp* pr
   if (!bytes || bytes % kPage || flags) return CUDA_ERROR_INVALID_VALUE;
   if (const CUresult error = check_properties(properties)) return error;
   Lock lock(mutex);
-  ++state.calls;
+  ++counters.mapping_calls;
   if (!take_capacity(bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
   *handle = ++state.last_handle;
   state.physical.emplace(*handle, Physical{bytes, 0, properties->location.id});
@@ -227,7 +214,7 @@ CUresult cuMemCreate(Handle* handle, size_t bytes, const CUmemAllocationProp* pr
 
 CUresult cuMemRelease(Handle handle) {
   Lock lock(mutex);
-  ++state.calls;
+  ++counters.mapping_calls;
   const auto found = state.physical.find(handle);
   if (found == state.physical.end() || found->second.released) return CUDA_ERROR_INVALID_VALUE;
   found->second.released = true;
@@ -239,7 +226,7 @@ CUresult cuMemRelease(Handle handle) {
 CUresult cuMemMap(CUdeviceptr pointer, size_t bytes, size_t offset, Handle handle, unsigned long long flags) {
   if (!bytes || bytes % kPage || pointer % kPage || offset || flags) return CUDA_ERROR_INVALID_VALUE;
   Lock lock(mutex);
-  ++state.calls;
+  ++counters.mapping_calls;
   Reservation* reservation = reservation_of(pointer, bytes);
   const auto found = state.physical.find(handle);
   if (!reservation || found == state.physical.end()) return CUDA_ERROR_INVALID_VALUE;
@@ -252,7 +239,7 @@ CUresult cuMemMap(CUdeviceptr pointer, size_t bytes, size_t offset, Handle handl
   if (reservation->real_numbers) map_from_file(pointer, bytes, memory);
   reservation->mappings.emplace_hint(above, pointer, Mapping{bytes, handle});
   ++memory.mappings;
-  state.mapped_bytes += bytes;
+  counters.mapped_bytes += bytes;
   time_host(kMapSeconds);
   return CUDA_SUCCESS;
 }
@@ -263,7 +250,7 @@ CUresult cuMemSetAccess(CUdeviceptr pointer, size_t bytes, const CUmemAccessDesc
     return CUDA_ERROR_INVALID_DEVICE;
   }
   Lock lock(mutex);
-  ++state.calls;
+  ++counters.mapping_calls;
   const auto stretch = whole_mappings(pointer, bytes);
   if (!stretch) return CUDA_ERROR_INVALID_VALUE;
   for (auto each = stretch->first; each != stretch->last; ++each) {
@@ -282,7 +269,7 @@ CUresult cuMemSetAccess(CUdeviceptr pointer, size_t bytes, const CUmemAccessDesc
 // Unlike cudaFree, this waits for nothing: work that is still pending on the range fails the stream check.
 CUresult cuMemUnmap(CUdeviceptr pointer, size_t bytes) {
   Lock lock(mutex);
-  ++state.calls;
+  ++counters.mapping_calls;
   const auto stretch = whole_mappings(pointer, bytes);
   if (!stretch) return CUDA_ERROR_INVALID_VALUE;
   host_releases(pointer, bytes, "unmapping");

@@ -61,7 +61,7 @@ def test_a_warm_training_step_makes_no_driver_call():
         layer(torch.empty(8, 512, 320, device="cuda")).sum().backward()
         optimizer.step()
         optimizer.zero_grad()
-        calls.append(driver.vgpu_mapping_calls())
+        calls.append(rig.gpu.counters.mapping_calls)
     assert len(set(calls[1:])) == 1
 
 
@@ -98,16 +98,16 @@ def test_a_page_is_unmapped_only_after_every_stream_is_done_with_it(unmap):
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             block.fill_(1)  # and no record_stream
-        calls = driver.vgpu_mapping_calls()
+        calls = rig.gpu.counters.mapping_calls
         del block
         unmap()
-    assert driver.vgpu_mapping_calls() >= calls + 100
+    assert rig.gpu.counters.mapping_calls >= calls + 100
     del ballast
 
 
 def test_nothing_waits_or_moves_during_a_capture():
     kept, side = with_every_other_block_freed(), torch.cuda.Stream()
-    calls = driver.vgpu_mapping_calls()
+    calls = rig.gpu.counters.mapping_calls
     with rig.stream_check():
         with torch.cuda.stream(side):
             kept[0].fill_(1)
@@ -119,7 +119,7 @@ def test_nothing_waits_or_moves_during_a_capture():
         finally:
             core().wrapper_capture_ends()
         assert not side.query()
-    assert driver.vgpu_mapping_calls() == calls
+    assert rig.gpu.counters.mapping_calls == calls
     assert take(99 * MIB).nbytes
 
 
