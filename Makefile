@@ -72,7 +72,7 @@ $(NEWEST): | .venv/installed
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --no-cache --python $@ torch || (rm -rf $@; false)
 
-# docs/real-gpu.md explains GPU_CUDA, WHEELS, HOST and PARTS.
+# docs/guides/real-gpu.md explains GPU_CUDA, WHEELS, HOST and PARTS.
 gpu-check:
 	python=$$($(PYTHON) tools/card_check/install.py $(if $(GPU_CUDA),--cuda $(GPU_CUDA)) \
 		$(if $(WHEELS),--wheels "$(WHEELS)") $(if $(HOST),--host)) || exit 2; \

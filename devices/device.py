@@ -86,9 +86,9 @@ class Device:
     def unlimited(self) -> Device:
         """A virtual card on which PyTorch picks the same kernels, and which no job fills."""
         like = self if self.kind == "virtual" or self.capability >= OLDEST_VIRTUAL else _GENERIC
-        return replace(like.twin(), total_bytes=MOST_VIRTUAL_BYTES, context_bytes=0, half_tflops=0)
+        return replace(like.as_virtual(), total_bytes=MOST_VIRTUAL_BYTES, context_bytes=0, half_tflops=0)
 
-    def twin(self) -> Device:
+    def as_virtual(self) -> Device:
         """This card as a virtual one, with no other process on it."""
         return replace(self, kind="virtual", others_bytes=0, utilization=None)
 

@@ -46,7 +46,7 @@ class Engine:
         self._unfed: Tensor | None = None  # the last token that `generate` chose
 
     @property
-    def uses_twins(self) -> bool:
+    def uses_references(self) -> bool:
         """Whether plain PyTorch reads something rounded, in place of Triton's kernels."""
         return reference in (self.model.kernels, self.cache.format.kernels)
 

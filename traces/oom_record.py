@@ -51,6 +51,7 @@ class OomRecord(TypedDict, total=False):
     private_idle_bytes: int  # free blocks of private pools
     outside_bytes: int  # that this process holds outside the allocator
     expandable_segments: ExpandableSegments  # absent if they may be off, and can be turned on
+    caveats: list[str]  # what the message leaves open. A conclusion makes them its `doubts`
     doubts: list[str]
 
 

@@ -21,10 +21,12 @@ from ...traces.formats.oom_message import diagnose_messages, error_after_surviva
 from ...traces.formats.readers import MOST_FILE_BYTES, opened, read_trace, sniff
 from ...traces.formats.text import ascii_part, log_text
 from ...traces.oom_record import OomRecord, oom_record
+from ...trials.conclusion import Conclusion, conclude
 from ...trials.errors import BadInput
 from ...trials.records.files import RESULT, TRACE, parse_json, read_result
 from ...trials.records.result import FORMAT_VERSION, Result, without_unknowns
 from ...trials.records.result_shape import is_result
+from ...trials.run import Ending, How, Run
 from ..config.quoting import command_line, override_for
 from ..reports.terminal import device_of, say
 from . import explain_cures as cures
@@ -134,17 +136,17 @@ def _of_result(text: str) -> dict[str, Any]:
     source = f"a trial on {device_of(result)}" if "device" in result else "a trial"
     if "allocator" in result:
         source += f", under {result['allocator']} ({result.get('allocator_source')})"
-    answer = {"source": source, **_caveats(result)}
+    conclusion = Conclusion.of(result)
+    answer = {"source": source}
     answer |= {key: result.get(key) for key in ("peak_by_kind", "peak_holders", "remedy", "cures")}
-    if result["status"] == "oom":
-        oom = OomRecord(**result["oom"])
+    if conclusion.is_decided and conclusion.oom:
+        oom = conclusion.oom.copy()
         if "device_bytes" in result:
             oom.setdefault("total_bytes", result["device_bytes"])
-        doubts = [*result.get("doubts", ()), *oom.get("doubts", ())]
         cure = result.get("remedy") or _cure_under(result.get("allocator"), oom)
-        return answer | oom | {"doubts": doubts or None, "remedy": cure}
+        return answer | oom | _caveats(result) | {"remedy": cure}
     ending = f"its status is {result['status']}" + (f": {result['reason']}" if "reason" in result else "")
-    return answer | {"peak_live_bytes": result.get("peak_live_bytes"), "remarks": [ending]}
+    return answer | _caveats(result) | {"peak_live_bytes": result.get("peak_live_bytes"), "remarks": [ending]}
 
 
 def _cure_under(allocator: str | None, oom: OomRecord) -> str:
@@ -154,9 +156,14 @@ def _cure_under(allocator: str | None, oom: OomRecord) -> str:
 
 
 def _caveats(result: Result) -> dict[str, Any]:
-    """What must be said with any verdict on a trial. `so_far` marks one that did not run to its end."""
-    caveats = {key: result[key] for key in ("doubts", "inexact") if result.get(key)}
-    return caveats if result["status"] in ("ok", "oom") else caveats | {"so_far": True}
+    """What must be said with any answer about a trial. `so_far` marks one that did not run to its end."""
+    conclusion = Conclusion.of(result)
+    caveats = {"doubts": conclusion.doubts, "inexact": result.get("inexact"), "so_far": not conclusion.is_decided}
+    return {key: value for key, value in caveats.items() if value}
+
+
+def _concluded(message: OomRecord) -> OomRecord:
+    return conclude(None, [Run(Ending(How.OUT_OF_MEMORY, oom=message), {})]).oom or message
 
 
 def _of_trace(trace: Trace, name: str) -> dict[str, Any]:
@@ -201,7 +208,7 @@ def _listed(messages: list[OomRecord]) -> dict[str, Any]:
 
 
 def _of_text(text: str) -> dict[str, Any]:
-    if messages := diagnose_messages(text):
+    if messages := [_concluded(each) for each in diagnose_messages(text)]:
         if "survived" in messages[-1] and (error := error_after_survival(text)):
             cause = f"the job went on after running out of memory, and ended with {error}"
             return {"source": "an error message", "cause": cause, "remedy": cures.LATER_ERROR, **_listed(messages)}

@@ -66,10 +66,11 @@ def peak_of_trial(folder: Path) -> Peak:
     run_folder, run = _whole_run(folder, result)
     if "peak_live_bytes" not in run:
         raise BadInput(f"{folder} has no peak: its trial ended as {result['status']}")
-    notes = list(result.get("doubts", ()))
+    conclusion = Conclusion.of(result)
+    notes = conclusion.doubts
     if run is not result:
         notes.append("it ran out of memory, so its peak is that of the uncapped run")
-    elif result["status"] != "ok":
+    elif not conclusion.fits:
         notes.append(f"it ended as {result['status']}, so its peak is the one so far")
     if (run_folder / TRACE).exists():
         checksums = read_json(folder / CHECKSUMS)

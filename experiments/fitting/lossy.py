@@ -19,7 +19,7 @@ _FORMATS = (
     {"weight_format": "int8"},
     {"kv_format": "k8v8", "weight_format": "int8"},
 )
-_WARNING = "Lossy formats change the model's answers; docs/formats.md says by how much."
+_WARNING = "Lossy formats change the model's answers; docs/design/formats.md says by how much."
 
 
 def show_faster(composed: Composed, exact: Sequence[Conclusion], rounds: Rounds) -> None:

@@ -24,7 +24,7 @@ def describe_sweep(sweep: Sweep, longest: int) -> str:
     for best in recommendations_of(sweep):
         rows += [("job", best.job), ("when", best.when), ("best", best.text), ("command", best.command)]
         rows.append(("to use", best.to_paste))
-        rows.append(("cure", best.remedy))
+        rows.append(("cure", best.cure))
         rows += [("doubt", doubt) for doubt in (best.row.doubts if best.row else ())]
     rows += [("effect", f"{effect.key}: {text}") for effect in effects_of(sweep) for text in effect.sentences]
     return _block([(label, text) for label, text in rows if text], longest)

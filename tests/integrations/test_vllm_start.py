@@ -1,4 +1,4 @@
-"""vLLM pins its own torch, so these run over a mock with its names. docs/models.md has figures from the real one."""
+"""vLLM pins its own torch, so these run over a mock with its names. docs/guides/models.md has figures from the real one."""
 
 import pytest
 

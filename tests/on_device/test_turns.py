@@ -56,7 +56,7 @@ def play(folder, calls, options, **loading):
     with rig.computing():
         model = load_model(folder, device=rig.device, dtype=torch.float32, triton=rig.gpu is None, **loading)
         engine = Engine(model, Settings(**options), sum(len(ids) for _, ids in calls))
-        assert not (rig.kind == "cuda" and engine.uses_twins)
+        assert not (rig.kind == "cuda" and engine.uses_references)
         for call, ids in calls:
             if call == "generate":
                 sequence = sequence + engine.generate(len(ids))

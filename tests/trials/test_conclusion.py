@@ -81,6 +81,7 @@ def of(*runs):
         (run(FINISHED, AssumedDtype()), "ok: fits", []),
         (run(OOM, AssumedDtype()), "oom: does not fit, with doubts", ["assumed_dtype"]),
         (run(OOM, StoppedEarly(3), CaughtOom(GIB, "", 0)), "oom: does not fit", []),
+        (run(OOM._replace(oom=OOM.oom | {"caveats": ["a"]})), "oom: does not fit, with doubts", ["unclear_message"]),
         (run(CRASH), "failed", []),
         (run(TIMEOUT), "timeout", []),
         (run(Ending(How.REFUSED, "two cards")), "unsupported", []),

@@ -19,10 +19,9 @@ def decisions(source):
     """Where it stores under one of the keys something other than a copy of what a conclusion said."""
 
     def is_a_copy(value):
-        return any(getattr(node, "attr", None) in KEYS for node in ast.walk(value)) and not any(
-            isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and node.value)
-            for node in ast.walk(value)
-        )
+        parts = list(ast.walk(value))
+        has_words = any(isinstance(part, ast.Constant) and part.value for part in parts)
+        return any(getattr(part, "attr", None) in KEYS for part in parts) and not has_words
 
     for node in ast.walk(ast.parse(source)):
         match node:

@@ -67,7 +67,9 @@ def _virtual_trial(card: Device, name: str, on_card: Result, folder: Path) -> Re
     budget_bytes = on_card.get("budget_bytes", spec.budget_bytes)
     if "cap_bytes" in on_card:
         budget_bytes = on_card["cap_bytes"] + card.context_bytes
-    return TrialProcess(replace(spec, device=card.twin(), budget_bytes=budget_bytes), folder / name / "virtual").wait()
+    return TrialProcess(
+        replace(spec, device=card.as_virtual(), budget_bytes=budget_bytes), folder / name / "virtual"
+    ).wait()
 
 
 def measure_card(names: Sequence[str], folder: Path) -> CardSide:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from triton.testing import do_bench
 
-from alloclab.runtime.rounding import triton_kernels, twins
+from alloclab.runtime.rounding import reference, triton_kernels
 from alloclab.runtime.rounding.formats import KV_BITS, Rounding, kv_roundings
 from alloclab.runtime.rounding.rounded import Kernels, Rounded
 
@@ -34,7 +34,7 @@ def _random(*shape: int) -> Tensor:
 def _rounded(numbers: Tensor, rounding: Rounding) -> Rounded:
     rows, columns = numbers.shape
     codes = numbers.new_empty(rows, columns * rounding.bits // 8, dtype=torch.uint8)
-    matrix = Rounded(rounding, twins, codes, numbers.new_empty(rows, columns // (rounding.group or columns)))
+    matrix = Rounded(rounding, reference, codes, numbers.new_empty(rows, columns // (rounding.group or columns)))
     matrix.assign(numbers)
     return matrix
 
@@ -75,13 +75,13 @@ def _seconds(work: Callable[[], Tensor]) -> float:
 
 
 def measure(case: Case) -> dict[str, Any]:
-    found, expected = case.rounded(triton_kernels).float(), case.rounded(twins).float()
+    found, expected = case.rounded(triton_kernels).float(), case.rounded(reference).float()
     return {
         "name": case.name,
         "read_bytes": sum(matrix.codes.nbytes + matrix.scales.nbytes for matrix in case.read),
         "error": ((found - expected).abs().max() / expected.abs().max()).item(),
         "kernel_s": _seconds(lambda: case.rounded(triton_kernels)),
-        "reference_s": _seconds(lambda: case.rounded(twins)),
+        "reference_s": _seconds(lambda: case.rounded(reference)),
         "exact_s": _seconds(case.exact),
     }
 

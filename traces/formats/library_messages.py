@@ -30,7 +30,7 @@ def rmm_pool(message: Message) -> OomRecord:
     oom = oom_record({"requested_bytes": requested, "cap_bytes": most})
     if requested is None or most is None:
         oom["cause"] = "RMM's pool reached its maximum size"
-        oom["doubts"] = ["RMM says the same when a pool without a maximum has filled the card"]
+        oom["caveats"] = ["RMM says the same when a pool without a maximum has filled the card"]
     elif requested > most:
         oom["cause"] = "the request alone is larger than the maximum size of RMM's pool"
     else:

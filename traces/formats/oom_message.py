@@ -113,8 +113,8 @@ def _read(log: str) -> Iterator[_Found]:
 
 
 def _said_by(wording: Wording) -> OomRecord:
-    doubts = wording.doubt and [wording.doubt]
-    fields = {"verdict": wording.verdict, "obstacle": wording.obstacle, "cause": wording.cause, "doubts": doubts}
+    caveats = wording.caveat and [wording.caveat]
+    fields = {"verdict": wording.verdict, "obstacle": wording.obstacle, "cause": wording.cause, "caveats": caveats}
     fields["backend"] = wording.backend
     return oom_record({key: value or None for key, value in fields.items()})
 
@@ -161,8 +161,8 @@ def _add_circumstance(oom: OomRecord, message: Message) -> None:
             oom["obstacle"] = circumstance.obstacle
             if circumstance.cause:
                 oom["circumstance"] = circumstance.cause
-            if circumstance.doubt:
-                oom["doubts"] = [circumstance.doubt, *oom.get("doubts", ())]
+            if circumstance.caveat:
+                oom["caveats"] = [circumstance.caveat, *oom.get("caveats", ())]
             return
 
 

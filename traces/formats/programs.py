@@ -28,7 +28,7 @@ class Wording:
     verdict: Verdict = "unknown"
     headline: str = ""
     cause: str = ""
-    doubt: str = ""
+    caveat: str = ""
     cure: str | Callable[[OomRecord], str] = ""
     backend: str = ""  # as in a diagnosis
     followed_by: str = ""  # a pattern that the message must have too
@@ -64,7 +64,7 @@ class Circumstance:
     headline: str
     cure: str
     cause: str = ""
-    doubt: str = ""
+    caveat: str = ""
     in_traceback: str = ""  # patterns, of which one must match
     in_last_frame: str = ""
     in_message: str = ""
@@ -98,7 +98,7 @@ _PYTORCH = (
         followed_by=".{0,200} cuda caching allocator",
         headline="PyTorch failed while it wrote its OOM message",
         cause="PyTorch asks NVML about the card's processes to word an OOM, and asserts where NVML refuses, as on MIG",
-        doubt="the assertion gives no figures, and expandable segments can raise it on MIG with memory to spare",
+        caveat="the assertion gives no figures, and expandable segments can raise it on MIG with memory to spare",
         cure="treat it as an OOM: use a smaller batch, or a larger MIG slice or card. If expandable_segments is on, "
         "first try without it",
         is_hint=True,
@@ -108,7 +108,7 @@ _PYTORCH = (
         ("was unable to find an engine to execute", "Unable to find a valid cuDNN algorithm to run"),
         headline="cuDNN found no way to run a convolution",
         cause="no engine of cuDNN could run the convolution, as happens when none of their workspaces fits",
-        doubt="PyTorch says the same when cuDNN is broken, or is not the version that it was built for",
+        caveat="PyTorch says the same when cuDNN is broken, or is not the version that it was built for",
         cure="run it with a much smaller input. If that works it is memory: use a smaller batch, or work in tiles. "
         "If not, look for another cuDNN on LD_LIBRARY_PATH",
         is_hint=True,
@@ -165,7 +165,7 @@ _SERVERS = (
         "budget",
         headline="too little is left for vLLM's KV cache",
         cause="after the weights and activations, vLLM's share of the card leaves too little for the KV cache",
-        doubt="the message does not say whether the whole card would be enough",
+        caveat="the message does not say whether the whole card would be enough",
         cure="lower --max-model-len, or raise --gpu-memory-utilization. If the weights nearly fill the card, "
         "quantize them or add cards",
         read=figures.vllm_cache,
@@ -294,7 +294,7 @@ _HOST_CURE = "give the job more host RAM, or use fewer loader workers and load t
 _KILLED = {
     "verdict": "host",
     "cause": "a process was killed by signal 9, which is how the kernel and job schedulers answer a lack of host RAM",
-    "doubt": "a person or a time limit can send that signal too: dmesg, or the scheduler's log, says who did",
+    "caveat": "a person or a time limit can send that signal too: dmesg, or the scheduler's log, says who did",
     "cure": f"{_HOST_CURE}. Each rank loads and offloads its own copy, so offload less or run fewer on a host",
     "read": figures.host_share_in_use,
     "is_hint": True,
@@ -414,7 +414,7 @@ CIRCUMSTANCES = (
     ),
     Circumstance(
         "fsdp clone",
-        doubt="FSDP only warns of this and goes on, so the checkpoint that was saved may be broken: load it and check",
+        caveat="FSDP only warns of this and goes on, so the checkpoint that was saved may be broken: load it and check",
         in_last_frame=r"failed to clone\(\) tensor with name",
         applies=lambda _: True,
         **_FSDP_SAVE,

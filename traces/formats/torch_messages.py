@@ -168,9 +168,9 @@ def _others(card: _Card) -> OomRecord:
     oom = OomRecord(verdict="others", cause=f"other processes hold {held}; without them this job's {needed} fits")
     if card.others_are_guessed:
         oom["cause"] = f"others hold about {held}, counting this job's context; without them its {needed} fits"
-        oom["doubts"] = ["the message names no process, so a library in this one, such as JAX, may hold that memory"]
+        oom["caveats"] = ["the message names no process, so a library in this one, such as JAX, may hold that memory"]
     elif card.others < _THIN_SHARE * card.total:
-        oom["doubts"] = ["the job fills nearly all of the card by itself, so without them it may only fail later"]
+        oom["caveats"] = ["the job fills nearly all of the card by itself, so without them it may only fail later"]
     return oom
 
 
@@ -183,7 +183,7 @@ def _fragmentation(card: _Card) -> OomRecord:
     if card.idle < _THIN_SHARE * card.cap:
         if card.idle < _WORTH_WINNING_BYTES:
             oom["obstacle"] = "thin margin"
-        oom["doubts"] = [
+        oom["caveats"] = [
             f"live is {card.live / card.cap:.0%} of the room, and another allocator wins "
             f"{format_bytes(card.idle)} at most, so the job may only fail later"
         ]
@@ -270,7 +270,7 @@ def retried(message: Message) -> OomRecord:
             "cause": "the allocator warned that the card refused a request",
             "requested_bytes": size_in(text[:100], "trying to allocate #"),
             "total_bytes": _whole_number(text[:150], r"total(\d{1,15})\)"),
-            "doubts": ["it empties its cache and tries again after this warning, so the job may have gone on"],
+            "caveats": ["it empties its cache and tries again after this warning, so the job may have gone on"],
         }
     )
 

@@ -39,7 +39,9 @@ class Conclusion:
     @classmethod
     def of(cls, result: Result) -> Conclusion:
         """Of a stored result, as far as its status and doubts go. The oldest have doubts without codes."""
-        doubts = zip_longest(result.get("doubt_codes", ()), result.get("doubts", ()), fillvalue="")
+        sentences = result.get("doubts", [])
+        of_message = [each for each in result.get("oom", {}).get("doubts", ()) if each not in sentences]
+        doubts = zip_longest(result.get("doubt_codes", ()), sentences + of_message, fillvalue="")
         remarks = tuple(Remark(code, "doubt", sentence, {}) for code, sentence in doubts)
         return cls(result["status"], result, remarks, result.get("reason", ""), result.get("oom"))
 

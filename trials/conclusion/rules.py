@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from ...traces.oom_record import Uncapped
+from ...traces.oom_record import OomRecord, Uncapped
 from ..findings.base import Finding
 from ..findings.replayed import AnotherJob, CpuTraceReplayed, InUncappedRun, ModelledReplay
 from ..findings.settings import Setting
+from ..findings.unseen import UnclearMessage
 from ..records.result import figures_of
 from ..records.spec import TrialSpec
 from ..run import How, Purpose, Run
@@ -34,6 +35,8 @@ def conclude(spec: TrialSpec | None, runs: Sequence[Run]) -> Conclusion:
         run = _with_least_cap(run, search)
     if cure := later.get(Purpose.CURE):
         run = run.with_figures(cure.figures).with_findings(*cure.findings)
+    if run.ending.oom and "caveats" in run.ending.oom:
+        run = _with_caveats(run, run.ending.oom.copy())
 
     status, figures = status_of(run), run.figures.copy()
     findings = [*map(Setting, spec.notes if spec else ()), *run.findings]
@@ -43,6 +46,11 @@ def conclude(spec: TrialSpec | None, runs: Sequence[Run]) -> Conclusion:
         figures["seen"] = [*figures.get("seen", ()), "end"]
     reason = "" if status == "ok" else run.ending.reason
     return Conclusion(status, figures, tuple(weighed(news, status)), reason, run.ending.oom)
+
+
+def _with_caveats(run: Run, oom: OomRecord) -> Run:
+    oom["doubts"] = oom.pop("caveats")
+    return replace(run, ending=run.ending._replace(oom=oom)).with_findings(*map(UnclearMessage, oom["doubts"]))
 
 
 def _with_other_answer(first: Run, retry: Run) -> Run:

@@ -14,7 +14,7 @@ _NOTHING = "compute nothing on the virtual GPU: use model.weights=random, or dev
 REFUSALS = {
     "cannot_run": "{reason}",
     "library_lacks": (
-        "{library} lacks {name}, which alloclab relies on, so its figures could be wrong. docs/environments.md names "
+        "{library} lacks {name}, which alloclab relies on, so its figures could be wrong. docs/guides/environments.md names "
         "the releases that work"
     ),
     "no_caching": "PYTORCH_NO_CUDA_MEMORY_CACHING=1 leaves no allocator to measure: give allocator=caching",

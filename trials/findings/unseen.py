@@ -253,3 +253,10 @@ class RanksLeft(Doubt, code="ranks_differ"):
 
     rank: int
     says = "more ranks send to each other than were run: try rank={rank}"
+
+
+class UnclearMessage(Doubt):
+    """All that is known of an OOM is a library's error message, which [leaves something open](../guides/explain.md)."""
+
+    text: str
+    says = "{text}"

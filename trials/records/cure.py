@@ -1,4 +1,4 @@
-"""What a result says of levers. docs/cures.md explains each field."""
+"""What a result says of levers. docs/guides/cures.md explains each field."""
 
 from __future__ import annotations
 

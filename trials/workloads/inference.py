@@ -135,7 +135,7 @@ def _leaner(spec: TrialSpec) -> Leaner | None:
     if spec.cap_bytes is None or not (found := leaner_sizing(sizing_of(spec), spec.cap_bytes)):
         return None
     sizing, keys = found
-    changed = replace(with_sizing(spec, sizing).aside(), device=spec.device.twin())
+    changed = replace(with_sizing(spec, sizing).aside(), device=spec.device.as_virtual())
     if spec.allocator.name == "planned":  # its plan is for the old settings
         keys, changed = [*keys, "allocator=caching"], replace(changed, allocator=AllocatorSpec.named("caching"))
     return Leaner(keys, sizing.host_weight_bytes + sizing.host_kv_bytes, changed)
@@ -226,7 +226,7 @@ def _describe_card(engine: Engine, session: Session) -> None:
     session.figures["host_pinned_bytes"] = engine.model.host_bytes + engine.cache.host_bytes - unpinned
     if unpinned:
         session.findings.append(Unpinned(unpinned))
-    if engine.uses_twins:
+    if engine.uses_references:
         session.findings.append(WithoutKernels(failed_check=engine.model.triton))
 
 
