@@ -1,15 +1,20 @@
 PYTHON ?= python3
 EXTRAS ?= cu13,slurm,dev
-CHOSEN := -m "not slow and not environment"
+CHOSEN := -m "not slow and not environment and not integration"
 BIN := .venv/bin
 ORACLE := .venv/oracle
 HOST :=# not the variable that some shells export
 CUDA_12 := .venv/cuda12
 NEWEST := .venv/newest
+VLLM := .venv/vllm
+VLLM_ENVIRONMENT := $(or $(ENVIRONMENT),$(VLLM))
 ENVIRONMENT ?= $(CUDA_12)
+LAYERS := .venv/layers
+LAYER_NAMES := $(basename $(notdir $(wildcard tests/integrations/releases/*.txt)))
 NATIVE := CMakeLists.txt $(wildcard */native/*)
 
-.PHONY: run test test-slow test-all pytest lint install environment-check newest-torch-check gpu-check
+.PHONY: run test test-slow test-all pytest lint install
+.PHONY: environment-check newest-torch-check integrations-check vllm-check gpu-check
 
 run: install
 	$(BIN)/python run.py $(or $(ARGS),allocator=rmm chunk=128)
@@ -29,6 +34,12 @@ environment-check: install $(ENVIRONMENT)
 
 newest-torch-check:
 	$(MAKE) --no-print-directory environment-check ENVIRONMENT=$(NEWEST)
+
+integrations-check: install $(LAYER_NAMES:%=$(LAYERS)/%/installed)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m integration tests/integrations $(ARGS)
+
+vllm-check: install $(VLLM_ENVIRONMENT)
+	$(BIN)/python -m pytest tests/integrations/test_vllm.py --environment="$(VLLM_ENVIRONMENT)" $(ARGS)
 
 pytest: install $(ORACLE)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(CHOSEN) $(ARGS)
@@ -65,6 +76,20 @@ $(CUDA_12): | $(BIN)/python
 $(NEWEST): | .venv/installed
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --no-cache --python $@ torch || (rm -rf $@; false)
+
+# A layer is a venv that finds in .venv whatever it lacks, torch above all. pip changes nothing outside the layer.
+# Accelerate comes first and by itself, so that its launcher is the layer's even if .venv has the same release.
+$(LAYERS)/%/installed: tests/integrations/releases/%.txt | .venv/installed
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	realpath .venv/lib/python*/site-packages > $$(echo $(@D)/lib/python*/site-packages)/below.pth
+	$(@D)/bin/python -m pip install --quiet --ignore-installed --no-deps --constraint $< accelerate
+	$(@D)/bin/python -m pip install --quiet --no-warn-conflicts --requirement $<
+	touch $@
+
+# vLLM pins a torch of its own.
+$(VLLM): | .venv/installed
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --no-cache --python $@ 'vllm==0.36.*' || (rm -rf $@; false)
 
 # docs/real-gpu.md explains GPU_CUDA, WHEELS, HOST and PARTS.
 gpu-check:
