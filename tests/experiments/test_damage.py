@@ -11,7 +11,7 @@ from command_line import RUN, environment
 
 from alloclab.experiments import cli
 from alloclab.experiments.commands import explain
-from alloclab.experiments.reports import build, effects, findings, tables
+from alloclab.experiments.reports import build, effects, recommendations, tables
 from alloclab.experiments.reports.sweep_data import read_sweep
 from alloclab.experiments.reports.terminal import print_line, summary_rows
 from alloclab.experiments.sweeps.resume import Ledger
@@ -124,7 +124,7 @@ def test_a_result_that_is_accepted_can_be_shown_everywhere(sweep, trial):
             continue
         print_line("name", result)
         assert summary_rows(result)
-        assert findings.recommend("", read_sweep(sweep).rows).text
+        assert recommendations.recommend("", read_sweep(sweep).rows).text
         assert tables.allocators_side_by_side(read_sweep(sweep)).rows
         assert effects.effects_of(read_sweep(sweep))[0].sentences
         assert explain.main([str(path)]) == 0

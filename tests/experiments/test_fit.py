@@ -12,6 +12,7 @@ from alloclab.devices.units import MIB
 from alloclab.experiments.fitting.extrapolate import Extrapolation
 from alloclab.experiments.fitting.largest_value import Bracket
 from alloclab.experiments.fitting.smallest_value import Descent
+from alloclab.trials.conclusion import Conclusion
 from alloclab.traces.builder import Builder
 
 # Under caching the freed block is split by a small tensor, so twice its size is needed.
@@ -59,7 +60,7 @@ def test_trials_correct_a_wrong_prediction(truth, guess):
     bracket = Bracket(None, guess)
     while values := bracket.to_try():
         assert not set(values) & set(bracket.results)
-        bracket.results |= {value: {"status": "ok" if value <= truth else "oom"} for value in values}
+        bracket.results |= {value: Conclusion("ok" if value <= truth else "oom", {}) for value in values}
     assert (bracket.answer or 0) == truth
     assert truth + 1 in bracket.results
     assert len(bracket.results) <= (2 if guess == truth else 4 if abs(guess - truth) == 1 else 20)
@@ -69,7 +70,7 @@ def descend(guess, status_at):
     descent = Descent(None, guess)
     while values := descent.to_try():
         assert not set(values) & set(descent.results)
-        descent.results |= {value: {"status": status_at(value)} for value in values}
+        descent.results |= {value: Conclusion(status_at(value), {}) for value in values}
     return descent
 
 

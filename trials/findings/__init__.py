@@ -11,7 +11,7 @@ from typing import Any
 from . import guessed, libraries, outside, replayed, settings, unseen  # noqa: F401  (each adds its classes to KINDS)
 from .base import KINDS, Finding, Room
 
-DOUBT_CODES = tuple(dict.fromkeys(kind.code for kind in KINDS.values() if kind.weight == "doubt"))
+DOUBT_CODES = sorted({kind.code for kind in KINDS.values() if kind.weight == "doubt"})
 
 
 def read_record(record: dict[str, Any], room: Room) -> Iterator[Finding]:
