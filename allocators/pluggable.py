@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from ..devices.device import whole_pages
 from ..devices.libraries import library_path
-from ..devices.torch_names import patch
+from ..devices.patching import patch
 from .caching import set_torch_options
 from .core import WrapperStats, address_of, core
 from .interface import Allocator, AllocatorError, Functions, Oom, Stats

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
 
 from ..devices.device import Room
-from ..devices.torch_names import patch
+from ..devices.patching import patch
 from .core import address_of, core
 from .figures import Stats
 

@@ -9,8 +9,9 @@ import importlib
 import os
 from typing import Any
 
+from ..devices.on_import import on_import
 from .in_rehearsal import prepare_process
-from .torch_import import BYTECODE_VARIABLE, CUPY_VARIABLE, FOLDER_VARIABLE, follow_children, on_import
+from .torch_import import BYTECODE_VARIABLE, CUPY_VARIABLE, FOLDER_VARIABLE, follow_children
 
 
 def wait_for_torch() -> None:

@@ -14,6 +14,7 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
@@ -23,8 +24,10 @@ from typing import Any, NoReturn
 from ..allocators import Allocator, AllocatorError, load_backend
 from ..allocators.cupy_bridge import check_cupy
 from ..devices import DeviceError
+from ..devices.on_import import on_failure
+from ..devices.patching import LibraryLacks, Original, wrap
 from ..devices.torch_build import torch_build
-from ..devices.torch_names import MEASURING, current, patch, require
+from ..devices.torch_names import MEASURING, require
 from .capture import ENOUGH_SEEN, PROCESSES, Refusal
 from .hooks import Hooks
 from .measurement import Measurement, failure_of
@@ -84,6 +87,7 @@ class AttachedProcess:
                 self._settings = AllocatorSettings(_create_allocator(settings), self._hooks)
                 self._load_virtual_gpu()
         self._watch_for_the_end()
+        on_failure.append(self._could_not_adapt)
 
     def _load_virtual_gpu(self) -> None:
         """The machine has as many cards as the job's own CUDA_VISIBLE_DEVICES lists."""
@@ -108,14 +112,13 @@ class AttachedProcess:
 
         listen_for_drains()
         require(MEASURING)
-        start_cuda = current("torch._C:_cuda_init")
 
-        def prepare_then_start() -> None:
+        @wrap("torch._C:_cuda_init")
+        def prepare_then_start(start_cuda: Original) -> None:
             with self._refusing():
                 settings.prepare()
             start_cuda()
 
-        patch("torch._C:_cuda_init", prepare_then_start)
         torch.cuda._lazy_call(self._cuda_has_started)
         settings.watch_torch()
         answer_snapshot_calls(self._measurement, settings.allocator)
@@ -126,15 +129,24 @@ class AttachedProcess:
         self._measurement.follow_values(foreign_code=True)
 
     def _adapt_the_job(self) -> None:
-        from . import compiling, levers, ranks, training, weights, whole_job
+        from . import compiling, ranks, training, weights, whole_job
+        from .integrations import INTEGRATIONS
+        from .integrations.parts import Parts
+        from .levers import apply_levers
+        from .training.phases import Phases
         from .training.steps import StepCounter
 
+        hooks = self._hooks
         for part in (compiling, ranks, weights):
-            part.install(self._hooks)
-        counter = StepCounter(self._hooks)
-        training.install(self._hooks, counter)
-        levers.install(self._hooks)
-        whole_job.install(self._hooks, counter)  # last, since it may end the process when a step is over
+            part.install(hooks)
+        counter = StepCounter(hooks)
+        training.install(hooks, counter)
+        levers = apply_levers(hooks.settings.levers, hooks.figures)
+        phases = Phases(hooks, counter)
+        trainers = whole_job.install(hooks, counter, phases)  # after those, since it may end the process after a step
+        for integration in INTEGRATIONS:
+            if not integration.is_a_guard:
+                integration.install(Parts(hooks, counter, phases, trainers, levers))
 
     def _cuda_has_started(self) -> None:
         import torch
@@ -157,8 +169,17 @@ class AttachedProcess:
     def _refusing(self) -> Iterator[None]:
         try:
             yield
+        except LibraryLacks as error:
+            self._refuse("library_lacks", library=error.library, name=error.name)
         except (AllocatorError, DeviceError) as error:
             self._refuse("cannot_run", reason=str(error))
+
+    def _could_not_adapt(self, module: str, error: Exception) -> NoReturn:
+        traceback.print_exception(error)
+        with self._refusing():
+            if isinstance(error, DeviceError):
+                raise error
+            raise DeviceError(f"alloclab could not adapt {module}: {error!r}. The trial's log has the traceback")
 
     def _refuse(self, code: str, **data: Any) -> NoReturn:
         """Ends the process, since the job might catch an exception and go on."""
@@ -185,16 +206,17 @@ class AttachedProcess:
         if threading.current_thread() is threading.main_thread():
             signal.signal(STOP_SIGNAL, self._stop)
             report_before_sigterm(self._report_at_sigterm, lambda: self._capture.ended_s is None)
-        for name in ("_exit", "execv", "execve"):  # these end the program without its exit handlers
-            setattr(os, name, self._after_finishing(getattr(os, name)))
-        print_thread_error = threading.excepthook
 
-        def thread_failed(failure: threading.ExceptHookArgs) -> None:
-            print_thread_error(failure)
+        @wrap("os:_exit", "os:execv", "os:execve")  # these end the program without its exit handlers
+        def finish_then_end(end: Original, *args: Any) -> None:
+            self._finish()
+            end(*args)
+
+        @wrap("threading:excepthook")
+        def thread_failed(print_error: Original, failure: threading.ExceptHookArgs) -> None:
+            print_error(failure)
             if failure.exc_value and not isinstance(failure.exc_value, SystemExit):
                 self._error = self._error or failure.exc_value
-
-        threading.excepthook = thread_failed
 
     def _report_at_sigterm(self) -> bool:
         if self._is_finishing or not self._measurement.can_stop:
@@ -203,13 +225,6 @@ class AttachedProcess:
             self._capture.was_stopped = self._capture.was_terminated = True
             self._finish()
         return True
-
-    def _after_finishing(self, function: Any) -> Any:
-        def finish_then_call(*args: Any) -> Any:
-            self._finish()
-            return function(*args)
-
-        return finish_then_call
 
     def _stop(self, *_: object) -> None:
         if self._measurement.can_stop and self._capture.ended_s is None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 from ..allocators import Allocator, Stats
 from ..allocators.cupy_bridge import share_with_cupy
 from ..devices import DeviceError
+from ..devices.patching import Original, wrap
 from ..devices.virtual import VirtualGPU
 from .capture import PROGRESS, Capture, Failure, Recording, Refusal
 from .in_rehearsal import comes_of_refusal, with_causes
@@ -79,13 +79,11 @@ class Measurement:
 
     def _count_raised_ooms(self) -> None:
         """Python makes the error only if it gets out of PyTorch, which itself catches that of a workspace."""
-        error: Any = sys.modules["torch"].OutOfMemoryError
 
-        def count(each: RuntimeError, *args: object) -> None:
+        @wrap("torch:OutOfMemoryError.__init__")
+        def count(initialize: Original, *args: object) -> None:
             self.capture.ooms_raised += 1
-            RuntimeError.__init__(each, *args)
-
-        error.__init__ = count
+            initialize(*args)
 
     def _start_recording(self) -> None:
         if self.allocator and not self.allocator.records_events:

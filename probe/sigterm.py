@@ -8,6 +8,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from ..devices.patching import patch
+
 _SOON_S = 0.05
 
 
@@ -35,8 +37,8 @@ def report_before_sigterm(report: Callable[[], bool], is_measuring: Callable[[],
         if not is_measuring() and get_handler(signal.SIGTERM) is report_then_die:
             set_handler(signal.SIGTERM, signal.SIG_DFL)
 
-    signal.signal = set_own_handler
-    signal.getsignal = lambda signalnum: as_the_job_sees(get_handler(signalnum))
+    patch("signal:signal", set_own_handler)
+    patch("signal:getsignal", lambda signalnum: as_the_job_sees(get_handler(signalnum)))
     os.register_at_fork(after_in_child=reset_in_child)
     if get_handler(signal.SIGTERM) == signal.SIG_DFL:
         set_handler(signal.SIGTERM, report_then_die)

@@ -8,14 +8,13 @@ import os
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 from ...devices import Device
+from ...devices.on_import import on_import
+from ...devices.patching import patch
 from ...devices.torch_build import torch_build
-from ...devices.torch_names import current, patch
-from ..torch_import import on_import, once_imported
 
-_FOLDERS, _TRITON = "torch._inductor.runtime.cache_dir_utils", "triton.runtime.cache"
+_FOLDERS = "torch._inductor.runtime.cache_dir_utils"
 _VERSION = 1  # raise it when a change to this package changes the code that Inductor or Triton stores
 
 
@@ -40,7 +39,8 @@ def _can_be_made(folder: Path) -> bool:
     return nearest.is_dir() and os.access(nearest, os.W_OK)
 
 
-def use_our_caches(card: Device, cache_folder: Path) -> None:
+def use_our_caches(card: Device, cache_folder: Path) -> str:
+    """Returns the folder that is left for Triton."""
     folder = folder_for(card, cache_folder).absolute()
     if not _can_be_made(folder):  # every job with an optimizer imports Dynamo, which makes the folder
         folder = Path(tempfile.gettempdir(), f"torchinductor_alloclab_{os.getuid()}", folder.name)
@@ -58,15 +58,4 @@ def use_our_caches(card: Device, cache_folder: Path) -> None:
         patch(f"{_FOLDERS}:triton_cache_dir", lambda _device: triton)
 
     on_import(_FOLDERS, redirect_inductor)
-    on_import(_TRITON, lambda: _redirect_triton(triton))
-
-
-def _redirect_triton(folder: str) -> None:
-    os.environ["TRITON_CACHE_DIR"] = folder
-
-    def our_cache(key: str) -> Any:
-        current("triton.knobs:cache").dir = folder
-        return current(f"{_TRITON}:FileCacheManager")(key)
-
-    patch(f"{_TRITON}:get_cache_manager", our_cache)
-    once_imported("triton", lambda: patch(f"{_TRITON}:triton_key", lambda: sys.modules["triton"].__version__))
+    return triton

@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from ...devices.torch_names import current, patch
-from ..torch_import import on_import
+from ...devices.on_import import on_import
+from ...devices.patching import Original, patch, wrap
+from ...devices.torch_names import current
 from .kernels import kernels
 
 _CONFIG, _KERNELS = "torch._inductor.config", "torch._inductor.runtime.triton_heuristics"
-_PADDING, _CHOICES = "torch._inductor.fx_passes.pad_mm", "torch._inductor.select_algorithm"
+_PADDING = "torch._inductor.fx_passes.pad_mm"
 _SETTINGS: dict[str, dict[str, object]] = {
     _CONFIG: {
         "compile_threads": 1,  # no pool of workers
@@ -41,20 +42,22 @@ _A100_FLOAT_THRESHOLD, _A100_HALF_THRESHOLD, _H100_HALF_THRESHOLD = 5, 76, 148
 def adapt_inductor() -> None:
     for module in _SETTINGS:
         on_import(module, functools.partial(_configure, module))
-    on_import(_KERNELS, _leave_kernels_uncompiled)
-    on_import(_PADDING, _pad_where_it_would_be_timed)
-    on_import(_CHOICES, _take_the_first_choice)
+    patch(f"{_KERNELS}:CachingAutotuner.precompile", _precompile, lazily=True)
+    patch(f"{_KERNELS}:CachingAutotuner.run", _run, lazily=True)
+    # Inductor times a product of unaligned matrices if arithmetic bounds it. Tensor cores are much slower on those,
+    # and the padded product is also the one that takes more memory.
+    patch(f"{_PADDING}:is_mm_compute_bound", _is_bound_by_arithmetic, lazily=True)
+    patch(f"{_PADDING}:get_cached_should_pad", lambda _key: True, lazily=True)
+
+    @wrap("torch._inductor.select_algorithm:AlgorithmSelectorCache.__call__", lazily=True)
+    def select_first(select: Original, cache: Any, name: str, choices: list[Any], *args: Any, **kwargs: Any) -> Any:
+        return select(cache, name, [choice for choice in choices if choice is not None][:1], *args, **kwargs)
 
 
 def _configure(module: str) -> None:
     for setting, value in _SETTINGS[module].items():
         if hasattr(sys.modules[module], setting):  # a release without it also lacks what it turns off
             setattr(sys.modules[module], setting, value)
-
-
-def _leave_kernels_uncompiled() -> None:
-    patch(f"{_KERNELS}:CachingAutotuner.precompile", _precompile)
-    patch(f"{_KERNELS}:CachingAutotuner.run", _run)
 
 
 def _precompile(kernel: Any, *_: object, **__: object) -> None:
@@ -82,15 +85,8 @@ def _take_memory_for_tuning(kernel: Any, arguments: dict[str, Any]) -> None:
     _copies = [torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device="cuda") for each in changed]
 
 
-def _pad_where_it_would_be_timed() -> None:
-    """Inductor times a product of unaligned matrices if arithmetic bounds it. Tensor cores are much slower on those,
-    and the padded product is also the one that takes more memory."""
-    patch(f"{_PADDING}:is_mm_compute_bound", _is_bound_by_arithmetic)
-    patch(f"{_PADDING}:get_cached_should_pad", lambda _key: True)
-
-
 def _is_bound_by_arithmetic(m: int, k: int, n: int, dtype: torch.dtype, *_device: torch.device) -> bool:
-    """Inductor's test. The card's own rates would not do: its uncapped twin has none, and must get the same code."""
+    """Inductor's test. The card's own rates would not do: an uncapped run has none, and must get the same code."""
     assert kernels.gpu
     before_hopper = kernels.gpu.device.capability < (9, 0)
     if dtype == torch.bfloat16 and k > max(m, n) and before_hopper:
@@ -98,12 +94,3 @@ def _is_bound_by_arithmetic(m: int, k: int, n: int, dtype: torch.dtype, *_device
     half_threshold = _A100_HALF_THRESHOLD if before_hopper else _H100_HALF_THRESHOLD
     threshold = _A100_FLOAT_THRESHOLD if dtype == torch.float32 else half_threshold
     return m * n * k / (m * k + n * k + m * n) > threshold
-
-
-def _take_the_first_choice() -> None:
-    select = current(f"{_CHOICES}:AlgorithmSelectorCache.__call__")
-
-    def select_first(cache: Any, name: str, choices: list[Any], *args: Any, **kwargs: Any) -> Any:
-        return select(cache, name, [choice for choice in choices if choice is not None][:1], *args, **kwargs)
-
-    patch(f"{_CHOICES}:AlgorithmSelectorCache.__call__", select_first)

@@ -1,26 +1,34 @@
-"""Changes a rehearsed job from outside, to show what an edit would give.
-
-Each lever does exactly what its lines in experiments/cures/lines.py do, and records what it found.
-"""
+"""Changes a rehearsed job from outside, to show what an edit would give. A lever is one file, and a line here."""
 
 from __future__ import annotations
 
-from ..hooks import Hooks
+from typing import Any
+
 from . import adam8bit, autocast, checkpointing, lean_optimizer, offload_activations
 from .job import Job, Use
+from .lever import Lever
 
-_LEVERS = {
-    "lean_optimizer": lean_optimizer,
-    "checkpointing": checkpointing,
-    "offload_activations": offload_activations,
-    "autocast": autocast,
-    "adam8bit": adam8bit,
+# Least intrusive first, which is the order in which they are shown.
+LEVERS = {
+    "lean_optimizer": lean_optimizer.LEVER,
+    "checkpointing": checkpointing.LEVER,
+    "offload_activations": offload_activations.LEVER,
+    "autocast": autocast.LEVER,
+    "adam8bit": adam8bit.LEVER,
 }
+_UNKNOWN = Lever("", install=lambda *_: None, edit=lambda _: ("", []), saves={})
 
 
-def install(hooks: Hooks) -> None:
-    if not hooks.settings.levers:
-        return
-    job, used = Job(), hooks.figures.setdefault("levers", {})
-    for name in hooks.settings.levers:
-        _LEVERS[name].install(job, Use(used.setdefault(name, {})))
+def stored_lever(name: str) -> Lever:
+    """For a name in a result, which a later release may have written."""
+    return LEVERS.get(name, _UNKNOWN)
+
+
+def apply_levers(names: list[str], figures: dict[str, Any]) -> Job | None:
+    """Inside the job. What each finds goes into the figures."""
+    if not names:
+        return None
+    job, used = Job(), figures.setdefault("levers", {})
+    for name in names:
+        LEVERS[name].install(job, Use(used.setdefault(name, {})))
+    return job

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import importlib.util
 import inspect
 import os
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
-from torch.optim import Adam, AdamW, Optimizer
-from torch.utils._pytree import tree_leaves
-
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, wrap
 from .job import Job, Use
+from .lever import Edit, Found, Lever, in_arguments
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 _CARRIED_OVER = ("lr", "betas", "eps", "weight_decay")
 
 
-def install(job: Job, use: Use) -> None:
+def _install(job: Job, use: Use) -> None:
+    from torch.optim import Adam, AdamW
+
     if importlib.util.find_spec("bitsandbytes") is None:
         use.left_alone("no_bitsandbytes")
         return
@@ -47,10 +48,8 @@ def install(job: Job, use: Use) -> None:
 
 
 def _replace(kind: type[Optimizer], use: Use) -> None:
-    initialize = current(name := f"torch.optim:{kind.__name__}.__init__")
-
-    @functools.wraps(initialize)
-    def become_8bit(optimizer: Any, params: Any, *args: Any, **kwargs: Any) -> None:
+    @wrap(f"torch.optim:{kind.__name__}.__init__")
+    def become_8bit(initialize: Original, optimizer: Any, params: Any, *args: Any, **kwargs: Any) -> None:
         if type(optimizer) is not kind or use.fields["how"] == "dtensors":
             return initialize(optimizer, params, *args, **kwargs)
         params = list(params)
@@ -62,12 +61,35 @@ def _replace(kind: type[Optimizer], use: Use) -> None:
         optimizer.__init__(params, **{key: given[key] for key in _CARRIED_OVER if key in given})
         use.changed("replaced", name=kind.__name__)
 
-    patch(name, become_8bit)
-
 
 def _has_dtensors(params: list[Any]) -> bool:
     """Each is a parameter, a name with its parameter, or a group, whose own parameters may be a generator."""
+    from torch import Tensor
+    from torch.utils._pytree import tree_leaves
+
     for each in params:
         if isinstance(each, dict) and not isinstance(each["params"], Tensor):
             each["params"] = list(each["params"])
     return any(hasattr(each, "device_mesh") for each in tree_leaves(params))
+
+
+def _edit(use: Found) -> Edit:
+    if use.get("trainer"):
+        return in_arguments('optim="adamw_bnb_8bit"')
+    name = use.get("name")
+    where = f"in place of torch.optim.{name}, without fused= or foreach="
+    return where, [f"from bitsandbytes.optim import {name}8bit", f"optimizer = {name}8bit(...)"]
+
+
+LEVER = Lever(
+    summary="bitsandbytes' Adam, which keeps its state in 8 bits, in place of PyTorch's",
+    install=_install,
+    edit=_edit,
+    saves={"optimizer_temporaries": 1, "optimizer_state": 3 / 4},
+    changes_results=True,
+    replaces=("lean_optimizer",),
+    reasons={
+        "no_bitsandbytes": "the job's environment lacks bitsandbytes",
+        "dtensors": "bitsandbytes cannot step the DTensors of fully_shard or tensor parallelism",
+    },
+)

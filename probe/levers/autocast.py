@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 import os
-import sys
 from collections import Counter
-from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import torch
-from torch import nn
-
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, callers_frame, wrap
 from .job import Job, Use, class_of
+from .lever import Edit, Found, Lever, after_the_model, in_arguments
 
+if TYPE_CHECKING:
+    from torch import nn
+
+_AUTOCAST = 'torch.autocast("cuda", dtype=torch.bfloat16)'
 _LIGHTNINGS_METHODS = ("training_step", "validation_step", "test_step", "predict_step")  # it does not call forward
 
 
-def install(job: Job, use: Use) -> None:
+def _install(job: Job, use: Use) -> None:
+    import torch
+
     decided_by_trainer, has_its_own, ours = [], [], []
 
     def under_trainer(model: nn.Module, arguments: Any) -> None:
@@ -41,15 +42,20 @@ def install(job: Job, use: Use) -> None:
             return
         is_lightnings = all(hasattr(model, method) for method in _LIGHTNINGS_METHODS)
         methods = _LIGHTNINGS_METHODS if is_lightnings else ("forward",)
-        is_container = not is_lightnings and class_of(model).forward is nn.Module.forward
+        is_container = not is_lightnings and class_of(model).forward is torch.nn.Module.forward
         for part in model.children() if is_container else [model]:
             for method in methods:
                 ours.append((part, method, getattr(part, method)))
                 setattr(part, method, torch.autocast("cuda", dtype=torch.bfloat16)(getattr(part, method)))
         use.changed("children" if is_container else "forward", name=methods[0], model=class_of(model).__name__)
 
-    def yield_to_the_job() -> None:
-        if not decided_by_trainer:
+    @wrap("torch:autocast.__init__")
+    def yield_to_the_job(initialize: Original, context: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(context, *args, **kwargs)
+        # Checkpoints and compiled graphs make one too, to restore what was in force.
+        maker = callers_frame().f_globals.get("__name__", "")
+        is_the_jobs = maker == "torch.cuda.amp.autocast_mode" or not maker.startswith(("torch.", __name__))
+        if is_the_jobs and context.device == "cuda" and context._enabled and not decided_by_trainer:
             has_its_own.append(True)
             use.taken_back("already")
             while ours:
@@ -57,28 +63,36 @@ def install(job: Job, use: Use) -> None:
 
     job.on_trainer.append(under_trainer)
     job.on_model.append(cast)
-    _when_the_job_autocasts(yield_to_the_job)
-
-
-def _when_the_job_autocasts(then: Callable[[], None]) -> None:
-    initialize = current("torch:autocast.__init__")
-
-    @functools.wraps(initialize)
-    def initialize_then_tell(context: Any, *args: Any, **kwargs: Any) -> None:
-        initialize(context, *args, **kwargs)
-        # Checkpoints and compiled graphs make one too, to restore what was in force.
-        maker = sys._getframe(1).f_globals.get("__name__", "")
-        is_the_jobs = maker == "torch.cuda.amp.autocast_mode" or not maker.startswith(("torch.", __name__))
-        if is_the_jobs and context.device == "cuda" and context._enabled:
-            then()
-
-    patch("torch:autocast.__init__", initialize_then_tell)
 
 
 def _why_not(model: nn.Module) -> str | None:
+    import torch
+
     sizes: Counter[torch.dtype] = Counter()
     for each in model.parameters():
         sizes[each.dtype] += each.numel()
     if max(sizes, key=sizes.__getitem__, default=None) in (torch.float16, torch.bfloat16):
         return "half_weights"
     return "no_bfloat16" if torch.cuda.get_device_capability() < (8, 0) else None
+
+
+def _edit(use: Found) -> Edit:
+    if use.get("trainer"):
+        return in_arguments("bf16=True")
+    if use.get("name") == "training_step":
+        return "in Lightning's Trainer", ['precision="bf16-mixed",']
+    if use.get("how") == "children":
+        return after_the_model(
+            use, ["for block in model.children():", f"    block.forward = {_AUTOCAST}(block.forward)"]
+        )
+    return f"around each call of the {use.get('model')}", [f"with {_AUTOCAST}:"]
+
+
+LEVER = Lever(
+    summary="bfloat16 autocast around the forward pass",
+    install=_install,
+    edit=_edit,
+    saves={"activations": 1 / 2, "evaluation_activations": 1 / 2},
+    changes_results=True,
+    reasons={"half_weights": "the weights are in 16 bits already", "no_bfloat16": "this card has no fast bfloat16"},
+)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections import defaultdict
 from functools import partial
-from typing import Any
-
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from typing import TYPE_CHECKING, Any
 
 from .job import Job, Use, class_of, is_wrapper, path_in
-from .side_effects import SideEffects
+from .lever import Edit, Found, Lever, after_the_model, in_arguments
+
+if TYPE_CHECKING:
+    from torch import nn
 
 # A library's own switch: the method, its arguments, and what says that it is on.
 _SWITCHES = {
@@ -25,9 +25,14 @@ _LEVER_FILE = "<lever>"
 _CHECKPOINTED = compile(
     "lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)", _LEVER_FILE, "eval"
 )
+_IMPORT = "from torch.utils.checkpoint import checkpoint"
+_WRAP_BLOCK = "block.forward = partial(checkpoint, block.forward, use_reentrant=False)"
+_NOT_REENTRANT = '{"use_reentrant": False}'
 
 
-def install(job: Job, use: Use) -> None:
+def _install(job: Job, use: Use) -> None:
+    from .side_effects import SideEffects
+
     decided_by_trainer, side_effects = [], SideEffects(use)
 
     def under_trainer(model: nn.Module, arguments: Any) -> None:
@@ -96,6 +101,8 @@ def _switch_on(model: nn.Module, switched: list[tuple[nn.Module, str]], use: Use
 
 def _largest_equal_blocks(model: nn.Module) -> list[nn.Module]:
     """Blocks are equal if they have one class. Those of `Sequential` must have the same layers too."""
+    from torch import nn
+
     equals = defaultdict(list)
     for module in model.modules():
         kind, layers = class_of(module), tuple(class_of(each) for each in module.children())
@@ -112,6 +119,9 @@ def _largest_equal_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def _wrap(model: nn.Module, blocks: list[nn.Module], use: Use) -> None:
+    from torch import nn
+    from torch.utils.checkpoint import checkpoint
+
     kind: Any = class_of(blocks[0])
     details = {"name": kind.__name__, "count": len(blocks), "model": class_of(model).__name__}
     if kind is nn.Sequential:
@@ -123,3 +133,52 @@ def _wrap(model: nn.Module, blocks: list[nn.Module], use: Use) -> None:
         kind.forward = eval(_CHECKPOINTED, {"checkpoint": checkpoint, "forward": kind.forward})
     is_importable = kind.__module__ not in ("__main__", "__mp_main__") and kind.__qualname__ == kind.__name__
     use.changed("blocks", **details, **({"module": kind.__module__} if is_importable else {}))
+
+
+def _edit(use: Found) -> Edit:
+    name, paths = use.get("name", ""), use.get("paths", [])
+    is_old_switch = name.startswith("gradient_checkpointing")  # whose default was the reentrant kind
+    if use.get("trainer"):
+        return in_arguments(f"{name}=True", *([f"{name}_kwargs={_NOT_REENTRANT}"] if is_old_switch else []))
+    if use.get("how") == "switch":
+        lines = [f"{_reached_by(path)}.{name}({_NOT_REENTRANT if is_old_switch else ''})" for path in paths]
+        if use.get("was_evaluating"):
+            lines.append("model.train()  # it checkpoints only in training mode, which also turns dropout on")
+    elif use.get("how") == "listed_blocks":
+        lines = ["from functools import partial", _IMPORT, f"for block in {_listed(paths)}:", f"    {_WRAP_BLOCK}"]
+    else:
+        return f"once, before training; it checkpoints {use.get('count')} blocks", [
+            _IMPORT,
+            *([f"from {use['module']} import {name}"] if "module" in use else []),
+            f"forward = {name}.forward",
+            f"{name}.forward = lambda *args, **kwargs: checkpoint(forward, *args, use_reentrant=False, **kwargs)",
+        ]
+    return after_the_model(use, lines)
+
+
+def _listed(paths: list[str]) -> str:
+    """As a slice, if they are neighbours in one list."""
+    parent, _, first = paths[0].rpartition(".") if paths else ("", "", "")
+    if first.isdigit():
+        start, end = int(first), int(first) + len(paths)
+        if paths == [f"{parent}.{index}".lstrip(".") for index in range(start, end)]:
+            return f"{_reached_by(parent)}[{start}:{end}]"
+    return f"[{', '.join(map(_reached_by, paths))}]"
+
+
+def _reached_by(path: str) -> str:
+    return "model" + "".join(f"[{name}]" if name.isdigit() else f".{name}" for name in filter(None, path.split(".")))
+
+
+LEVER = Lever(
+    summary="The model's own switch (transformers, diffusers, timm), or else a checkpoint around each repeated block",
+    install=_install,
+    edit=_edit,
+    saves={"activations": 1},
+    reasons={"no_blocks": "{model} has no switch for it, and no blocks that repeat"},
+    side_effects={
+        "updates_statistics": "the blocks update their buffers or counters, such as running statistics, twice a step",
+        "draws_again": "the blocks draw from a generator that checkpoint does not rewind, such as Python's random, so "
+        "their gradients are for other numbers than the forward pass had",
+    },
+)

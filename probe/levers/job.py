@@ -5,19 +5,16 @@ By then its model exists, has not been trained or compiled, and can be found fro
 
 from __future__ import annotations
 
-import functools
 import gc
-import inspect
-import sys
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
-from torch.optim import Optimizer
+from ...devices.patching import Original, wrap
 
-from ...devices.torch_names import current, patch
-from ..torch_import import once_imported
+if TYPE_CHECKING:
+    from torch import nn
+    from torch.optim import Optimizer
 
 _WRAPPERS = ("torch.distributed.", "torch.nn.parallel.", "torch._dynamo.")  # the modules that define them
 
@@ -53,40 +50,19 @@ class Job:
         self.on_optimizer: list[Callable[[Optimizer], None]] = []
         self.on_model: list[Callable[[nn.Module], None]] = []  # once for each that an optimizer trains
         self._seen: weakref.WeakSet[nn.Module] = weakref.WeakSet()
-        self._watch_optimizers()
-        once_imported("transformers.trainer", self._watch_trainers)
+        wrap("torch.optim:Optimizer.__init__")(self._initialize_then_tell)
 
-    def _watch_optimizers(self) -> None:
-        initialize = current("torch.optim:Optimizer.__init__")
-
-        def initialize_then_tell(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
-            initialize(optimizer, *args, **kwargs)
-            for call in self.on_optimizer:
-                call(optimizer)
-            for model in self._new_models(optimizer) if self.on_model else ():
-                for call in self.on_model:
-                    call(model)
-
-        patch("torch.optim:Optimizer.__init__", initialize_then_tell)
-
-    def _watch_trainers(self) -> None:
-        trainer = sys.modules["transformers.trainer"].Trainer
-        initialize = trainer.__init__
-
-        @functools.wraps(initialize)
-        def tell_then_initialize(*args: Any, **kwargs: Any) -> None:
-            given = inspect.signature(initialize).bind_partial(*args, **kwargs).arguments
-            if (arguments := given.get("args")) is not None:
-                for call in self.on_trainer if given.get("model") is not None else ():
-                    call(given["model"], arguments)
-                if given.get("optimizers", (None,))[0] is None and not given.get("optimizer_cls_and_kwargs"):
-                    for choose in self.on_trainers_optimizer:
-                        choose(arguments)
-            initialize(*args, **kwargs)
-
-        trainer.__init__ = tell_then_initialize
+    def _initialize_then_tell(self, initialize: Original, optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+        initialize(optimizer, *args, **kwargs)
+        for call in self.on_optimizer:
+            call(optimizer)
+        for model in self._new_models(optimizer) if self.on_model else ():
+            for call in self.on_model:
+                call(model)
 
     def _new_models(self, optimizer: Optimizer) -> list[nn.Module]:
+        from torch import nn
+
         trained = {id(each) for group in optimizer.param_groups for each in group["params"]}
         trained -= {id(each) for model in self._seen for each in model.parameters()}
         if not trained:
@@ -107,6 +83,8 @@ def class_of(module: nn.Module) -> type:
 
 def is_wrapper(module: nn.Module) -> bool:
     """Whether DDP, FSDP or the compiler made it, to hold one of the job's."""
+    from torch import nn
+
     return class_of(module) is nn.Module and type(module) is not nn.Module
 
 

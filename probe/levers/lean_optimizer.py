@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
-from torch.optim import Adam, AdamW, Optimizer
+from typing import TYPE_CHECKING, Any
 
 from .job import Job, Use
+from .lever import Edit, Found, Lever, in_arguments
+
+if TYPE_CHECKING:
+    from torch.optim import Optimizer
 
 
-def install(job: Job, use: Use) -> None:
+def _install(job: Job, use: Use) -> None:
     def under_trainer(arguments: Any) -> None:
         if arguments.optim == "adamw_torch":
             arguments.optim = type(arguments.optim)("adamw_torch_fused")
@@ -37,6 +39,24 @@ def install(job: Job, use: Use) -> None:
 
 
 def _can_fuse(optimizer: Optimizer) -> bool:
+    from torch.optim import Adam, AdamW
+
     if not isinstance(optimizer, (Adam, AdamW)) or optimizer.defaults["differentiable"]:
         return False
     return all(each.is_floating_point() for group in optimizer.param_groups for each in group["params"])
+
+
+def _edit(use: Found) -> Edit:
+    if use.get("trainer"):
+        return in_arguments('optim="adamw_torch_fused"')
+    if use.get("how") == "fused":
+        return f"in torch.optim.{use.get('name')}(...), in place of any foreach=", ["fused=True,"]
+    return f"in torch.optim.{use.get('name')}(...)", ["foreach=False,"]
+
+
+LEVER = Lever(
+    summary="Adam's fused step. PyTorch's other optimizers go one tensor at a time",
+    install=_install,
+    edit=_edit,
+    saves={"optimizer_temporaries": 1},
+)

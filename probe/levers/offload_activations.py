@@ -4,35 +4,39 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import Tensor, nn
-from torch.autograd.graph import save_on_cpu
-
+from ...devices.units import format_bytes
 from .job import Job, Use
+from .lever import Edit, Found, Lever, in_arguments
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
 
 
-class _CountedOffload(save_on_cpu):
+def _offload_from_now_on(use: Use) -> None:
     """Also records the most that the host holds."""
+    from torch.autograd.graph import save_on_cpu
 
-    def __init__(self, use: Use) -> None:
-        super().__init__(pin_memory=True)
-        self._use, self._held_bytes, pack = use, 0, self.pack_hook
+    offload, held_bytes = save_on_cpu(pin_memory=True), 0
+    pack = offload.pack_hook
 
-        def pack_and_count(tensor: Tensor) -> Any:
-            device, copy = pack(tensor)
-            self._count(size := tensor.numel() * tensor.element_size())
-            weakref.finalize(copy, self._count, -size).atexit = False
-            return device, copy
+    def count(size: int) -> None:
+        nonlocal held_bytes
+        held_bytes += size
+        use.fields["host_bytes"] = max(use.fields["host_bytes"], held_bytes)
 
-        self.pack_hook = pack_and_count
+    def pack_and_count(tensor: Tensor) -> Any:
+        device, copy = pack(tensor)
+        count(size := tensor.numel() * tensor.element_size())
+        weakref.finalize(copy, count, -size).atexit = False
+        return device, copy
 
-    def _count(self, size: int) -> None:
-        self._held_bytes += size
-        self._use.fields["host_bytes"] = max(self._use.fields["host_bytes"], self._held_bytes)
+    offload.pack_hook = pack_and_count
+    offload.__enter__()
 
 
-def install(job: Job, use: Use) -> None:
+def _install(job: Job, use: Use) -> None:
     trainers, decided_by_trainer = [], []
 
     def under_trainer(model: nn.Module, arguments: Any) -> None:
@@ -48,10 +52,26 @@ def install(job: Job, use: Use) -> None:
             arguments.activation_checkpointing_kwargs = given | {"offload": True}
             use.changed("checkpoint_inputs", trainer=True)
 
-    def offload_from_now_on(_: object) -> None:
+    def offload(_: object) -> None:
         if not (use.has_changed or decided_by_trainer):
             use.changed("saved_tensors", host_bytes=0, trainer=bool(trainers))
-            _CountedOffload(use).__enter__()
+            _offload_from_now_on(use)
 
     job.on_trainer.append(under_trainer)
-    job.on_optimizer.append(offload_from_now_on)
+    job.on_optimizer.append(offload)
+
+
+def _edit(use: Found) -> Edit:
+    if use.get("how") == "checkpoint_inputs":
+        return in_arguments('activation_checkpointing_kwargs={"offload": True}')
+    around = "trainer.train()" if use.get("trainer") else "the training loop"
+    where = f"around {around}; it pins {format_bytes(use.get('host_bytes', 0))} of host RAM or more in each process"
+    return where, ["with torch.autograd.graph.save_on_cpu(pin_memory=True):"]
+
+
+LEVER = Lever(
+    summary="What the forward pass saves waits in pinned host memory, and the summary says how much",
+    install=_install,
+    edit=_edit,
+    saves={"activations": 1},
+)

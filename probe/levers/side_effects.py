@@ -10,12 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, wrap
 from ..values.host_values import host_values
 from ..values.value_store import Writes
 from .job import Use, class_of, is_wrapper
 
-_BACKWARD = "torch.autograd:_engine_run_backward"
 # Their schemas do not declare that they update the running statistics, which are the arguments before `training`.
 _BATCH_NORMS = ("aten::native_batch_norm", "aten::cudnn_batch_norm")
 _RUNNING_MEAN, _TRAINING = 3, 5
@@ -27,30 +26,28 @@ class SideEffects:
     def __init__(self, use: Use) -> None:
         self._use, self._is_in_backward = use, False
         self.parts: list[nn.Module] = []
-        run_backward = current(_BACKWARD)
-
-        def run_and_compare(*args: Any, **kwargs: Any) -> Any:
-            if self._is_in_backward or not use.has_changed:
-                return run_backward(*args, **kwargs)
-            modules = [module for part in self.parts for module in part.modules() if not is_wrapper(module)]
-            state, draws, writes = _state_of(modules), _draws_of(modules), Writes()
-            self._is_in_backward = True
-            try:
-                with writes.noting():
-                    value = run_backward(*args, **kwargs)
-            finally:
-                self._is_in_backward = False
-            was_written = any(id(each.untyped_storage()) in writes.storages for each in _kept_tensors(modules))
-            if was_written or _state_of(modules) != state:
-                use.fields["updates_statistics"] = True
-            if _draws_of(modules) != draws:
-                use.fields["draws_again"] = True
-            return value
-
-        patch(_BACKWARD, run_and_compare)
+        wrap("torch.autograd:_engine_run_backward")(self._run_and_compare)
         if values := host_values():
             for name in _BATCH_NORMS:
                 values.before[name].append(self._see_batch_norm)
+
+    def _run_and_compare(self, run_backward: Original, *args: Any, **kwargs: Any) -> Any:
+        if self._is_in_backward or not self._use.has_changed:
+            return run_backward(*args, **kwargs)
+        modules = [module for part in self.parts for module in part.modules() if not is_wrapper(module)]
+        state, draws, writes = _state_of(modules), _draws_of(modules), Writes()
+        self._is_in_backward = True
+        try:
+            with writes.noting():
+                value = run_backward(*args, **kwargs)
+        finally:
+            self._is_in_backward = False
+        was_written = any(id(each.untyped_storage()) in writes.storages for each in _kept_tensors(modules))
+        if was_written or _state_of(modules) != state:
+            self._use.fields["updates_statistics"] = True
+        if _draws_of(modules) != draws:
+            self._use.fields["draws_again"] = True
+        return value
 
     def _see_batch_norm(self, _operator: Any, args: Any, _kwargs: Any) -> None:
         if self._is_in_backward and args[_RUNNING_MEAN] is not None and args[_TRAINING]:

@@ -10,7 +10,8 @@ from ...allocators import Allocator
 from ...allocators.caching import SETTINGS_VARIABLES, Caching, set_torch_options
 from ...allocators.expandable import Expandable
 from ...allocators.malloc_async import MallocAsync
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, patch, wrap
+from ...devices.torch_names import current
 from ...traces.torch_history import options_in
 from ..hooks import Hooks
 
@@ -28,9 +29,9 @@ class AllocatorSettings:
 
     def watch_torch(self) -> None:
         """A script can also change the settings by a call."""
-        apply = current("torch._C:_accelerator_setAllocatorSettings")
 
-        def set_settings(settings: str) -> None:
+        @wrap("torch._C:_accelerator_setAllocatorSettings")
+        def set_settings(apply: Original, settings: str) -> None:
             if self._installing:
                 apply(settings)
             elif self._scripts_own:
@@ -38,8 +39,6 @@ class AllocatorSettings:
                 self._note("settings_followed", settings=settings or "its defaults")
             else:
                 self._note("settings_overridden", allocator=self._settings.allocator, settings=settings)
-
-        patch("torch._C:_accelerator_setAllocatorSettings", set_settings)
 
     def prepare(self) -> None:
         """CUDA is about to start."""

@@ -6,20 +6,18 @@ import contextlib
 import io
 import pickle
 import subprocess
-from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
 from ...allocators import Allocator
 from ...devices.nccl import is_nccl2
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, patch, wrap
 from ..hooks import Hooks
 from ..measurement import Measurement
 from ..recording.gpu import Recorder
 
 _MODULES = ("torch.cuda", "torch.cuda.memory")  # each has its own name for the public calls
-_NEW_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
 
 
 def _snapshot_of(measurement: Measurement) -> Any:
@@ -35,22 +33,21 @@ def answer_snapshot_calls(measurement: Measurement, allocator: Allocator) -> Non
     """A script's own memory history would take events from our trace, and raises under a pluggable allocator.
     So its snapshots are made from our trace. They may come before CUDA has started."""
 
-    def answered(original: Callable[..., Any], answer: Callable[[], Any]) -> Callable[..., Any]:
-        def call(*args: Any, **kwargs: Any) -> Any:
-            torch.cuda.init()
-            if isinstance(measurement.recorder, Recorder):
-                return answer()
-            return original(*args, **kwargs)
+    def is_recording() -> bool:
+        torch.cuda.init()
+        return isinstance(measurement.recorder, Recorder)
 
-        call.__wrapped__ = original  # type: ignore[attr-defined]
-        return call
+    @wrap("torch.cuda.memory:_record_memory_history")
+    def keep_no_history(record: Original, *args: Any, **kwargs: Any) -> Any:
+        return None if is_recording() else record(*args, **kwargs)
 
-    history, snapshot = "torch.cuda.memory:_record_memory_history", "torch.cuda.memory:_snapshot"
-    patch(history, answered(current(history), lambda: None))
-    patch(snapshot, answered(current(snapshot), lambda: _snapshot_of(measurement)))
+    @wrap("torch.cuda.memory:_snapshot")
+    def answer(snapshot: Original, *args: Any, **kwargs: Any) -> Any:
+        return _snapshot_of(measurement) if is_recording() else snapshot(*args, **kwargs)
+
     if not allocator.torch_keeps_books:
         for module in _MODULES:
-            patch(f"{module}:memory_snapshot", lambda *_, **__: current(snapshot)()["segments"])
+            patch(f"{module}:memory_snapshot", lambda *_, **__: torch.cuda.memory._snapshot()["segments"])
 
 
 def answer_pool_calls(hooks: Hooks) -> None:
@@ -87,11 +84,10 @@ def refuse_graphs(hooks: Hooks) -> None:
 
 def refuse_nccl2(hooks: Hooks) -> None:
     """For our allocators. It takes a snapshot of PyTorch's as it starts, and aborts the process under any other."""
-    new_group = current(_NEW_GROUP)
 
-    def check_then_create(size: int, rank: int, members: list[int], backend: str, *args: Any, **kwargs: Any) -> Any:
+    @wrap("torch.distributed.distributed_c10d:_new_process_group_helper")
+    def check_then_create(new_group: Original, *args: Any, **kwargs: Any) -> Any:
+        _size, _rank, _members, backend, *_ = args
         if is_nccl2(str(backend)):
             hooks.refuse("nccl2_needs_snapshots", allocator=hooks.settings.allocator)
-        return new_group(size, rank, members, backend, *args, **kwargs)
-
-    patch(_NEW_GROUP, check_then_create)
+        return new_group(*args, **kwargs)

@@ -2,11 +2,9 @@
 
 from ..hooks import Hooks
 from .ddp_buckets import free_old_buckets_in_time
-from .deepspeed import adapt_deepspeed
 from .first_card import watch_first_card
 from .groups import mirror_groups, record_real_rank
 from .launchers import start_one_rank
-from .libraries import adapt_libraries
 from .one_card import refuse_several_cards
 
 
@@ -19,7 +17,5 @@ def install(hooks: Hooks) -> None:
         return
     start_one_rank(hooks, gpu)
     watch_first_card(hooks, gpu)
-    adapt_libraries(hooks, gpu)
-    adapt_deepspeed(hooks, gpu)
     mirror_groups(hooks, gpu)
     free_old_buckets_in_time()

@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, wrap
 
-_PRE_FORWARD = "torch.nn.parallel.distributed:DistributedDataParallel._pre_forward"
 _MOST_WAITS = 8  # a model with unused parameters never makes new buckets
 
 
@@ -24,13 +23,12 @@ def _has_a_watchdog(group: Any) -> bool:
 
 
 def free_old_buckets_in_time() -> None:
-    pre_forward, waits = current(_PRE_FORWARD), itertools.count()
+    waits = itertools.count()
 
-    def wait_for_the_watchdog(ddp: Any, *args: Any, **kwargs: Any) -> Any:
+    @wrap("torch.nn.parallel.distributed:DistributedDataParallel._pre_forward")
+    def wait_for_the_watchdog(pre_forward: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         may_rebuild = torch.is_grad_enabled() and ddp.require_forward_param_sync and not ddp._has_rebuilt_buckets
         if may_rebuild and _has_a_watchdog(ddp.process_group) and next(waits) < _MOST_WAITS:
             torch.cuda.synchronize()
             ddp.process_group._wait_for_pending_works()
         return pre_forward(ddp, *args, **kwargs)
-
-    patch(_PRE_FORWARD, wait_for_the_watchdog)

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, wrap
 from ...devices.virtual import VirtualGPU
 from ..hooks import Hooks
 
-_SET_DEVICE = "torch._C:_cuda_setDevice"
-
 
 def watch_first_card(hooks: Hooks, gpu: VirtualGPU) -> None:
-    set_device = current(_SET_DEVICE)
     chosen: list[int] = []
     used_before_choosing = False
 
-    def note_then_set(index: int) -> None:
+    @wrap("torch._C:_cuda_setDevice")
+    def note_then_set(set_device: Original, index: int) -> None:
         nonlocal used_before_choosing
         used_before_choosing |= not chosen and gpu.has_used_first_card()
         if index not in chosen:
@@ -31,5 +29,4 @@ def watch_first_card(hooks: Hooks, gpu: VirtualGPU) -> None:
         if has_strayed and gpu.cards > 1:
             hooks.figures["other_contexts_bytes"] = (gpu.cards - 1) * hooks.settings.device.context_bytes
 
-    patch(_SET_DEVICE, note_then_set)
     hooks.at_end.append(count_contexts)

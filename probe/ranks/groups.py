@@ -10,10 +10,10 @@ from typing import Any
 import torch.distributed as dist
 from torch._C import _distributed_c10d
 
-from ...devices.torch_names import RANKS, current, patch
+from ...devices.patching import Original, patch, wrap
+from ...devices.torch_names import RANKS
 from ...devices.virtual import VirtualGPU
 from ..hooks import Hooks
-from ..torch_import import on_import
 from ..values.host_values import host_values
 from .differences import Differences
 from .lone_store import LoneStore
@@ -23,13 +23,7 @@ from .objects import answer_object_calls
 from .pipelines import adapt_pipelines
 
 _NEW_GROUP = "torch.distributed.distributed_c10d:_new_process_group_helper"
-_SPLIT = "torch.distributed:ProcessGroup.split_group"
-_GLOO = "torch.distributed.distributed_c10d:ProcessGroupGloo"
-_STORES = ("torch.distributed:TCPStore", "torch.distributed.rendezvous:TCPStore")
-_FILE_STORE = "torch.distributed.rendezvous:FileStore"
 _CAN_RENAME = hasattr(dist.ProcessGroup, "_set_default_backend")
-_CHECK_PLAN = "torch.distributed.checkpoint.default_planner:_validate_global_plan"
-_RPC = "torch.distributed.rpc:init_rpc"
 
 # NCCL's watchers for hung ranks poll the store from threads of their own, and record a stack for each collective.
 _NO_WATCHERS: dict[str, str] = dict.fromkeys(
@@ -45,7 +39,7 @@ _NO_WATCHERS: dict[str, str] = dict.fromkeys(
 
 
 def _lone_gloo() -> type:
-    fake = current("torch._C._distributed_c10d:FakeProcessGroup")
+    fake: Any = _distributed_c10d.FakeProcessGroup
     if hasattr(fake, "_create_internal"):
         fake._set_sequence_number_for_group = lambda self: None
 
@@ -84,26 +78,27 @@ def _rename_gloo(group: Any) -> None:
 
 
 def record_real_rank(hooks: Hooks) -> None:
-    new_group = current(_NEW_GROUP)
-
-    def record_then_create(size: int, rank: int, members: list[int], *args: Any, **kwargs: Any) -> Any:
+    @wrap(_NEW_GROUP)
+    def record_then_create(
+        new_group: Original, size: int, rank: int, members: list[int], *args: Any, **kwargs: Any
+    ) -> Any:
         if not members:  # the default group
             hooks.figures.update({"world_size": size, "rank": rank})
         return new_group(size, rank, members, *args, **kwargs)
 
-    patch(_NEW_GROUP, record_then_create)
-
 
 def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
     LoneStore.refuse = hooks.refuse
-    for name in _STORES:
-        patch(name, LoneStore)
-    patch(_FILE_STORE, lambda _path, world_size: LoneStore(world_size=world_size))
-    patch(_GLOO, _lone_gloo())
-    patch(_RPC, lambda *_, **__: hooks.refuse("rpc"))
-    new_group, buffers = current(_NEW_GROUP), NcclBuffers(hooks, gpu)
+    patch("torch.distributed:TCPStore", LoneStore)
+    patch("torch.distributed.rendezvous:TCPStore", LoneStore)
+    patch("torch.distributed.rendezvous:FileStore", lambda _path, world_size: LoneStore(world_size=world_size))
+    patch("torch.distributed.distributed_c10d:ProcessGroupGloo", _lone_gloo())
+    patch("torch.distributed.rpc:init_rpc", lambda *_, **__: hooks.refuse("rpc"))
+    buffers = NcclBuffers(hooks, gpu)
 
-    def create_alone(size: int, rank: int, members: list[int], backend: str, _store: Any, *args: Any, **kw: Any) -> Any:
+    @wrap(_NEW_GROUP)
+    def create_alone(new_group: Original, *args: Any, **kwargs: Any) -> Any:
+        size, rank, members, backend, _store, *more = args
         hooks.uses(RANKS)
         if not members:  # the default group
             _become_rank(hooks, gpu, rank, size)
@@ -111,15 +106,25 @@ def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
             buffers.expect_a_communicator(size, str(backend))
         gpu.library.vgpu_announce_group(size)
         named = "cpu:gloo,cuda:gloo" if backend == "gloo" and not _CAN_RENAME else backend
-        group, store = new_group(size, rank, members, named, LoneStore(world_size=size), *args, **kw)
+        group, store = new_group(size, rank, members, named, LoneStore(world_size=size), *more, **kwargs)
         if isinstance(group, dist.ProcessGroup) and (group.name() == "gloo" or backend == "gloo"):
             _rename_gloo(group)
             dist.distributed_c10d._world.pg_map[group] = backend, store
         return group, store
 
-    patch(_NEW_GROUP, create_alone)
-    _announce_splits(gpu)
-    on_import(_CHECK_PLAN.partition(":")[0], _accept_partial_checkpoints)
+    @wrap("torch.distributed:ProcessGroup.split_group")
+    def announce_then_split(split: Original, parent: Any, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
+        """NCCL learns a split's size from the other ranks, and the backend `nccl2` asks for it at once."""
+        gpu.library.vgpu_announce_group(len(ranks))
+        return split(parent, ranks, *args, **kwargs)
+
+    @wrap("torch.distributed.checkpoint.default_planner:_validate_global_plan", lazily=True)
+    def accept_partial_checkpoints(check: Original, *_: Any) -> Any:
+        """The other ranks' plans repeat this one's, so the shards do not cover their tensors. No plan has no faults."""
+        from torch.distributed.checkpoint.metadata import Metadata
+
+        return check([], Metadata({}))
+
     adapt_pipelines()
     if values := host_values():
         mail = Mail(hooks, values.store)
@@ -130,25 +135,6 @@ def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
             buffers.count,
             Differences(hooks, mail).observe,
         ]
-
-
-def _announce_splits(gpu: VirtualGPU) -> None:
-    """NCCL learns a split's size from the other ranks, and the backend `nccl2` asks for it at once."""
-    split = current(_SPLIT)
-
-    def announce_then_split(parent: Any, ranks: list[int], *args: Any, **kwargs: Any) -> Any:
-        gpu.library.vgpu_announce_group(len(ranks))
-        return split(parent, ranks, *args, **kwargs)
-
-    patch(_SPLIT, announce_then_split)
-
-
-def _accept_partial_checkpoints() -> None:
-    """The other ranks' plans repeat this one's, so the shards do not cover their tensors. No plan has no faults."""
-    from torch.distributed.checkpoint.metadata import Metadata
-
-    check = current(_CHECK_PLAN)
-    patch(_CHECK_PLAN, lambda *_: check([], Metadata({})))
 
 
 def _become_rank(hooks: Hooks, gpu: VirtualGPU, rank: int, world_size: int) -> None:

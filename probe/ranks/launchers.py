@@ -11,13 +11,9 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import patch, wrap
 from ...devices.virtual import MOST_CARDS, VirtualGPU, visible_cards
 from ..hooks import Hooks
-from ..torch_import import on_import
-
-_LAUNCH_AGENT = "torch.distributed.launcher.api:launch_agent"
-_START_PROCESSES = ("torch.multiprocessing.spawn:start_processes", "torch.multiprocessing:start_processes")
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # for scripts that read them; nothing listens
 _MOST_RANKS = 1 << 20
@@ -27,10 +23,9 @@ _this_process: list[tuple[Hooks, VirtualGPU]] = []  # for a spawned worker, whic
 
 def start_one_rank(hooks: Hooks, gpu: VirtualGPU) -> None:
     _this_process.append((hooks, gpu))
-    on_import(_LAUNCH_AGENT.partition(":")[0], lambda: patch(_LAUNCH_AGENT, functools.partial(_launch, hooks)))
-    start = functools.partial(_start_processes, hooks, current(_START_PROCESSES[0]))
-    for name in _START_PROCESSES:
-        patch(name, start)
+    patch("torch.distributed.launcher.api:launch_agent", functools.partial(_launch, hooks), lazily=True)
+    for module in ("torch.multiprocessing", "torch.multiprocessing.spawn"):
+        wrap(f"{module}:start_processes")(functools.partial(_start_processes, hooks))
 
 
 def place_of_rank(hooks: Hooks, machines: int, per_machine: int) -> tuple[int, int]:

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Arguments, Original, wrap
 from ..hooks import Hooks
 from ..values.source_lines import caller, shortened, users_line
 from .mail import Mail, route_of
 
 _MODULES = ("torch.distributed", "torch.distributed.distributed_c10d")
-Arguments = dict[str, Any]
 
 
 def answer_object_calls(hooks: Hooks, mail: Mail) -> None:
@@ -27,20 +24,14 @@ def answer_object_calls(hooks: Hooks, mail: Mail) -> None:
             hooks.found("kept_own_none", rank=dist.get_rank(), line=shortened(users_line() or caller()))
 
     def answering(name: str, kind: str, without_sender: Callable[[Arguments], None]) -> None:
-        function = current(f"torch.distributed:{name}")
-
-        @functools.wraps(function)
-        def answer(*args: Any, **kwargs: Any) -> Any:
-            arguments = inspect.signature(function).bind(*args, **kwargs).arguments
-            route = route_of(kind, sender := _sender(arguments), arguments.get("group"))
+        @wrap(*(f"{module}:{name}" for module in _MODULES), by_name=["src", "group"])
+        def answer(call: Original, arguments: Arguments) -> Any:
+            route = route_of(kind, sender := _sender(arguments), arguments["group"])
             if (sender == dist.get_rank() and kind != "recv") or mail.holds(route):
-                return function(*args, **kwargs)
-            if mail.has_run_out(route) and hooks.figures.get("steps"):
-                hooks.end_early()
+                return call()
+            if mail.has_run_out(route) and (steps := hooks.figures.get("steps")):
+                hooks.end_early("stopped_early", steps=steps)
             return without_sender(arguments)
-
-        for module in _MODULES:
-            patch(f"{module}:{name}", answer)
 
     answering("broadcast_object_list", "broadcast", keep_own)
     answering("scatter_object_list", "scatter", refuse)

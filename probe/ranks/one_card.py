@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
 
 import torch
 
 from ...allocators import Pluggable
-from ...devices.torch_names import current, patch
+from ...devices.patching import Arguments, Original, wrap
 from ..hooks import Hooks
-
-_DATA_PARALLEL = "torch.nn:DataParallel.__init__"
 
 
 def refuse_several_cards(hooks: Hooks) -> None:
-    construct = current(_DATA_PARALLEL)
-
-    @functools.wraps(construct)
-    def construct_on_one_card(self: Any, module: Any, device_ids: Any = None, *args: Any, **kwargs: Any) -> None:
+    @wrap("torch.nn:DataParallel.__init__", by_name=["device_ids"])
+    def construct_on_one_card(construct: Original, arguments: Arguments) -> None:
+        device_ids = arguments["device_ids"]
         count = torch.cuda.device_count() if device_ids is None else len(device_ids)
         if count > 1:
             hooks.refuse("data_parallel", cards=count)
         if device_ids is None:
             hooks.found("data_parallel_alone")
-        construct(self, module, device_ids, *args, **kwargs)
+        construct()
 
-    patch(_DATA_PARALLEL, construct_on_one_card)
     hooks.at_end.append(functools.partial(_check_cards, hooks))
 
 

@@ -7,30 +7,31 @@ from typing import Any
 
 import torch
 
-from ...devices.torch_names import current, exists, patch
-from ..torch_import import once_imported
+from ...devices.on_import import on_import
+from ...devices.patching import Original, patch, wrap
+from ...devices.torch_names import exists
 
 MODULE = "torch.distributed.pipelining.stage"
 _STAGE = f"{MODULE}:PipelineStage"
 
 
 def adapt_pipelines() -> None:
-    once_imported(MODULE, _adapt)
+    on_import(MODULE, _adapt)
 
 
 def _adapt() -> None:
-    if exists(f"{_STAGE}._warmup_forward_vote"):
-        _adapt_vote()
+    _adapt_vote()
     if exists(f"{_STAGE}._recv_meta"):
         _adapt_both_directions()
-    elif exists(f"{_STAGE}._shape_inference"):
+    else:
         _adapt_forward_only()
 
 
 def _adapt_forward_only() -> None:
-    infer, last_outputs = current(f"{_STAGE}._shape_inference"), []
+    last_outputs = []
 
-    def infer_without_later_ranks(stage: Any, args: Any, kwargs: Any = None) -> Any:
+    @wrap(f"{_STAGE}._shape_inference")
+    def infer_without_later_ranks(infer: Original, stage: Any, args: Any, kwargs: Any = None) -> Any:
         ranks, before = stage.stage_index_to_group_rank, stage.stage_index - 1
         if not stage.is_first and ranks[before] > stage.group_rank and last_outputs:
             # The schedule has come round again. A stage is handed its shapes if the one before is on its own rank.
@@ -39,8 +40,6 @@ def _adapt_forward_only() -> None:
         stage.stage_index_to_group_rank = ranks
         last_outputs[:] = stage.get_outputs_meta()
         return passed_on
-
-    patch(f"{_STAGE}._shape_inference", infer_without_later_ranks)
 
 
 def _adapt_vote() -> None:
@@ -59,10 +58,11 @@ def _adapt_vote() -> None:
 
 
 def _adapt_both_directions() -> None:
-    receive, send, last_sent = current(f"{_STAGE}._recv_meta"), current(f"{_STAGE}._send_meta"), []
+    last_sent = []
     stages: Any = sys.modules[MODULE]
 
-    def receive_from_earlier(stage: Any, src_stage: int) -> Any:
+    @wrap(f"{_STAGE}._recv_meta")
+    def receive_from_earlier(receive: Original, stage: Any, src_stage: int) -> Any:
         if src_stage > stage.stage_index:
             return stages._StageBackwardMeta(stages._derive_grad_metas(stage._stage_meta.outputs))
         if stage._resolve_peer_global_rank(src_stage) > torch.distributed.get_rank():
@@ -70,11 +70,9 @@ def _adapt_both_directions() -> None:
             return stages._StageForwardMeta(last_sent[-1].forward_metas)
         return receive(stage, src_stage)
 
-    def remember_then_send(stage: Any, meta: Any, dst_stage: int) -> None:
+    @wrap(f"{_STAGE}._send_meta")
+    def remember_then_send(send: Original, stage: Any, meta: Any, dst_stage: int) -> None:
         if dst_stage > stage.stage_index:
             last_sent[:] = [meta]
         if stage._resolve_peer_global_rank(dst_stage) > torch.distributed.get_rank() and dst_stage > stage.stage_index:
             send(stage, meta, dst_stage)
-
-    patch(f"{_STAGE}._recv_meta", receive_from_earlier)
-    patch(f"{_STAGE}._send_meta", remember_then_send)

@@ -16,7 +16,8 @@ from typing import Any
 from ...allocators import Allocator
 from ...allocators.caching import without_importing_inductor
 from ...allocators.core import address_of, core
-from ...devices.torch_names import current, patch
+from ...devices.patching import patch
+from ...devices.torch_names import current
 from ...traces.events import EVENT_BYTES, MOST_EVENTS, EventLog, Frame, Kind
 from ...traces.torch_history import EventReader, with_pool_ids
 from ..capture import Recording

@@ -3,23 +3,17 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, wrap
 from ...devices.virtual import VirtualGPU
 from ..hooks import Hooks
+from ..training.steps import StepCounter
 from .timeline import Timeline
 
-_REPLAY = "torch.cuda.graphs:CUDAGraph.replay"
-
 _TIMED_STEPS = 1000
-
-
-class Counter(Protocol):
-    after_each: list[Callable[[int], None]]
 
 
 class _StepTimer:
@@ -33,7 +27,7 @@ class _StepTimer:
     def step_over(self, step: int) -> None:
         if self._timeline is None:
             self._timeline = Timeline(self._gpu, training=True)
-            self._watch_for_graphs()
+            wrap("torch.cuda:CUDAGraph.replay")(self._give_up_then_replay)
         elif not self._replays_graphs and len(self._durations) < _TIMED_STEPS:
             self._durations.append((self._timeline.seconds() - self._last_end_s) / (step - self._last_step))
             # Not the mean: an evaluation or a second compilation may fall between two steps.
@@ -41,18 +35,14 @@ class _StepTimer:
                 self._figures["est_step_s"] = typical_s
         self._last_step, self._last_end_s = step, self._timeline.seconds()
 
-    def _watch_for_graphs(self) -> None:
-        original = current(_REPLAY)
-
-        def replay(graph: object) -> None:
-            self._replays_graphs = True
-            self._figures.pop("est_step_s", None)
-            original(graph)
-
-        patch(_REPLAY, replay)
+    def _give_up_then_replay(self, replay: Original, graph: object) -> None:
+        """A replayed graph's work is not seen."""
+        self._replays_graphs = True
+        self._figures.pop("est_step_s", None)
+        replay(graph)
 
 
-def install(hooks: Hooks, counter: Counter) -> None:
+def install(hooks: Hooks, counter: StepCounter) -> None:
     """The first step is not timed: it compiles, and makes the optimizer's state."""
     gpu = hooks.measurement.gpu
     if not gpu or not gpu.device.half_tflops:

@@ -14,7 +14,8 @@ from typing import Any
 
 import torch
 
-from ...devices.torch_names import current, exists, patch
+from ...devices.patching import Original, wrap
+from ...devices.torch_names import current
 from ..values.operators import active_modes
 
 _REMEMBERED = 1 << 18  # forward operators, far more than one step has
@@ -84,16 +85,12 @@ def charge_operators() -> None:
 
 def charge_functions() -> None:
     """An `autograd.Function`, which is what a compiled model is to the backward pass."""
-    save = current("torch.autograd.function:FunctionCtx.save_for_backward")
 
-    def save_with_lines(context: Any, *tensors: Any) -> None:
+    @wrap("torch.autograd.function:FunctionCtx.save_for_backward")
+    def save_with_lines(save: Original, context: Any, *tensors: Any) -> None:
         context.alloclab_lines = _forward_lines()
         save(context, *tensors)
 
-    def charged(apply: Call) -> Call:
-        return lambda context, *args: _call_at(getattr(context, "alloclab_lines", ()), apply, context, *args)
-
-    patch("torch.autograd.function:FunctionCtx.save_for_backward", save_with_lines)
-    for method in ("apply", "apply_boxed"):
-        if exists(name := f"torch.autograd.function:BackwardCFunction.{method}"):
-            patch(name, charged(current(name)))
+    @wrap("torch.autograd.function:BackwardCFunction.apply", "torch.autograd.function:BackwardCFunction.apply_boxed")
+    def apply_at_lines(apply: Original, context: Any, *args: Any) -> Any:
+        return _call_at(getattr(context, "alloclab_lines", ()), apply, context, *args)

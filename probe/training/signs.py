@@ -9,29 +9,28 @@ from typing import Any
 
 import torch
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, wrap
 from ...traces.events import GRADIENTS
 from ..hooks import Hooks
 from ..measurement import Measurement
-from ..torch_import import once_imported
 from ..values.operators import active_modes
 from .census import addresses_of
 
 Call = Callable[..., Any]
 
-_FSDP_1 = "torch.distributed.fsdp._runtime_utils:_reduce_grad"
-_FSDP_2 = "torch.distributed.fsdp._fully_shard._fsdp_param_group:foreach_reduce"
-_FSDP_2_MODULES = (_FSDP_2.partition(":")[0], "torch.distributed._composable.fsdp._fsdp_param_group")  # in torch 2.5
+_FSDP_1 = ("torch.distributed.fsdp._runtime_utils:_reduce_grad",)
+_FSDP_2 = (
+    "torch.distributed.fsdp._fully_shard._fsdp_param_group:foreach_reduce",
+    "torch.distributed._composable.fsdp._fsdp_param_group:foreach_reduce",  # in torch 2.5
+)
 _MOST_LABELLED = 512  # reductions. Each label takes a little time, and a peak nearly always comes sooner
 
 
 def install(hooks: Hooks) -> None:
-    if hooks.measurement.gpu and not hooks.settings.measured:  # causes are read from the rerun's trace
+    if hooks.measurement.gpu and not hooks.settings.measured:  # causes are read from the uncapped run's trace
         _mark_operators()
-    label = functools.partial(_label_whole_gradients, hooks.measurement)
-    once_imported(_FSDP_1.partition(":")[0], lambda: label(_FSDP_1, lambda _, handle: [handle.flat_param.grad]))
-    for module in _FSDP_2_MODULES:
-        once_imported(module, lambda: label(_FSDP_2, lambda _, gradients, *__: gradients))
+    _label_whole_gradients(hooks.measurement, _FSDP_1, lambda _, handle: [handle.flat_param.grad])
+    _label_whole_gradients(hooks.measurement, _FSDP_2, lambda _, gradients, *__: gradients)
 
 
 def with_graph(run: Call, *args: Any) -> Any:
@@ -60,13 +59,12 @@ def _mark_operators() -> None:
         vars(mode)["run"] = marked(mode.run)
 
 
-def _label_whole_gradients(measurement: Measurement, name: str, gradients_in: Call) -> None:
-    """They are gone before any step begins, so the census never meets them. `name` is where FSDP shards them."""
-    reduce, reductions = current(name), itertools.count()
+def _label_whole_gradients(measurement: Measurement, names: tuple[str, ...], gradients_in: Call) -> None:
+    """They are gone before any step begins, so the census never meets them. `names` are where FSDP shards them."""
+    reductions = itertools.count()
 
-    def label_then_reduce(*args: Any, **kwargs: Any) -> Any:
+    @wrap(*names, lazily=True)
+    def label_then_reduce(reduce: Original, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and next(reductions) < _MOST_LABELLED:
             measurement.label({address: GRADIENTS for each in gradients_in(*args) for address in addresses_of(each)})
         return reduce(*args, **kwargs)
-
-    patch(name, label_then_reduce)

@@ -2,20 +2,14 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, wrap
 from ..hooks import Hooks
-from ..torch_import import once_imported
-
-_BACKWARD = "torch.autograd:_engine_run_backward"
-_DEEPSPEED = "deepspeed.runtime.engine"
 
 
 class StepCounter:
@@ -35,27 +29,19 @@ class StepCounter:
         self.after_each: list[Callable[[int], None]] = []  # called with the number of steps that are over
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
-        patch(_BACKWARD, self._counting_once(current(_BACKWARD)))
-        once_imported(_DEEPSPEED, self._adapt_deepspeed)
+        wrap("torch.autograd:_engine_run_backward")(self.count_once)
 
-    def _adapt_deepspeed(self) -> None:
-        engine = sys.modules[_DEEPSPEED].DeepSpeedEngine
-        engine.step = self._counting_once(engine.step)
-
-    def _counting_once(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(function)
-        def call(*args: Any, **kwargs: Any) -> Any:
-            self._depth += 1
-            try:
-                value = function(*args, **kwargs)
-            finally:
-                self._depth -= 1
-            if not self._depth and self._put_off:
-                optimizers, self._put_off = list(self._put_off), weakref.WeakSet()
-                self._have_stepped(optimizers)
-            return value
-
-        return call
+    def count_once(self, function: Original, *args: Any, **kwargs: Any) -> Any:
+        """The wrapper for a function inside which optimizers may step many times."""
+        self._depth += 1
+        try:
+            value = function(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        if not self._depth and self._put_off:
+            optimizers, self._put_off = list(self._put_off), weakref.WeakSet()
+            self._have_stepped(optimizers)
+        return value
 
     def _before(self, optimizer: Optimizer, *_: object) -> None:
         if (count := self._counts.setdefault(optimizer, 0)) > self.done:  # another one steps less often

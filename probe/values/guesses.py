@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, wrap
 from .source_lines import Site, caller, users_line, users_own_call
 
 _LOW, _MORE = 1e-3, 1000  # the other side of the placeholders 1.0 and 0
@@ -39,18 +39,15 @@ class Guesses:
         """For the rest of the process: on the lines `always`, and in a second run on all that are not left alone."""
         self._left_alone, self._answered_otherwise = left_alone, always
         for name, wanted in (("__bool__", bool), ("__int__", int), ("item", _Followed)):
-            patch(f"torch:Tensor.{name}", self._converting(current(f"torch:Tensor.{name}"), wanted))
+            wrap(f"torch:Tensor.{name}")(functools.partial(self._convert, wanted))
 
-    def _converting(self, read: Callable[[Tensor], Any], wanted: type) -> Callable[[Tensor], Any]:
-        def convert(tensor: Tensor) -> Any:
-            self._wanted, self._followed = wanted, None
-            try:
-                value = read(tensor)
-            finally:
-                self._wanted = None
-            return value if self._followed is None else self._followed
-
-        return convert
+    def _convert(self, wanted: type, read: Original, tensor: Tensor) -> Any:
+        self._wanted, self._followed = wanted, None
+        try:
+            value = read(tensor)
+        finally:
+            self._wanted = None
+        return value if self._followed is None else self._followed
 
     def takes_other_side(self, kind: str) -> bool:
         """Notes a use of a placeholder, if it is the user's own and is not only printed."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -126,6 +126,16 @@ _hide_from_dynamo(OperatorMode.__torch_dispatch__)  # operators run eagerly at a
 def active_modes() -> list[OperatorMode]:
     """The modes that this thread runs under, outermost first."""
     return [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, OperatorMode)]
+
+
+@contextmanager
+def on_this_thread(modes: list[OperatorMode]) -> Iterator[None]:
+    """Adds those that it does not run under yet."""
+    with ExitStack() as stack:
+        for mode in modes:
+            if mode not in active_modes():
+                stack.enter_context(mode.on_this_thread())
+        yield
 
 
 def tensors_in(value: Any) -> list[Tensor]:

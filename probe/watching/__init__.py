@@ -17,8 +17,8 @@ from ..values.host_values import HostValues
 from ..values.source_lines import shortened
 from . import fft_plans
 from .cycles import CycleWatch
-from .stand_ins import ctc_with_lengths_as_numbers, recurrent_layers_without_cudnn
-from .thread_modes import following_threads
+from .stand_ins import stand_in_for_cudnn
+from .thread_modes import follow_threads
 
 
 @contextmanager
@@ -39,12 +39,11 @@ def watching(gpu: VirtualGPU, settings: Settings, capture: Capture, stats: Calla
         values.before[name].append(plans.observe)
     try:
         with ExitStack() as stack:
-            stack.enter_context(recurrent_layers_without_cudnn(capture.found))
-            stack.enter_context(ctc_with_lengths_as_numbers())
-            stack.enter_context(cycles.watching())
+            stand_in_for_cudnn(capture.found, until=stack)
+            cycles.watch(until=stack)
             if not settings.real_numbers:
                 stack.enter_context(values)
-            stack.enter_context(following_threads())
+            follow_threads(until=stack)
             yield
     finally:
         _record_values(values, capture)

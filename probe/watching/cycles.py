@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import gc
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
+from ...devices.patching import Original, wrap
 from ..values.source_lines import Site, caller, users_line
-from .replacing import replaced
 
 
 class CycleWatch:
@@ -23,11 +23,9 @@ class CycleWatch:
         self._before_bytes = 0
         self._asked_for = False
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        collect = gc.collect
-
-        def collect_on_request(generation: int = 2) -> int:
+    def watch(self, until: ExitStack) -> None:
+        @wrap("gc:collect", until=until)
+        def collect_on_request(collect: Original, generation: int = 2) -> int:
             self._asked_for = True
             try:
                 return collect(generation)
@@ -35,11 +33,7 @@ class CycleWatch:
                 self._asked_for = False
 
         gc.callbacks.append(self._on_collection)
-        try:
-            with replaced(gc, "collect", collect_on_request):
-                yield
-        finally:
-            gc.callbacks.remove(self._on_collection)
+        until.callback(gc.callbacks.remove, self._on_collection)
 
     def _on_collection(self, phase: str, details: dict[str, Any]) -> None:
         if phase == "start":

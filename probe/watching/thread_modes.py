@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import threading
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import ExitStack
 
-from ..values.operators import active_modes
-from .replacing import replaced
+from ...devices.patching import Original, wrap
+from ..values.operators import active_modes, on_this_thread
 
 
-def following_threads() -> AbstractContextManager[None]:
-    """Threads that start inside run under the modes that this thread has now."""
+def follow_threads(until: ExitStack) -> None:
+    """Threads that start from now on run under the modes that this thread has now."""
     modes = active_modes()
-    bootstrap = vars(threading.Thread)["_bootstrap_inner"]  # unlike `run`, no subclass overrides it
 
-    def under_modes(thread: threading.Thread) -> None:
-        with ExitStack() as stack:
-            for mode in modes:
-                stack.enter_context(mode.on_this_thread())
+    @wrap("threading:Thread._bootstrap_inner", until=until)  # unlike `run`, no subclass overrides it
+    def under_modes(bootstrap: Original, thread: threading.Thread) -> None:
+        with on_this_thread(modes):
             bootstrap(thread)
-
-    return replaced(threading.Thread, "_bootstrap_inner", under_modes)

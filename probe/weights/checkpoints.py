@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Any
 
+import torch
+
+from ...devices.patching import Arguments
 from ..hooks import Hooks
-from .wrapping import Arguments
 
 ABSENT = "\0absent.safetensors"  # in place of a checkpoint's path; no file can have this name
+OFFLINE = {"local_files_only": True, "force_download": False}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -24,24 +29,21 @@ def are_here(files: Iterable[str | os.PathLike[str]]) -> bool:
     return True
 
 
-def whole_shape(parameter: Any) -> tuple[int, ...]:
-    """Under DeepSpeed's ZeRO-3 a parameter is empty from the start."""
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+def shards_are_here(index: str | os.PathLike[str]) -> bool:
+    """Whether the index of a sharded checkpoint is here, and every file that it names."""
+    if not are_here([index]):
+        return False
+    shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
+    return are_here(Path(index).parent / shard for shard in shards)
+
+
+def outline_of(parameter: Any) -> torch.Tensor:
+    """A meta tensor of its whole shape. Under DeepSpeed's ZeRO-3 a parameter is empty from the start."""
+    return torch.empty(tuple(getattr(parameter, "ds_shape", parameter.shape)), dtype=parameter.dtype, device="meta")
 
 
 def note_absence(hooks: Hooks, name: object) -> None:
     hooks.found("weights_absent", name=str(name))
-
-
-def quantize_while_loading(hooks: Hooks, quantizer: Any) -> None:
-    """A config does not tell how a quantized checkpoint is laid out, but bitsandbytes can make the same layers."""
-    if not quantizer.pre_quantized:
-        return
-    method = quantizer.quantization_config.quant_method
-    if method != "bitsandbytes":
-        hooks.refuse("quantized_checkpoint", method=getattr(method, "value", method))
-    quantizer.pre_quantized = False
-    hooks.found("quantized_while_loading")
 
 
 def offload_to_host_only(hooks: Hooks, choose_devices: Callable[[], Any], arguments: Arguments) -> Any:

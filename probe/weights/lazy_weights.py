@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, wrap
 from ..values import value_store as values
 from ..values.host_values import HostValues
 from ..values.operators import map_tensors, tensors_in, written_by
@@ -36,9 +36,6 @@ from .weight_recipes import (
     settle,
 )
 
-_TRUNCATED_NORMAL = "torch.nn.init:_no_grad_trunc_normal_"
-_READERS = ("torch:Tensor.numpy", "torch:Tensor.tolist")
-
 _IS_PARAMETER = "_alloclab_is_parameter"  # on a storage, since `weight.data` is a plain tensor
 _FACTORIES = ("randn", "rand", "normal", "zeros", "ones", "full")
 _OVERWRITES = ("normal_", "uniform_", "zero_", "fill_", "copy_")
@@ -54,19 +51,15 @@ class LazyWeights:
         self._run_now, self._on_invented_read = host_values.run, on_invented_read
         host_values.run = self._run
         register_module_parameter_registration_hook(_mark_parameter)
-        patch(_TRUNCATED_NORMAL, functools.partial(_truncated_normal, current(_TRUNCATED_NORMAL)))
-        for name in _READERS:
-            patch(name, self._after_settling(current(name)))
+        wrap("torch.nn.init:_no_grad_trunc_normal_")(_truncated_normal)
+        wrap("torch:Tensor.numpy", "torch:Tensor.tolist")(self._settle_and_read)
 
-    def _after_settling(self, read: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(read)
-        def settle_and_read(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-            if torch._C._has_storage(tensor) and recipe_of(tensor):
-                with _disable_current_modes():
-                    self._settle(tensor)
-            return read(tensor, *args, **kwargs)
-
-        return settle_and_read
+    def _settle_and_read(self, read: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """These read a weight's memory without an operator."""
+        if torch._C._has_storage(tensor) and recipe_of(tensor):
+            with _disable_current_modes():
+                self._settle(tensor)
+        return read(tensor, *args, **kwargs)
 
     def _settle(self, tensor: Tensor) -> None:
         if recipe := recipe_of(tensor):
@@ -107,6 +100,7 @@ def _is_whole_large_parameter(tensor: Tensor) -> bool:
 
 
 def _truncated_normal(draw: Any, tensor: Tensor, *bounds: float, generator: torch.Generator | None = None) -> Tensor:
+    """It reads the numbers that it draws, so it is put off as a whole."""
     if not _is_whole_large_parameter(tensor):
         return draw(tensor, *bounds, generator=generator)
     return put_off(tensor, repeatable(lambda target: draw(target, *bounds), generator))

@@ -122,9 +122,9 @@ def _fill_from_seed(fill: Fill, seed: int, tensor: Tensor) -> None:
         fill(tensor)
 
 
-def invented_weight(like: Tensor, dtype: torch.dtype) -> Tensor:
+def invented_weight(like: Tensor) -> Tensor:
     """Stands for a tensor of a checkpoint that is not here."""
-    return put_off(torch.empty(like.shape, dtype=dtype, device=_CPU), _fill_plausibly, invented=True)
+    return put_off(torch.empty(like.shape, dtype=like.dtype, device=_CPU), _fill_plausibly, invented=True)
 
 
 def _fill_plausibly(tensor: Tensor) -> None:

@@ -14,12 +14,13 @@ from .work import Work
 _MOST_EXTRA_STEPS = 16  # once the work is done, to reach the largest batch and the second epoch
 
 
-def install(hooks: Hooks, counter: StepCounter) -> None:
-    phases = Phases(hooks, counter)
+def install(hooks: Hooks, counter: StepCounter, phases: Phases) -> Trainers | None:
+    """Returns what a library's trainer is to ask, if the job is shortened."""
     if hooks.settings.whole_job:
-        _WholeJob(hooks, counter, phases)
-    elif hooks.settings.steps:
+        return _WholeJob(hooks, counter, phases).trainers
+    if hooks.settings.steps:
         counter.after_each.append(functools.partial(_stop_after_steps, hooks))
+    return None
 
 
 def _stop_after_steps(hooks: Hooks, step: int) -> None:
@@ -34,7 +35,7 @@ class _WholeJob:
         self._hooks, self._counter = hooks, counter
         self._work = Work(hooks, counter, phases)
         self._loaders = Loaders(hooks, counter, phases, self._work)
-        self._trainers = Trainers(self._work, self._loaders)
+        self.trainers = Trainers(self._work, self._loaders)
         self._extra_steps = 0
         counter.after_each.append(self._step_is_over)
         hooks.at_end.append(self._name_what_was_not_seen)
@@ -44,7 +45,7 @@ class _WholeJob:
             return
         self._extra_steps += 1
         if self._extra_steps <= _MOST_EXTRA_STEPS and (
-            self._trainers.are_in_charge or self._loaders.have_more_to_show()
+            self.trainers.are_in_charge or self._loaders.have_more_to_show()
         ):
             return
         if (shortened_at := self._hooks.figures.get("shortened_at")) is not None:
@@ -56,4 +57,4 @@ class _WholeJob:
         if not capture.failure:
             self._loaders.name_what_was_not_read()
             if capture.was_stopped or "shortened_at" in capture.figures:
-                self._loaders.name_what_was_not_seen(trainer_was_asked=self._trainers.are_in_charge)
+                self._loaders.name_what_was_not_seen(trainer_was_asked=self.trainers.are_in_charge)

@@ -7,7 +7,6 @@ import dis
 import inspect
 import itertools
 import math
-import sys
 from collections import deque
 from dataclasses import dataclass, field
 from types import FrameType
@@ -16,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from ...devices.torch_names import current, patch
+from ...devices.patching import Original, callers_frame, wrap
 from ..hooks import Hooks
 from ..training.phases import Phases
 from ..training.steps import StepCounter
@@ -96,45 +95,30 @@ class Loaders:
         self._last_larger_step = -2  # in which the job was given such a batch
         self._last_batch: tuple[_Data, int] | None = None  # whose it was, and the elements made until then
         counter.after_each.append(self._step_is_over)
-        self._watch_loaders()
-        self._watch_iterators()
+        wrap("torch.utils.data:DataLoader.__init__")(self._construct_then_note)
+        # Persistent workers have one iterator for all epochs, and reset it.
+        wrap(f"{_ITERATOR}.__init__", f"{_ITERATOR}._reset")(self._begin_epoch)
+        wrap(f"{_ITERATOR}.__next__")(self._next_batch)
 
-    def _watch_loaders(self) -> None:
-        name = "torch.utils.data:DataLoader.__init__"
-        construct = current(name)
+    def _construct_then_note(self, construct: Original, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+        construct(loader, *args, **kwargs)
+        self._data_of(loader)
 
-        def construct_then_note(loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
-            construct(loader, *args, **kwargs)
-            self._data_of(loader)
+    def _begin_epoch(self, begin: Original, iterator: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
+        epoch = _Epoch(loader, self._data_of(loader), self._counter.done, self._work.count())
+        iterator.alloclab_epoch = None if self._is_reading_ahead else epoch
+        begin(iterator, loader, *args, **kwargs)
 
-        construct_then_note.__wrapped__ = construct  # type: ignore[attr-defined]  # Lightning reads its signature
-        patch(name, construct_then_note)
-
-    def _watch_iterators(self) -> None:
-        construct, reset, fetch = (current(f"{_ITERATOR}.{name}") for name in ("__init__", "_reset", "__next__"))
-
-        def beginning(function: Any) -> Any:
-            def begin_epoch(iterator: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
-                epoch = _Epoch(loader, self._data_of(loader), self._counter.done, self._work.count())
-                iterator.alloclab_epoch = None if self._is_reading_ahead else epoch
-                function(iterator, loader, *args, **kwargs)
-
-            return begin_epoch
-
-        def __next__(iterator: Any) -> Any:
-            if not (epoch := iterator.alloclab_epoch):
-                return fetch(iterator)
-            self._prepare(epoch, sys._getframe(1))
-            try:
-                batch = fetch(iterator)
-            except StopIteration:
-                epoch.data.was_read_whole = True
-                raise
-            return self._in_place_of(batch, epoch)
-
-        patch(f"{_ITERATOR}.__init__", beginning(construct))
-        patch(f"{_ITERATOR}._reset", beginning(reset))  # persistent workers have one iterator for all epochs
-        patch(f"{_ITERATOR}.__next__", __next__)
+    def _next_batch(self, fetch: Original, iterator: Any) -> Any:
+        if not (epoch := iterator.alloclab_epoch):
+            return fetch(iterator)
+        self._prepare(epoch, callers_frame())
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            epoch.data.was_read_whole = True
+            raise
+        return self._in_place_of(batch, epoch)
 
     def _data_of(self, loader: DataLoader[Any]) -> _Data:
         if id(loader.dataset) not in self._datasets:

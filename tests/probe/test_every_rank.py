@@ -8,7 +8,7 @@ from argparse import Namespace
 import pytest
 
 from alloclab.devices.units import GIB, MIB
-from alloclab.probe.ranks.deepspeed import _pool_without_hostfile
+from alloclab.probe.integrations.deepspeed import _pool_without_hostfile
 from alloclab.trials.job.slurm import with_stand_ins
 
 START = """

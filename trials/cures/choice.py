@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from ...probe.levers import LEVERS
 from ...traces.events import ACTIVATIONS, EVALUATION_PHASE
 from ...traces.format import Kind, Trace
 from ...traces.kinds import bytes_by_kind, kinds_of_blocks
-from ..records.cure import CHANGE_RESULTS
-from .key import LEVERS
 
 Levers = frozenset[str]
 
@@ -35,16 +34,15 @@ class Moment:
     in_evaluation: bool = False  # where nothing is saved for a backward pass
 
     def least_bytes(self, levers: Levers) -> float:
-        saved = 0.0
-        if levers & {"checkpointing", "offload_activations"} and not self.in_evaluation:
-            saved += self.activation_bytes
-        elif "autocast" in levers:
-            saved += self.activation_bytes / 2
-        if levers & {"lean_optimizer", "adam8bit"}:
-            saved += self.temporary_bytes
-        if "adam8bit" in levers:
-            saved += self.state_bytes * 3 / 4
-        return self.live_bytes - saved
+        held_bytes = {
+            "evaluation_activations" if self.in_evaluation else "activations": self.activation_bytes,
+            "optimizer_temporaries": self.temporary_bytes,
+            "optimizer_state": self.state_bytes,
+        }
+        return self.live_bytes - sum(
+            size_bytes * max((LEVERS[name].saves.get(kind, 0) for name in levers), default=0)
+            for kind, size_bytes in held_bytes.items()
+        )
 
 
 def _updates(trace: Trace) -> Iterator[tuple[int, int]]:
@@ -81,7 +79,8 @@ def moments_of(trace: Trace, beyond_levers_bytes: int = 0) -> list[Moment]:
 
 def intrusion(levers: Levers) -> tuple[int, int, list[int]]:
     """The less, the better: exact levers first, then fewer."""
-    return len(levers & set(CHANGE_RESULTS)), len(levers), sorted(map(LEVERS.index, levers))
+    inexact = [name for name in levers if LEVERS[name].changes_results]
+    return len(inexact), len(levers), sorted(map(list(LEVERS).index, levers))
 
 
 @dataclass
@@ -119,7 +118,7 @@ class Choice:
             for levers in (each | own for each in sets)
             if not any(levers <= ran for ran in self.too_large)
             and not any(ran <= levers for ran in self.fitting)
-            and not {"lean_optimizer", "adam8bit"} <= levers - own  # the second replaces the optimizer
+            and not any(other in levers - own for name in levers - own for other in LEVERS[name].replaces)
         ]
 
     def _acts_on_a_peak(self, name: str) -> bool:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
+from ...probe.levers import LEVERS
 from ..errors import BadInput
 from ..keys import Keys
 from ..records.spec import TrialSpec
-
-# Least intrusive first, which is the order in which they are shown.
-LEVERS = ("lean_optimizer", "checkpointing", "offload_activations", "autocast", "adam8bit")
 
 
 def levers_of(keys: Keys, spec: TrialSpec) -> list[str]:

@@ -1,10 +1,8 @@
-"""What a result says of levers. docs/cures.md explains each field."""
+"""What a result says of levers. docs/guides/cures.md explains each field."""
 
 from __future__ import annotations
 
 from typing_extensions import TypedDict  # pydantic takes no other before Python 3.12
-
-CHANGE_RESULTS = ("autocast", "adam8bit")  # the levers that do
 
 
 class LeverUse(TypedDict, total=False):
@@ -37,4 +35,4 @@ class Cure(TypedDict, total=False):
     used: dict[str, LeverUse]
     steps: int  # after which the run was stopped, if it did not come to the job's end
     doubts: list[str]  # its others
-    reason: str  # why it has no verdict
+    reason: str  # why it is not known whether it fits

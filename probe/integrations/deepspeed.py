@@ -1,4 +1,7 @@
-"""DeepSpeed's launcher starts only the chosen rank, and its optimizers are not compiled."""
+"""DeepSpeed's launcher starts only the chosen rank, its optimizers are not compiled, and its step counts once.
+
+Its engine steps the optimizer for one shard at a time. weights/checkpoints.py knows the shapes of ZeRO-3's parameters.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from ...devices.patching import Original, patch, wrap
 from ...devices.virtual import VirtualGPU, visible_cards
 from ..hooks import Hooks
-from ..torch_import import on_import
+from ..ranks.launchers import LOOPBACK, end_as_the_rank_did, place_of_rank
 from ..values import value_store as values
 from ..values.operators import tensors_in
-from .launchers import LOOPBACK, end_as_the_rank_did, place_of_rank
+from .parts import Parts
+
+RELEASES = ("deepspeed 0.20.4",)
 
 _RUNNER = "deepspeed.launcher.runner"
 _BUILDERS = ("deepspeed.ops.op_builder.builder", "op_builder.builder")  # installed, and in a checkout
@@ -23,10 +29,11 @@ _BUILDERS = ("deepspeed.ops.op_builder.builder", "op_builder.builder")  # instal
 _OPTIMIZERS = ("fused_adam", "fused_lion", "cpu_adam", "cpu_lion", "cpu_adagrad")
 
 
-def adapt_deepspeed(hooks: Hooks, gpu: VirtualGPU) -> None:
-    on_import(_RUNNER, lambda: setattr(sys.modules[_RUNNER], "main", functools.partial(_launch, hooks, gpu)))
-    for module in _BUILDERS:
-        on_import(module, functools.partial(_skip_compiling, module))
+def install(parts: Parts) -> None:
+    wrap("deepspeed.runtime.engine:DeepSpeedEngine.step", lazily=True)(parts.counter.count_once)
+    if gpu := parts.hooks.measurement.gpu:
+        patch(f"{_RUNNER}:main", functools.partial(_launch, parts.hooks, gpu), lazily=True)
+        wrap(*(f"{module}:OpBuilder.load" for module in _BUILDERS), lazily=True)(_load_without_compiling)
 
 
 def _machines(args: Any, cards_shown: int) -> tuple[int, int]:
@@ -89,7 +96,5 @@ class _Kernels:
         return run
 
 
-def _skip_compiling(module: str) -> None:
-    builder = sys.modules[module].OpBuilder
-    load = builder.load
-    builder.load = lambda self, *args, **kwargs: _Kernels() if self.name in _OPTIMIZERS else load(self, *args, **kwargs)
+def _load_without_compiling(load: Original, builder: Any, *args: Any, **kwargs: Any) -> Any:
+    return _Kernels() if builder.name in _OPTIMIZERS else load(builder, *args, **kwargs)

@@ -1,4 +1,7 @@
-"""Runs `vllm.LLM(...)` until its KV cache is sized, and ends the job there: its sampler computes nothing here."""
+"""`vllm.LLM(...)` runs until its KV cache is sized, and the job ends there: its sampler computes nothing here.
+
+It loads no weights and starts no engine process. A server, or a model that is split over cards, is refused.
+"""
 
 from __future__ import annotations
 
@@ -9,12 +12,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...devices.torch_names import patch
+from ...devices.on_import import on_import
+from ...devices.patching import Arguments, patch, wrap
 from ..hooks import Hooks
-from ..torch_import import once_imported
-from .wrapping import Arguments, wrap
+from .parts import Parts
 
-_COMBINING_PAYS = "torch._inductor.scheduler:Scheduler.speedup_by_combo_kernel"
+RELEASES = ("vllm 0.36.0",)
 
 _ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine's figures and errors come back to this process
@@ -30,20 +33,19 @@ _SPLITS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size
 _LACKS_MEMORY = ("No available memory for the cache", "To serve at least one request", "Free memory on device")
 
 
-def install(hooks: Hooks) -> None:
+def install(parts: Parts) -> None:
+    if parts.shapes_only:
+        on_import("vllm.envs", functools.partial(_adapt, parts.hooks))
+
+
+def _adapt(hooks: Hooks) -> None:
     # What it compiles and tunes here must not reach the user's own caches.
     cache = os.path.join(hooks.settings.cache_folder, "vllm", hooks.settings.device.name)
     os.environ.update(_ENVIRONMENT | dict.fromkeys(_CACHE_VARIABLES, cache))
-    once_imported("torch._inductor.scheduler", lambda: patch(_COMBINING_PAYS, lambda *_: True))
-    for module, path, wrapper in (
-        ("vllm.entrypoints.llm", "LLM.__init__", _start_and_end),
-        ("vllm.v1.engine.async_llm", "AsyncLLM.__init__", _refuse_server),
-    ):
-        once_imported(module, functools.partial(wrap, hooks, module, path, (), functools.partial(wrapper, hooks)))
-
-
-def _refuse_server(hooks: Hooks, *_: object) -> NoReturn:
-    hooks.refuse("vllm_server")
+    # It has Inductor time kernels to decide whether to combine them, and nothing runs.
+    patch("torch._inductor.scheduler:Scheduler.speedup_by_combo_kernel", lambda *_: True, lazily=True)
+    patch("vllm.v1.engine.async_llm:AsyncLLM.__init__", lambda *_, **__: hooks.refuse("vllm_server"), lazily=True)
+    wrap("vllm.entrypoints.llm:LLM.__init__", by_name=[], lazily=True)(functools.partial(_start_and_end, hooks))
 
 
 def _start_and_end(hooks: Hooks, start: Callable[[], None], arguments: Arguments) -> NoReturn:

@@ -19,10 +19,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...devices.on_import import on_import
+from ...devices.patching import Arguments, Original, wrap
 from ..hooks import Hooks
-from .checkpoints import are_here, note_absence, offload_to_host_only, quantize_while_loading, whole_shape
-from .weight_recipes import invented_weight, saved_weight
-from .wrapping import Arguments, wrap
+from ..weights.checkpoints import are_here, note_absence, offload_to_host_only, outline_of, shards_are_here
+from ..weights.weight_recipes import invented_weight, saved_weight
+from .bitsandbytes import quantize_while_loading
+from .parts import Parts
+
+RELEASES = ("transformers 4.44.2", "transformers 4.57.6")
 
 _MODULE = "transformers.modeling_utils"
 _CHECKPOINT = "model.safetensors"
@@ -31,19 +36,26 @@ _HUB_OPTIONS = ("cache_dir", "revision", "token", "proxies", "subfolder", "local
 _TYPE_NAMES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "bool": "BOOL"}
 
 
-def install(hooks: Hooks) -> None:
+def install(parts: Parts) -> None:
+    if parts.shapes_only:
+        on_import(_MODULE, functools.partial(_adapt_loader, parts.hooks))
+
+
+def _adapt_loader(hooks: Hooks) -> None:
+    if not sys.modules["transformers"].__version__.startswith("4."):
+        return
     loader = _Loader(hooks)
-    wrap(hooks, _MODULE, "PreTrainedModel.from_pretrained", (), loader.load_from)
-    wrap(hooks, _MODULE, "PreTrainedModel._load_pretrained_model", ("model", "state_dict"), loader.fill)
-    wrap(hooks, "transformers.quantizers.base", "HfQuantizer.preprocess_model", ("self", "model"), loader.quantize)
-    module: Any = sys.modules[_MODULE]
-    module.safe_open = functools.partial(loader.open, module.safe_open)
-    if read := getattr(module, "safe_load_file", None):
-        module.safe_load_file = functools.partial(loader.read, read)
-    if choose := getattr(module, "infer_auto_device_map", None):  # it comes with Accelerate
-        module.infer_auto_device_map = lambda model, **options: offload_to_host_only(
-            hooks, lambda: choose(model, **options), {"model": model, "device_map": "auto"}
-        )
+    wrap(f"{_MODULE}:PreTrainedModel.from_pretrained", by_name=[])(loader.load_from)
+    wrap(f"{_MODULE}:PreTrainedModel._load_pretrained_model", by_name=["model", "state_dict"])(loader.fill)
+    wrap("transformers.quantizers.base:HfQuantizer.preprocess_model", by_name=["self", "model"])(loader.quantize)
+    wrap(f"{_MODULE}:safe_open")(loader.open)
+    if hasattr(sys.modules[_MODULE], "safe_load_file"):
+        wrap(f"{_MODULE}:safe_load_file")(loader.read)
+    if hasattr(sys.modules[_MODULE], "infer_auto_device_map"):  # it comes with Accelerate
+
+        @wrap(f"{_MODULE}:infer_auto_device_map", by_name=["model"])
+        def offload(choose: Original, arguments: Arguments) -> Any:
+            return offload_to_host_only(hooks, choose, arguments | {"device_map": "auto"})
 
 
 class _Slice:
@@ -57,7 +69,7 @@ class _Slice:
         return _TYPE_NAMES.get(str(self._like.dtype).removeprefix("torch."), "U8")
 
     def __getitem__(self, part: Any) -> Tensor:
-        return invented_weight(self._like[part], self._like.dtype).to(self._device)
+        return invented_weight(self._like[part]).to(self._device)
 
 
 class _OpenCheckpoint:
@@ -92,7 +104,7 @@ def _layout_of(model: Any) -> dict[str, Tensor]:
     for name, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) not in seen:
             seen.add(id(tensor))
-            layout[name] = torch.empty(whole_shape(tensor), dtype=tensor.dtype, device="meta")
+            layout[name] = outline_of(tensor)
     return layout
 
 
@@ -110,8 +122,7 @@ def _has_weights(name: str, variant: str | None, options: dict[str, Any]) -> boo
         if (file := find(f"{stem}{part}{suffix}")) and are_here([file]):
             return True
         if (index := find(f"{stem}{suffix}.index{part}.json")) and are_here([index]):
-            shards = set(json.loads(Path(index).read_bytes())["weight_map"].values())
-            return are_here(Path(index).parent / shard for shard in shards)
+            return shards_are_here(index)
     return False
 
 

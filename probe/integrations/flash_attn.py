@@ -5,31 +5,39 @@ from __future__ import annotations
 import functools
 import importlib.util
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...devices.on_import import on_import
+from ...devices.patching import Arguments, Original, wrap
 from ..hooks import Hooks
-from .wrapping import Arguments, wrap
+from .parts import Parts
+
+RELEASES = ("transformers 5.27.1",)
 
 _MODULE, _NAME = "transformers.modeling_utils", "flash_attention_2"
 _CHOOSE = "_check_and_adjust_attn_implementation"
 
 
-def install(hooks: Hooks) -> None:
+def install(parts: Parts) -> None:
+    if parts.shapes_only and parts.hooks.measurement.device.capability >= (8, 0):
+        on_import(_MODULE, functools.partial(_stand_in, parts.hooks))
+
+
+def _stand_in(hooks: Hooks) -> None:
     has_registry = hasattr(sys.modules[_MODULE].PreTrainedModel, _CHOOSE)
-    if has_registry and hooks.measurement.device.capability >= (8, 0) and not importlib.util.find_spec("flash_attn"):
-        wrap(hooks, _MODULE, f"PreTrainedModel.{_CHOOSE}", ("attn_implementation",), functools.partial(_choose, hooks))
+    if not has_registry or importlib.util.find_spec("flash_attn"):
+        return
 
-
-def _choose(hooks: Hooks, choose: Callable[[], str], arguments: Arguments) -> str:
-    if arguments["attn_implementation"] != _NAME or not getattr(arguments["self"], "_supports_flash_attn", True):
-        return choose()
-    hooks.found("own_flash_attention")
-    sys.modules[_MODULE].ALL_ATTENTION_FUNCTIONS.register(_NAME, _attend)
-    return _NAME
+    @wrap(f"{_MODULE}:PreTrainedModel.{_CHOOSE}", by_name=["attn_implementation"])
+    def choose_ours(choose: Original, arguments: Arguments) -> str:
+        if arguments["attn_implementation"] != _NAME or not getattr(arguments["self"], "_supports_flash_attn", True):
+            return choose()
+        hooks.found("own_flash_attention")
+        sys.modules[_MODULE].ALL_ATTENTION_FUNCTIONS.register(_NAME, _attend)
+        return _NAME
 
 
 def _attend(

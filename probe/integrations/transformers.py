@@ -1,0 +1,144 @@
+"""transformers 5 loads a model with no download of weights, and the `Trainer` of 4 or 5 ends a long job early.
+
+Its own loader still puts each tensor on the card. `Trainer` is asked, as a callback would ask, for one evaluation, one
+save and one more step. Levers hear of each `Trainer` that is made, and change its arguments.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import math
+import os
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...devices.on_import import on_import
+from ...devices.patching import Arguments, Original, wrap
+from ..hooks import Hooks
+from ..levers.job import Job
+from ..weights.checkpoints import ABSENT, OFFLINE, are_here, note_absence, offload_to_host_only, outline_of
+from ..weights.weight_recipes import invented_weight, saved_weight
+from ..whole_job.trainers import Trainers
+from .bitsandbytes import quantize_while_loading
+from .parts import Parts
+
+RELEASES = ("transformers 5.27.1",)
+
+_MODULE = "transformers.modeling_utils"
+
+
+def install(parts: Parts) -> None:
+    if parts.shapes_only:
+        on_import(_MODULE, functools.partial(_adapt_loader, parts.hooks))
+    if parts.trainers:
+        _steer_trainer(parts.trainers)
+    if parts.levers:
+        _tell_levers(parts.levers)
+
+
+def saved_layout(model: Any) -> dict[str, Tensor]:
+    """Meta tensors, named and shaped as `save_pretrained` would write those of this unquantized model."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    tensors = model.state_dict(keep_vars=True)
+    layout = {name: outline_of(tensors[name]) for name in tensors if name not in model.all_tied_weights_keys}
+    return revert_weight_conversion(model, layout)
+
+
+def _adapt_loader(hooks: Hooks) -> None:
+    if sys.modules["transformers"].__version__.startswith("4."):
+        return
+    from safetensors.torch import load_file
+
+    before_quantizing: weakref.WeakKeyDictionary[Any, dict[str, Tensor]] = weakref.WeakKeyDictionary()
+    wrap(f"{_MODULE}:_get_device_map", by_name=["model", "device_map"])(functools.partial(offload_to_host_only, hooks))
+    finding = ("pretrained_model_name_or_path", "gguf_file", "is_remote_code", "transformers_explicit_filename")
+
+    @wrap(f"{_MODULE}:_get_resolved_checkpoint_files", by_name=[*finding, "download_kwargs"])
+    def find_files(find: Original, arguments: Arguments) -> Any:
+        name, filename = arguments["pretrained_model_name_or_path"], arguments["transformers_explicit_filename"] or ""
+        # An adapter is small, and a GGUF file holds the config too.
+        if name is None or arguments["gguf_file"] or filename.startswith("adapter_model"):
+            return find()
+        arguments["download_kwargs"] = {**(arguments["download_kwargs"] or {}), **OFFLINE}
+        arguments["is_remote_code"] = True  # or it may ask the hub to convert the checkpoint
+        try:
+            files, index = find()
+            if files and are_here(files):
+                return files, index
+        except OSError:
+            pass  # the config has been read, so the name is right
+        note_absence(hooks, name)
+        return [ABSENT], None
+
+    @wrap(f"{_MODULE}:_get_dtype", by_name=["dtype", "checkpoint_files", "config", "hf_quantizer"])
+    def choose_dtype(choose: Original, arguments: Arguments) -> Any:
+        if ABSENT in (arguments["checkpoint_files"] or ()):
+            if arguments["dtype"] == "auto" and arguments["config"].dtype is None:
+                arguments["dtype"] = torch.float32
+                hooks.found("assumed_dtype")
+            if arguments["hf_quantizer"]:
+                quantize_while_loading(hooks, arguments["hf_quantizer"])
+        return choose()
+
+    @wrap("transformers.quantizers.base:HfQuantizer.preprocess_model", by_name=["model"])
+    def keep_layout(replace_layers: Original, arguments: Arguments) -> Any:
+        if ABSENT in (arguments["kwargs"].get("checkpoint_files") or ()):
+            before_quantizing[arguments["model"]] = saved_layout(arguments["model"])
+            arguments["kwargs"]["checkpoint_files"] = None
+        return replace_layers()
+
+    @wrap(f"{_MODULE}:PreTrainedModel._load_pretrained_model", by_name=["model", "state_dict"])
+    def fill(load: Original, arguments: Arguments) -> Any:
+        model, files = arguments["model"], arguments["checkpoint_files"] or ()
+        if ABSENT in files:
+            layout = before_quantizing.pop(model, None) or saved_layout(model)
+            arguments["state_dict"] = {name: invented_weight(like) for name, like in layout.items()}
+        elif arguments["state_dict"] is None and files and all(str(file).endswith(".safetensors") for file in files):
+            saved = (item for file in files for item in load_file(file).items())
+            arguments["state_dict"] = {name: saved_weight(tensor) for name, tensor in saved}
+        return load()
+
+    @wrap(f"{_MODULE}:PreTrainedModel.set_use_kernels", by_name=["use_kernels", "kernel_config"])
+    def use_own_layers(swap_layers: Original, arguments: Arguments) -> None:
+        """By default it downloads compiled kernels for a model on a card, which needs the hub to be in reach."""
+        if arguments["use_kernels"] and arguments["kernel_config"] is None and "USE_HUB_KERNELS" not in os.environ:
+            arguments["use_kernels"] = False
+            hooks.found("no_hub_kernels")
+        swap_layers()
+
+
+def _steer_trainer(trainers: Trainers) -> None:
+    @wrap("transformers.trainer_callback:CallbackHandler.call_event", by_name=["event", "args", "state"], lazily=True)
+    def call_then_steer(call_event: Original, arguments: Arguments) -> Any:
+        control = call_event()
+        callbacks, event, args, state = (arguments[name] for name in ("self", "event", "args", "state"))
+        if event == "on_train_begin":
+            callbacks.alloclab_asked_at = math.inf
+        elif event == "on_step_end" and callbacks.alloclab_asked_at == math.inf:
+            if trainers.is_time_to_ask(state.max_steps - state.global_step):
+                callbacks.alloclab_asked_at = state.global_step
+                control.should_evaluate = args.eval_strategy != "no"
+                control.should_save = args.save_strategy != "no"
+        elif event in ("on_step_end", "on_epoch_end") and state.global_step > callbacks.alloclab_asked_at:
+            control.should_training_stop, control.should_evaluate, control.should_save = True, False, False
+        return control
+
+
+def _tell_levers(job: Job) -> None:
+    @wrap("transformers.trainer:Trainer.__init__", lazily=True)
+    def tell_then_initialize(initialize: Original, *args: Any, **kwargs: Any) -> None:
+        # Not `by_name`: a decorator of transformers 4 takes keywords that the signature lacks.
+        named = dict(zip(inspect.signature(initialize).parameters, args, strict=False)) | kwargs
+        if (arguments := named.get("args")) is not None:
+            for call in job.on_trainer if named.get("model") is not None else ():
+                call(named["model"], arguments)
+            if named.get("optimizers", (None,))[0] is None and not named.get("optimizer_cls_and_kwargs"):
+                for choose in job.on_trainers_optimizer:
+                    choose(arguments)
+        initialize(*args, **kwargs)

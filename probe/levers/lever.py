@@ -1,0 +1,47 @@
+"""All that alloclab knows of one lever. The parent process imports every lever, so none imports torch at its top."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from .job import Job, Use
+
+Found = Mapping[str, Any]  # what a lever found in a job, as the fields of a result's `LeverUse`
+Edit = tuple[str, list[str]]  # where the lines go, and the lines
+
+_REASONS = {
+    "no_optimizer": "it needs a torch.optim.Optimizer over the parameters of an nn.Module, and the job made none",
+    "already": "the job does this already",
+    "other_optimizer": "it does not apply to {name}",
+}
+
+
+@dataclass(frozen=True)
+class Lever:
+    summary: str  # one line, for the manual
+    install: Callable[[Job, Use], None]  # inside the job
+    edit: Callable[[Found], Edit]  # the lines that do exactly the same when they are written into the job
+    # The most that it can save, as a share of each of these: activations, evaluation_activations, optimizer_state
+    # and optimizer_temporaries. Levers that act on one kind do not add up.
+    saves: Mapping[str, float]
+    changes_results: bool = False
+    replaces: tuple[str, ...] = ()  # the levers that it leaves nothing to do
+    reasons: Mapping[str, str] = field(default_factory=dict)  # for doing nothing, by the codes of its own
+    side_effects: Mapping[str, str] = field(default_factory=dict)  # that change the results, by the field that says so
+
+    def why_unchanged(self, use: Found) -> str:
+        words = {**_REASONS, **self.reasons}.get(use.get("how", ""), "it found nothing to change")
+        return words.format(name=use.get("name"), model=use.get("model"))
+
+    def side_effect_of(self, use: Found) -> str:
+        return "; ".join(words for name, words in self.side_effects.items() if use.get(name))
+
+
+def in_arguments(*arguments: str) -> Edit:
+    return "in TrainingArguments", [f"{argument}," for argument in arguments]
+
+
+def after_the_model(use: Found, lines: list[str]) -> Edit:
+    return f"once `model`, the {use.get('model')}, is made, before it is wrapped or compiled", lines
