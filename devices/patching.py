@@ -80,12 +80,15 @@ def _wrapped_by_name(wrapper: Callable[..., Any], name: str, needs: Sequence[str
     signature = inspect.signature(original)
     if not set(needs) <= set(signature.parameters):
         raise LibraryLacks(name, needs)
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
 
     @functools.wraps(original)
     def call(*args: Any, **kwargs: Any) -> Any:
+        # A decorator may take keywords that the signature does not show, as huggingface_hub's takes `proxies`.
+        unlisted = {key: kwargs.pop(key) for key in list(kwargs) if not takes_any and key not in signature.parameters}
         bound = signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return wrapper(lambda: original(*bound.args, **bound.kwargs), bound.arguments)
+        return wrapper(lambda: original(*bound.args, **bound.kwargs, **unlisted), bound.arguments)
 
     return call
 

@@ -31,9 +31,13 @@ _OPTIMIZERS = ("fused_adam", "fused_lion", "cpu_adam", "cpu_lion", "cpu_adagrad"
 
 def install(parts: Parts) -> None:
     wrap("deepspeed.runtime.engine:DeepSpeedEngine.step", lazily=True)(parts.counter.count_once)
-    if gpu := parts.hooks.measurement.gpu:
-        patch(f"{_RUNNER}:main", functools.partial(_launch, parts.hooks, gpu), lazily=True)
-        wrap(*(f"{module}:OpBuilder.load" for module in _BUILDERS), lazily=True)(_load_without_compiling)
+    if not (gpu := parts.hooks.measurement.gpu):
+        return
+    patch(f"{_RUNNER}:main", functools.partial(_launch, parts.hooks, gpu), lazily=True)
+    wrap(*(f"{module}:OpBuilder.load" for module in _BUILDERS), lazily=True)(_load_without_compiling)
+    if parts.hooks.settings.rank and not parts.hooks.settings.ranks_before:
+        # ZeRO-3 compares its order of layers with rank 0's, which has not run.
+        patch("deepspeed.runtime.zero.utils:assert_ints_same_as_other_ranks", lambda *_, **__: None, lazily=True)
 
 
 def _machines(args: Any, cards_shown: int) -> tuple[int, int]:

@@ -133,7 +133,7 @@ def _steer_trainer(trainers: Trainers) -> None:
 def _tell_levers(job: Job) -> None:
     @wrap("transformers.trainer:Trainer.__init__", lazily=True)
     def tell_then_initialize(initialize: Original, *args: Any, **kwargs: Any) -> None:
-        # Not `by_name`: a decorator of transformers 4 takes keywords that the signature lacks.
+        # Not `by_name`: it passes on defaults, and transformers 4 makes `processing_class` of a `tokenizer` too.
         named = dict(zip(inspect.signature(initialize).parameters, args, strict=False)) | kwargs
         if (arguments := named.get("args")) is not None:
             for call in job.on_trainer if named.get("model") is not None else ():

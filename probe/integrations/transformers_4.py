@@ -97,14 +97,16 @@ class _OpenCheckpoint:
         return self.get_slice(name)[...]
 
 
-def _layout_of(model: Any) -> dict[str, Tensor]:
+def _layout_of(model: Any, saved_dtype: str | None) -> dict[str, Tensor]:
     """Meta tensors, named and shaped as `save_pretrained` would write them: tied weights come once."""
     model.tie_weights()
     layout, seen = {}, set()
     for name, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) not in seen:
             seen.add(id(tensor))
-            layout[name] = outline_of(tensor)
+            # Some releases convert a weight on the card, so the type that it was saved in counts towards the peak.
+            dtype = getattr(torch, saved_dtype) if saved_dtype and tensor.is_floating_point() else tensor.dtype
+            layout[name] = outline_of(tensor).to(dtype)
     return layout
 
 
@@ -130,6 +132,7 @@ class _Loader:
     def __init__(self, hooks: Hooks) -> None:
         self._hooks = hooks
         self._absent: str | None = None  # the empty file, while a model without weights loads
+        self._saved_dtype: str | None = None  # as its config names it
         self._layout: dict[str, Tensor] = {}  # once that model is known
 
     def load_from(self, load: Callable[[], Any], arguments: Arguments) -> Any:
@@ -143,11 +146,10 @@ class _Loader:
             return load()
         note_absence(self._hooks, name)
         saved = json.loads(Path(config).read_bytes())
-        if "auto" in (given.get("torch_dtype"), given.get("dtype")) and not (
-            saved.get("torch_dtype") or saved.get("dtype")
-        ):
+        saved_dtype = saved.get("torch_dtype") or saved.get("dtype")
+        if "auto" in (given.get("torch_dtype"), given.get("dtype")) and not saved_dtype:
             self._hooks.found("assumed_dtype")
-        with self._folder_for(config, _find(name, "generation_config.json", options)) as folder:
+        with self._folder_for(saved_dtype, config, _find(name, "generation_config.json", options)) as folder:
             arguments.update(pretrained_model_name_or_path=folder, use_safetensors=True)
             given.update(subfolder="", variant=None)
             loaded = load()
@@ -156,17 +158,17 @@ class _Loader:
         return loaded
 
     @contextmanager
-    def _folder_for(self, *configs: str | None) -> Iterator[str]:
-        outer = self._absent, self._layout  # a model may load another as it is built
+    def _folder_for(self, saved_dtype: str | None, *configs: str | None) -> Iterator[str]:
+        outer = self._absent, self._saved_dtype, self._layout  # a model may load another as it is built
         with tempfile.TemporaryDirectory() as folder:
             for config in filter(None, configs):
                 os.symlink(os.path.abspath(config), Path(folder, os.path.basename(config)))
             Path(folder, _CHECKPOINT).touch()
-            self._absent, self._layout = os.path.join(folder, _CHECKPOINT), {}
+            self._absent, self._saved_dtype, self._layout = os.path.join(folder, _CHECKPOINT), saved_dtype, {}
             try:
                 yield folder
             finally:
-                self._absent, self._layout = outer
+                self._absent, self._saved_dtype, self._layout = outer
 
     def open(self, open_file: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> Any:
         if str(file) != self._absent:
@@ -182,13 +184,13 @@ class _Loader:
 
     def quantize(self, replace_layers: Callable[[], Any], arguments: Arguments) -> Any:
         if self._absent:
-            self._layout = _layout_of(arguments["model"])
+            self._layout = _layout_of(arguments["model"], self._saved_dtype)
             quantize_while_loading(self._hooks, arguments["self"])
         return replace_layers()
 
     def fill(self, load: Callable[[], Any], arguments: Arguments) -> Any:
         if self._absent:
-            self._layout = self._layout or _layout_of(arguments["model"])
+            self._layout = self._layout or _layout_of(arguments["model"], self._saved_dtype)
             if "loaded_keys" in arguments:
                 arguments["loaded_keys"] = sorted(self._layout)
             if arguments["state_dict"] is not None:

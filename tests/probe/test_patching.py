@@ -65,6 +65,12 @@ def test_arguments_are_changed_by_name_and_a_class_method_stays_one(write):
     assert [Own.make(), Own.make(3), Own.make(size=4)] == [("Own", 2), ("Own", 6), ("Own", 8)]
 
 
+def test_a_keyword_that_only_a_decorator_takes_reaches_it(write):
+    write(LIBRARY + "import functools\nlenient = functools.wraps(scale)(lambda *args, old: (scale(*args), old))")
+    wrap("some_library:lenient", by_name=["by"])(lambda call, _: call())
+    assert sys.modules["some_library"].lenient(3, old="kept") == (6, "kept")
+
+
 @pytest.mark.parametrize(("name", "needs"), [("shift", None), ("scale", ["factor"]), ("Taker.make", None)])
 def test_what_a_release_lacks_is_named(write, name, needs):
     write(LIBRARY)
