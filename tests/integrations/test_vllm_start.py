@@ -1,4 +1,4 @@
-"""vLLM pins its own torch, so these run over a mock with its names. docs/models.md has figures from the real one."""
+"""These run over a mock with the names of vLLM, so CI can run them. test_vllm.py runs the real one."""
 
 import pytest
 

@@ -143,3 +143,18 @@ def test_on_a_real_card_nothing_is_submitted_either(tmp_path):
     done = subprocess.run(["sh", "-c", "sbatch job.sh"], env=variables, capture_output=True, text=True)
     assert (done.returncode, "submits nothing" in done.stderr) == (1, True)
     assert not (tmp_path / "submitted").exists()
+
+
+@pytest.mark.slow
+def test_a_rank_stops_where_the_objects_of_a_stopped_rank_run_out(launch):
+    program = """
+optimizer = torch.optim.SGD([torch.nn.Parameter(torch.ones(9, device="cuda"))])
+for _ in range(9):
+    if rank == 0:
+        optimizer.step()
+    dist.broadcast_object_list([rank])
+    if rank != 0:
+        optimizer.step()
+"""
+    result = launch(program, "steps=3", ranks=2)
+    assert (result["status"], set(result["doubt_codes"])) == ("ok", {"stopped_early"}), result.get("reason")
