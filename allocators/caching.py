@@ -6,13 +6,14 @@ import math
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal
 
 from ..devices.device import whole_pages
-from ..devices.torch_names import current, patch
+from ..devices.patching import Original, wrap
+from ..devices.torch_names import current
 from .core import core
 from .interface import Allocator, AllocatorError, Functions, Oom, Stats
 
@@ -110,17 +111,12 @@ class Caching(Allocator):
         self._open_on_current_card(budget_bytes)
         self._other_cards = [card for card in range(torch._C._cuda_getDeviceCount()) if card != self._card]
 
-        def following(set_device: Callable[[int], None]) -> Callable[[int], None]:
-            def set_and_follow(index: int) -> None:
-                set_device(index)
-                self.card()
-                if index in self._other_cards:
-                    self._move_to(index)
-
-            return set_and_follow
-
-        for name in ("torch._C:_cuda_setDevice", "torch._C:_accelerator_setDeviceIndex"):
-            patch(name, following(current(name)))
+        @wrap("torch._C:_cuda_setDevice", "torch._C:_accelerator_setDeviceIndex")
+        def set_and_follow(set_device: Original, index: int) -> None:
+            set_device(index)
+            self.card()
+            if index in self._other_cards:
+                self._move_to(index)
 
     def card(self) -> int:
         """PyTorch tells no one of a first tensor, so until there is one this looks for it."""

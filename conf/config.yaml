@@ -23,7 +23,7 @@ budget: null  # the same in bytes, such as 20GiB
 steps: auto  # after which a job is stopped; null: none; auto: a command after -- is shortened, or with real numbers stopped after 3
 value: null  # stands for {} in a job's command
 rank: auto  # of a distributed job, the one that the virtual GPU runs; auto: the first, the last and each stage of a pipeline
-levers: none  # changes to try on a rehearsed job, joined by +: lean_optimizer, checkpointing, offload_activations, autocast, adam8bit
+levers: none  # changes to try on a rehearsed job, such as checkpointing+autocast; docs/reference/levers.md lists them
 
 batch: 1  # sequences at once, for workload=transformers
 tokens: ${model.tokens}

@@ -72,6 +72,9 @@ class Capture:
     last_guess: str = ""  # the last line of the user's that read a placeholder
     last_read_by_library: str = ""  # the user's line under which a library read one, if no tensor was made since
     figures: dict[str, Any] = field(default_factory=dict)  # by the names of a result's fields
+    guesses: list[tuple[str, str, int]] = field(default_factory=list)  # a line, what it decided, and the peak till then
+    ranks_to_run: list[int] | None = None  # those that may differ from this one, if it knows
+    nccl_bytes: int = 0
     findings: list[Finding] = field(default_factory=list)
     failure: Failure | None = None
     last_oom: dict[str, Any] | None = None  # the allocator's figures at the latest request that failed

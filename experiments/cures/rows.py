@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from ...devices.units import format_bytes
+from ...probe.levers import stored_lever
 from ...trials.conclusion import fits_words
 from ...trials.records.cure import Cure, LeverUse
 from ...trials.records.result import Result
-from .lines import edit_of, side_effect_of, why_unchanged
 
 Rows = list[tuple[str, str]]
 
@@ -52,7 +52,8 @@ def _outcome(cure: Cure, step_s: float | None) -> str:
     if "reason" in cure:
         return f"{name}: {cure['reason']}"
     if _is_idle(cure):
-        return f"{name} changed nothing: {'; '.join(map(why_unchanged, cure['used'].values()))}"
+        reasons = [stored_lever(lever).why_unchanged(use) for lever, use in cure["used"].items()]
+        return f"{name} changed nothing: {'; '.join(reasons)}"
     peak = f"live {format_bytes(cure['peak_live_bytes'])} (virtual GPU)"
     results = "changes the results" if cure["changes_results"] else "same results"
     return f"{name} {_whether_it_fits(cure)}: {peak}; {_cost(cure, step_s)}; {results}"
@@ -75,9 +76,9 @@ def _edit_rows(used: dict[str, LeverUse], label: str) -> Rows:
     rows = []
     for lever, use in used.items():
         if use.get("changed"):
-            where, lines = edit_of(lever, use)
+            where, lines = stored_lever(lever).edit(use)
             rows += [(label, f"for {lever}, {where}:"), *(("", f"  {line}") for line in lines)]
-            rows += [("note", f"with {lever}, {effect}")] if (effect := side_effect_of(use)) else []
+            rows += [("note", f"with {lever}, {effect}")] if (effect := stored_lever(lever).side_effect_of(use)) else []
         else:
-            rows.append(("note", f"{lever} changed nothing: {why_unchanged(use)}"))
+            rows.append(("note", f"{lever} changed nothing: {stored_lever(lever).why_unchanged(use)}"))
     return rows

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...devices.units import GIB, MIB, format_bytes
+from ...probe.levers import stored_lever
 from ...trials.records import figures
-from ...trials.records.cure import CHANGE_RESULTS
 from ...trials.records.result import Result
 
 SAME = 1.01  # figures within this factor of each other count as equal
@@ -41,8 +41,8 @@ TIMES = (PREFILL, DECODE, STEP)
 
 def is_lossy(result: Result) -> bool:
     """Whether a rounded format or a lever changes what the job computes."""
-    levers = result.get("levers", {})
-    return bool(result.get("lossy")) or any(levers[name].get("changed") for name in CHANGE_RESULTS if name in levers)
+    changed = [name for name, use in result.get("levers", {}).items() if use.get("changed")]
+    return bool(result.get("lossy")) or any(stored_lever(name).changes_results for name in changed)
 
 
 def times_of(result: Result) -> str:

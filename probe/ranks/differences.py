@@ -63,7 +63,7 @@ class Differences:
         if self._mail.peers:
             # The last rank of all may be a stage of another pipeline, whose earlier stages do not run.
             last = [] if pipelines.MODULE in sys.modules else [self._hooks.figures["world_size"] - 1]
-            self._hooks.figures["ranks_to_run"] = sorted({*self._mail.peers, *last})
+            self._hooks.measurement.capture.ranks_to_run = sorted({*self._mail.peers, *last})
 
 
 def _line() -> str:

@@ -64,4 +64,5 @@ class NcclBuffers:
                 self._kept_bytes, allocator.room = before.cap_bytes - room.cap_bytes, before
 
     def _report(self) -> None:
+        self._hooks.measurement.capture.nccl_bytes = self._bytes
         self._hooks.found("nccl", size_bytes=self._bytes, kept_bytes=self._kept_bytes)

@@ -12,8 +12,8 @@ from alloclab.devices.units import MIB
 from alloclab.experiments.fitting.extrapolate import Extrapolation
 from alloclab.experiments.fitting.largest_value import Bracket
 from alloclab.experiments.fitting.smallest_value import Descent
-from alloclab.trials.conclusion import Conclusion
 from alloclab.traces.builder import Builder
+from alloclab.trials.conclusion import Conclusion
 
 # Under caching the freed block is split by a small tensor, so twice its size is needed.
 FRAGMENTS = """

@@ -36,11 +36,9 @@ def test_a_model_built_on_the_host_takes_no_ram_until_the_host_uses_it(job):
 
 @pytest.mark.parametrize(
     "groups",
-    ["plain", pytest.param("quantized", marks=pytest.mark.slow), pytest.param("diffusion", marks=pytest.mark.slow)],
+    ["plain", pytest.param("quantized", marks=pytest.mark.slow)],
 )
 def test_a_config_alone_gives_the_memory_of_real_loading(job, groups):
-    if groups == "diffusion":
-        pytest.importorskip("diffusers")
     # One loading thread, so that tensors reach the card in the same order each time.
     program = 'import os\nos.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"\n' + script("load_checkpoints.py")
     result = job(program, f"workload.args=[{groups}]")

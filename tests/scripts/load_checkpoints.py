@@ -80,21 +80,6 @@ def quantized():
     ]
 
 
-def diffusion():
-    from diffusers import DDPMPipeline, DDPMScheduler, DiffusionPipeline, UNet2DModel
-
-    blocks = {"down_block_types": ("DownBlock2D",) * 2, "up_block_types": ("UpBlock2D",) * 2}
-    unet = UNet2DModel(sample_size=8, block_out_channels=(32, 128), layers_per_block=1, **blocks)
-    DDPMPipeline(unet, DDPMScheduler()).save_pretrained("pipeline", variant="fp16", max_shard_size="4MB")
-    folders, settings = ("pipeline", without_weights("pipeline")), {"variant": "fp16", "torch_dtype": torch.float16}
-    facts["pipeline"] = [
-        memory_of(lambda folder=folder: DiffusionPipeline.from_pretrained(folder, **settings).to("cuda"))
-        for folder in folders
-    ]
-    settings |= {"subfolder": "unet", "device_map": "cuda"}
-    facts["unet"] = [memory_of(lambda each=each: UNet2DModel.from_pretrained(each, **settings)) for each in folders]
-
-
 for group in sys.argv[1:]:
     globals()[group]()
 print("FACTS", json.dumps(facts))

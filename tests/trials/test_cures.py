@@ -6,12 +6,11 @@ import textwrap
 import pytest
 
 from alloclab.devices.units import GIB
-from alloclab.experiments.cures.lines import edit_of
 from alloclab.experiments.cures.rows import cure_rows, lever_rows
+from alloclab.probe.levers import LEVERS
 from alloclab.traces.format import Trace
 from alloclab.trials.cures.causes import causes_in
 from alloclab.trials.cures.choice import Choice, Moment
-from alloclab.trials.cures.key import LEVERS
 from alloclab.trials.errors import BadInput
 from alloclab.trials.stages.context import Context, complete
 from alloclab.trials.stages.uncapped import run_uncapped
@@ -86,7 +85,7 @@ UNEDITED = {
 
 def written_in(lever, use):
     """The printed lines, by the place in a job where they go."""
-    where, lines = edit_of(lever, use)
+    where, lines = LEVERS[lever].edit(use)
     if where.startswith("in place of"):
         return {"after_model": lines[0], "optimizer": re.search(r"= (\w+)\(", lines[1])[1]}
     places = {"in": "arguments", "around each call": "around_call", "around": "around", "once": "after_model"}

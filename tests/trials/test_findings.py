@@ -1,6 +1,8 @@
 """Only a conclusion or a finding decides a status or a doubt, and whatever the probe reports has its words."""
 
 import ast
+import dataclasses
+import inspect
 import re
 
 import pytest
@@ -64,9 +66,37 @@ def test_nothing_else_sets_a_status_or_a_doubt():
     assert [f"{path.relative_to(ROOT)}:{line}" for path in paths for line in decisions(path.read_text())] == []
 
 
-def test_every_record_and_refusal_of_the_probe_has_its_words():
-    source = "".join(path.read_text() for path in (ROOT / "probe").rglob("*.py"))
-    found, refused = (set(re.findall(rf'\b{call}\(\s*"(\w+)"', source)) for call in ("(?:found|end_early)", "_?refuse"))
-    assert len(found) > 30 and len(refused) > 15
-    assert found - {kind.reads for kind in KINDS.values()} == set()
-    assert refused - set(REFUSALS) == set()
+def reports(*callers):
+    """Each call in the probe that names a code, with the names of its data."""
+    for path in (ROOT / "probe").rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            match node:
+                case ast.Call(function, [ast.Constant(str(code))], keywords):
+                    if ast.unparse(function).rpartition(".")[2] in callers:
+                        yield code, [keyword.arg for keyword in keywords]
+
+
+def test_whatever_the_probe_finds_has_a_finding_that_takes_its_data():
+    found = list(reports("found", "end_early", "_note"))
+    assert len(found) > 40
+    for code, data in found:
+        readers = [kind for kind in KINDS.values() if kind.reads == code]
+        assert readers, code
+        for kind in readers if None not in data else ():
+            parameters = inspect.signature(kind.read).parameters
+            if "data" in parameters:  # it passes them on to its fields
+                fields = {field.name for field in dataclasses.fields(kind)} - {"on_rank", "spare_bytes"}
+                assert set(data) == fields, code
+            else:
+                assert set(data) == parameters.keys() - {"room"}, code
+
+
+def test_every_refusal_of_the_probe_has_its_words():
+    refused = dict(reports("refuse", "_refuse", "Refusal"))
+    assert len(refused) > 15
+    for code, data in refused.items():
+        assert None in data or set(re.findall(r"{(\w+)", REFUSALS[code])) <= set(data), code
+
+
+def test_every_finding_has_its_own_entry_for_the_manual():
+    assert [name for name, kind in KINDS.items() if not kind.__doc__.endswith(".")] == []

@@ -9,6 +9,7 @@ from pathlib import Path
 from .commands import commands_page
 from .conf import cards_page, keys_page
 from .findings import findings_page
+from .probe import levers_page, libraries_page
 
 # Each function takes a page as it is, which is empty if the page is new, and returns it as it should be.
 PAGES: dict[str, Callable[[str], str]] = {
@@ -16,6 +17,8 @@ PAGES: dict[str, Callable[[str], str]] = {
     "commands.md": commands_page,
     "findings.md": findings_page,
     "keys.md": keys_page,
+    "levers.md": levers_page,
+    "libraries.md": libraries_page,
 }
 
 

@@ -43,15 +43,11 @@ def trace_of(recording: Recording, **meta: Any) -> Trace:
 class Reading:
     def __init__(self, capture: Capture, recording: Recording | None, spec: TrialSpec) -> None:
         self._capture, self._spec = capture, spec
-        self.figures: Figures = figures_of(capture.figures | {"guesses": None, "ranks_to_run": None})
-        records = {record["code"]: record for record in capture.findings}
-        if "managed_memory" in records:
-            self.figures["managed_bytes"] = records["managed_memory"]["size_bytes"]
+        self.figures: Figures = figures_of(capture.figures)
         self.trace: Trace | None = None
         self.overlap: str | None = None  # of two live blocks, which overturns whatever else happened
         if "cap_bytes" in self.figures:
-            nccl_bytes = records["nccl"]["size_bytes"] if "nccl" in records else 0
-            self.figures["outside_allocator_bytes"] = spec.device.context_bytes + nccl_bytes
+            self.figures["outside_allocator_bytes"] = spec.device.context_bytes + capture.nccl_bytes
         if recording:
             self._read_trace(recording)
 
@@ -92,8 +88,8 @@ class Reading:
         findings = list(self._findings())
         if ending.how is not How.OUT_OF_MEMORY and (survived := self._survived_oom()):
             findings.append(survived)
-        guesses = tuple(Guess(**each) for each in capture.figures.get("guesses", ()))
-        ranks_to_run = tuple(capture.figures["ranks_to_run"]) if "ranks_to_run" in capture.figures else None
+        guesses = tuple(Guess(*each) for each in capture.guesses)
+        ranks_to_run = None if capture.ranks_to_run is None else tuple(capture.ranks_to_run)
         return Run(ending, self.figures, tuple(findings), guesses, ranks_to_run=ranks_to_run)
 
     def _findings(self) -> Iterator[Finding]:

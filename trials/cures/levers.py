@@ -10,10 +10,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from ...probe.levers import LEVERS
 from ...traces.format import Trace
 from ..analysis.peak import growth_of
 from ..conclusion import Conclusion, conclude, status_of
-from ..records.cure import CHANGE_RESULTS, Cure
+from ..records.cure import Cure
 from ..records.figures import LOST_UNDER_A_CAP
 from ..records.files import CURES, REPLAY, TRACE
 from ..records.spec import AllocatorSpec, TrialSpec
@@ -22,7 +23,6 @@ from ..stages.context import Context, Steps
 from ..stages.replay import replay
 from ..stages.uncapped import run_shared, without_a_cap
 from .choice import Choice, Levers, intrusion, moments_of
-from .key import LEVERS
 
 RunTrial = Callable[[Context], Steps[Conclusion]]  # with all its stages
 
@@ -71,8 +71,8 @@ class _Runs:
         used = run.figures.get("levers", {})
         changed = frozenset(name for name, use in used.items() if use.get("changed"))
         cure = Cure(levers=_joined(changed or levers), fits=False, used=used)
-        has_side_effects = any(use.get("updates_statistics") or use.get("draws_again") for use in used.values())
-        cure["changes_results"] = has_side_effects or bool(changed & set(CHANGE_RESULTS))
+        has_side_effects = any(LEVERS[name].side_effect_of(use) for name, use in used.items())
+        cure["changes_results"] = has_side_effects or any(LEVERS[name].changes_results for name in changed)
         conclusion = conclude(spec, [run])
         if not (conclusion.fits and run.trace):
             return cure | {"levers": _joined(levers), "reason": _ending("the run", conclusion)}

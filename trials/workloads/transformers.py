@@ -107,7 +107,7 @@ def _load_quantized(generation: Generation, device: str) -> Any:
     from transformers.models.auto.modeling_auto import AutoModelForCausalLM
     from transformers.utils.quantization_config import BitsAndBytesConfig
 
-    from ...probe.weights.transformers_models import saved_layout
+    from ...probe.integrations.transformers import saved_layout
 
     placing = {"dtype": getattr(torch, generation.dtype), "device_map": device, "use_kernels": False}
     if generation.pretrained and generation.folder:

@@ -4,9 +4,9 @@ import ctypes
 import os
 import sys
 
+from alloclab.devices.on_import import on_import
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.virtual import VirtualGPU
-from alloclab.probe.torch_import import on_import
 
 
 def answer_for_the_driver():
