@@ -66,7 +66,7 @@ def stream_check():
 
 
 @contextlib.contextmanager
-def watching(*, shapes_only=kind == "shapes", left_alone=None, peak_bytes=lambda: JOB_PEAK_BYTES):
+def watching(*, shapes_only=kind == "shapes", left_alone=None, uneven=False, peak_bytes=lambda: JOB_PEAK_BYTES):
     """Inside, code runs as a user's job does. Yields the result, with its `run`, complete afterwards."""
     from alloclab.probe.watching import watching
 
@@ -75,6 +75,7 @@ def watching(*, shapes_only=kind == "shapes", left_alone=None, peak_bytes=lambda
 
     capture, result = Capture(), {}
     settings = Settings(CARD, "", "", {}, BUDGET_BYTES, not shapes_only, str(cache_folder()), other_side_but=left_alone)
+    settings = replace(settings, uneven_routing=uneven)
     try:
         with watching(gpu, settings, capture, stats):
             yield result

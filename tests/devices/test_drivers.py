@@ -131,7 +131,7 @@ def test_on_mixed_cards_a_trial_takes_the_card_that_it_runs_on(machine, monkeypa
         ("RTX3090", 24135, 21721),
         ("RTX3060", 11909, 10718),
     ]
-    assert "sizes every trial's work for the RTX3060" in placed[0]["notes"][0]
+    assert "sizes every trial's work for the RTX3060" in on_its_card(trial.spec, places[0]).notes[0]
     in_bytes = spec_of("-m budget=8GiB")
     assert [on_its_card(in_bytes, place).budget_bytes for place in places] == [8 * GIB] * 2
 

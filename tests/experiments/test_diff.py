@@ -89,7 +89,7 @@ def test_stored_trials_differ_only_in_what_their_peaks_reached(tmp_path):
         ("check --update", "need --baseline"),
         ("check --baseline job.py --tolerance 0.02", "not a percentage"),
         ("check --headroom 2", "needs a unit"),
-        ("check --allow everything", "not one of caught_oom"),
+        ("check --allow everything", "not one of assumed_dtype"),
         ("check --basline x", "unknown option --basline"),
         ("check -m chunk=1,2", "one trial"),
     ],

@@ -11,7 +11,7 @@ import rig
 from alloclab.trials.conclusion import conclude
 from alloclab.trials.records.options import JobOptions
 from alloclab.trials.records.spec import AllocatorSpec, TrialSpec
-from alloclab.trials.run import FINISHED, Ending, How, Purpose
+from alloclab.trials.run import FINISHED, Ending, How
 from alloclab.trials.stages import placeholders
 from alloclab.trials.stages.context import Context, complete
 
@@ -96,7 +96,7 @@ PLAIN = [
 ]
 
 
-def run_once(path, left_alone=None):
+def run_once(path, left_alone=None, uneven=False):
     gc.collect()
     rig.allocator.reset_peak()
 
@@ -104,7 +104,7 @@ def run_once(path, left_alone=None):
         return rig.allocator.stats().peak_live_bytes
 
     ending = FINISHED
-    with rig.watching(peak_bytes=peak_bytes, left_alone=left_alone) as result:
+    with rig.watching(peak_bytes=peak_bytes, left_alone=left_alone, uneven=uneven) as result:
         try:
             runpy.run_path(str(path), run_name="__main__")
         except (AssertionError, RuntimeError):
@@ -116,16 +116,19 @@ def run_once(path, left_alone=None):
 def run(tmp_path, monkeypatch):
     """Each run is in this process, and the stage that compares them is the real one."""
 
-    def run_here(context, *_):
-        return replace(run_once(tmp_path / "job.py", context.spec.job.other_side_but), purpose=Purpose.OTHER_SIDE)
+    def run_here(context, purpose, _deadline):
+        return replace(
+            run_once(tmp_path / "job.py", context.spec.job.other_side_but, context.spec.uneven_routing), purpose=purpose
+        )
         yield
 
     def run_source(source):
         (tmp_path / "job.py").write_text(PRELUDE + source + "\n")
         spec = TrialSpec(rig.CARD, AllocatorSpec.named("caching"), None, "script", JobOptions(""))
         first = run_once(tmp_path / "job.py")
-        other = complete(placeholders.try_other_side(Context.starting(spec, tmp_path), first))
-        result = conclude(spec, [first, other] if other else [first]).to_result()
+        stages = placeholders.try_other_side, placeholders.try_worst_routing
+        others = [complete(stage(Context.starting(spec, tmp_path), first)) for stage in stages]
+        result = conclude(spec, [first, *filter(None, others)]).to_result()
         assert result["status"] == "ok"
         return result
 

@@ -100,7 +100,7 @@ def test_values_are_followed_inside_a_tensor_subclass_and_fake_tensors_are_left_
         assert (pair.a.tolist(), pair.b.tolist()) == ([1, 2, 3], [1, 3, 5])
         with FakeTensorMode():
             assert peak_over(lambda: torch.ones(MIB, device="cuda").argmax()) == 0
-    assert result == {"inexact": []}
+    assert result["findings"] == []
 
 
 def test_values_steer_a_cond_and_are_followed_inside_it():

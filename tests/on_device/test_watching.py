@@ -71,5 +71,5 @@ def test_watching_can_end_inside_an_operator_as_a_signals_handler_would():
     with contextlib.ExitStack() as stack:
         result = stack.enter_context(job())
         torch._C._pop_torch_dispatch_stack(None)  # as PyTorch does around each operator
-    assert result == {"inexact": []}
+    assert result["findings"] == []
     assert torch._C._len_torch_dispatch_stack() == 0

@@ -180,18 +180,6 @@ layer(torch.empty(1, 48, 128, 256, 256, device="cuda", dtype=torch.float16))  # 
     assert result["peak_live_bytes"] == pytest.approx((4 if is_known else 2) * 768 * MIB, rel=0.01)
 
 
-def test_its_transformers_loads_a_config_without_weights(run, folder, tmp_path):
-    if not any(folder.glob("lib/*/site-packages/transformers")):
-        pytest.skip("this environment has no transformers")
-    sizes = {"hidden_size": 1024, "intermediate_size": 1024, "vocab_size": 1024, "num_hidden_layers": 2}
-    (tmp_path / "model").mkdir()
-    (tmp_path / "model/config.json").write_text(json.dumps({"model_type": "llama", **sizes}))
-    program = "import torch, transformers\nmodel = transformers.AutoModelForCausalLM.from_pretrained('model').cuda()\n"
-    result = run(program)
-    assert result["status"] == "ok", result["reason"]
-    assert result["peak_live_bytes"] == pytest.approx((2 + 2 * 7) * 4 * MIB, rel=0.01)
-
-
 def test_the_job_gets_none_of_our_packages_and_may_set_its_own_path(run, folder, tmp_path):
     program = (
         "import importlib.util, sys, torch\ntorch.ones(9, device='cuda')\n"

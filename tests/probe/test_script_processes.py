@@ -120,7 +120,7 @@ def test_a_timeout_keeps_the_peak_and_the_trace(tmp_path, job):
         job.spec(TAKE + "kept = take(300)\nprint('waiting')\n__import__('time').sleep(600)"), tmp_path / "t"
     )
     wait_for(lambda: process.poll() or "waiting" in (tmp_path / "t/trial.log").read_text())
-    process._context.deadline = 0  # so that the test does not depend on the machine's speed
+    process.progress.deadline = 0  # so that the test does not depend on the machine's speed
     result = process.wait()
     assert (result["status"], result["peak_live_bytes"]) == ("timeout", 300 * MIB)
     assert Trace.load(tmp_path / "t/trace.zip").peak_live_bytes == 300 * MIB

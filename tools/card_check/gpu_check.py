@@ -10,7 +10,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import asdict, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from rich import box
 from rich.console import Console
@@ -20,7 +20,7 @@ from alloclab.devices import Device, DeviceError, discover
 from alloclab.devices.units import MIB, format_bytes
 from alloclab.trials.errors import BadInput
 from alloclab.trials.records.fingerprint import versions
-from alloclab.trials.records.result import Result, figures_of
+from alloclab.trials.records.result import Result, without_unknowns
 from alloclab.trials.trial_process import TrialProcess
 
 from .card_side import CardSide, Measured
@@ -67,9 +67,8 @@ def _virtual_trial(card: Device, name: str, on_card: Result, folder: Path) -> Re
     budget_bytes = on_card.get("budget_bytes", spec.budget_bytes)
     if "cap_bytes" in on_card:
         budget_bytes = on_card["cap_bytes"] + card.context_bytes
-    return TrialProcess(
-        replace(spec, device=card.as_virtual(), budget_bytes=budget_bytes), folder / name / "virtual"
-    ).wait()
+    spec = replace(spec, device=card.as_virtual(), budget_bytes=budget_bytes)
+    return TrialProcess(spec, folder / name / "virtual").wait()
 
 
 def measure_card(names: Sequence[str], folder: Path) -> CardSide:
@@ -131,7 +130,9 @@ def _has_failed(side: CardSide, rows: Sequence[Row]) -> bool:
 def _check_trials(names: Sequence[str], saved: Path | None, folder: Path) -> int:
     side = CardSide.load(saved) if saved else measure_card(names, folder)
     discover.require_virtual_host()
-    measured = {name: figures_of(asdict(side.trials[name])) for name in TRIALS if name in side.trials}
+    measured = {
+        name: cast(Result, without_unknowns(asdict(side.trials[name]))) for name in TRIALS if name in side.trials
+    }
     rows = [(name, result, _virtual_trial(side.device, name, result, folder)) for name, result in measured.items()]
     places = f"The card's side: {saved or folder / _SIDE}", f"Results and traces: {folder}"
     Console(width=160, markup=False).print(side.device.label, table_of(rows), *_remarks(side, rows), *places, sep="\n")

@@ -116,7 +116,7 @@ class EvenRouting(Doubt):
         effect = {
             "ok": f"still fits, and peaks at {format_bytes(self.need_bytes)}",
             "oom": f"runs out of memory, and needs at least {format_bytes(self.need_bytes)}",
-            "unknown": "does not finish, so its need is not known",
+            "unknown": "was not seen to finish, so its need is not known",
         }[self.worst]
         decided = f"evenly spread routing decided a size or a value at {self.line}"
         return f"{decided}. If nearly all rows pick alike, the job {effect}"
