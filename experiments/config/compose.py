@@ -41,6 +41,7 @@ def compose_all(arguments: Sequence[str], *, may_launch: bool = False) -> list[C
         fixed = [each for each in overrides if not parse(each).is_sweep_override()]
         composer = Composer(fixed, flags.config_dir, command)
         settings = composer.written([])["hydra"]
+        _refuse_job_settings(settings)
         is_sweep = flags.multirun or settings["mode"] == RunMode.MULTIRUN
         trials = _sweep(composer, overrides, settings) if is_sweep else [_single(overrides)]
         found = [composer.trial(each, number) for number, each in enumerate(trials)]
@@ -79,6 +80,16 @@ def _flags(arguments: Sequence[str]) -> argparse.Namespace:
     if unknown := [each for each in flags.overrides if each.startswith("-")]:
         raise BadInput(f"unknown option {unknown[0]}: see --help")
     return flags
+
+
+def _refuse_job_settings(settings: Any) -> None:
+    """Hydra composes a trial and never runs it, so these would have no effect."""
+    if settings["job"]["env_set"]:
+        raise BadInput("hydra.job.env_set is not supported: export the variables in your shell, or put them after --")
+    if settings["job"]["chdir"]:
+        raise BadInput("hydra.job.chdir is not supported: a job runs in the folder where you start alloclab")
+    if settings["callbacks"]:
+        raise BadInput("hydra.callbacks is not supported: use alloclab.experiments.api to act on a trial's result")
 
 
 def _single(overrides: Sequence[str]) -> list[str]:
