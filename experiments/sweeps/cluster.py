@@ -84,8 +84,9 @@ def _submit(configs: Sequence[Composed], trials: Sequence[Trial]) -> dict[Path, 
         composed = by_folder[trial.folder]
         config = composed.config | {"min_budget": trial.config["min_budget"]}  # which depends on the whole sweep
         for_nodes.append(replace(composed, config=config, launcher=None, compose_with=None))
+    task = RunOnNode(["-v"] if _log.isEnabledFor(logging.INFO) else [])
     try:
-        jobs = _executor(dict(configs[0].launcher or {})).map_array(RunOnNode(), for_nodes)
+        jobs = _executor(dict(configs[0].launcher or {})).map_array(task, for_nodes)
     except (RuntimeError, NameError, ValueError) as error:  # sbatch's refusal, no Slurm, or a wrong setting
         raise BadInput(" ".join(str(error).split())[:500]) from error
     for trial, job in zip(trials, jobs, strict=True):

@@ -18,6 +18,7 @@ from ...trials.run import STOPPED_BY_USER, Ending, How, Run
 from ..comparing.peak import keep_checksums
 from ..config.composed import Composed
 from ..config.trials import Trial, check_trials
+from ..verbose import logging_if_asked
 from .local import deferred_signals, start_trial
 
 # From these, Lightning and many scripts would take the user's job for a rank that srun has started.
@@ -28,8 +29,12 @@ _KEPT = ("device", "allocator", "allocator_source", "peak_live_bytes", "peak_res
 class RunOnNode(Checkpointable):
     """submitit requeues a job of this class when it runs out of time, up to `hydra.launcher.max_num_timeout` times."""
 
+    def __init__(self, flags: list[str]) -> None:
+        self.flags = flags  # `-v`, if the sweep has it
+
     def __call__(self, composed: Composed) -> None:
-        _run_on_node(composed)
+        with logging_if_asked(self.flags):
+            _run_on_node(composed)
 
 
 def _run_on_node(composed: Composed) -> None:

@@ -25,9 +25,15 @@ for task in range(int(last[1]) + 1) if last else [None]:
         subprocess.Popen(["bash", "-c", script.read_text()], env=os.environ | names, start_new_session=True, **quiet)
 print("Submitted batch job", job[0])
 """
+SRUN = """
+errors = pathlib.Path(sys.argv[sys.argv.index("--error") + 1].replace("%j", "8").replace("%t", "0"))
+if errors.parent.exists():  # only for a job that is no array
+    os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)
+os.execv(sys.executable, sys.argv[sys.argv.index("-u") - 1 :])
+"""
 COMMANDS = {
     "sbatch": SBATCH,
-    "srun": "os.execv(sys.executable, sys.argv[sys.argv.index('-u') - 1 :])",
+    "srun": SRUN,
     "squeue": "for job in queue.iterdir(): print(job.name, job.read_text())",
     "scancel": "for job in sys.argv[1:]: (queue / job).write_text('CANCELLED')",
 }
@@ -113,13 +119,14 @@ def test_a_sweep_that_cannot_be_submitted_is_refused(tmp_path, small_log, slurm,
 
 
 def test_the_launchers_settings_reach_sbatch_and_its_secrets_no_record(tmp_path, small_log, slurm):
-    line = f"-m workload=snapshot workload.path={small_log} allocator=arena hydra/launcher=submitit_slurm"
+    line = f"-v -m workload=snapshot workload.path={small_log} allocator=arena hydra/launcher=submitit_slurm"
     line += " hydra.launcher.partition=gpu hydra.launcher.gpus_per_node=1 hydra.launcher.timeout_min=7"
     done = alloclab_here(tmp_path, line, "hydra.launcher.setup=['export HF_TOKEN=s3cr3t-1']", HELD="", **slurm[1])
     assert [each["status"] for each in done.results] == ["ok"]
     script = next(tmp_path.glob("multirun/*/*/.submitit/8/*.sh")).read_text()
     assert all(each in script for each in ("--partition=gpu", "--gpus-per-node=1", "--time=7", "HF_TOKEN=s3cr3t-1"))
     assert "s3cr3t" not in next(tmp_path.glob("multirun/*/*/sweep.json")).read_text()
+    assert "concluded: ok" in next(tmp_path.glob("multirun/*/*/.submitit/8/*.err")).read_text()
 
 
 @pytest.mark.slow
