@@ -18,6 +18,7 @@ from alloclab.devices.units import GIB
 from alloclab.experiments.commands.run import execute
 from alloclab.experiments.sweeps import mlflow_runs
 from alloclab.experiments.sweeps.mlflow_description import describe_trial
+from alloclab.trials.conclusion import Conclusion
 from alloclab.trials.records.files import write_result
 
 ALLOCATORS = ["rmm", "arena", "planned"]
@@ -85,10 +86,8 @@ def log_the_main_sweep(plan_of):
         for trial in trials:
             started(trial)
             trial.folder.mkdir(parents=True)
-            ended(
-                trial,
-                write_result(trial.folder, trial.spec.first_figures() | result_like_the_main_sweeps(trial.params)),
-            )
+            figures = trial.spec.first_figures() | result_like_the_main_sweeps(trial.params)
+            ended(trial, write_result(trial.folder, Conclusion("ok", figures).to_result()))
 
     line = " ".join(f"{key}={','.join(map(str, values))}" for key, values in MAIN_SWEEP.items())
     return list(execute(plan_of(f"-m {line}"), "alloclab", runner)[1].values())
