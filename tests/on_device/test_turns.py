@@ -92,8 +92,9 @@ def test_rounded_kv_stays_near_the_exact_model_wherever_it_is_kept(
     folder, theirs = saved(name)
     options = {"schedule": schedule, "borrow_kv": borrows and schedule == "layerwise", "chunk": chunk}
     for sequence, logits in play(folder, calls, options | places | {"kv_format": "k8v8"}):
-        with torch.no_grad():  # a key in the wrong place moves these by about 1
-            torch.testing.assert_close(logits, theirs(torch.tensor([sequence])).logits[0, -1], atol=0.15, rtol=0)
+        # Rounding alone moves a logit by up to 0.23 in 5,000 random calls, and a key in the wrong place by about 1.
+        with torch.no_grad():
+            torch.testing.assert_close(logits, theirs(torch.tensor([sequence])).logits[0, -1], atol=0.3, rtol=0)
 
 
 CONVERSATION = [("prefill", list(range(30))), ("decode", [5, 6, 7]), ("append", list(range(40, 55))), ("decode", [9])]
