@@ -3,12 +3,13 @@
 // Each stream has its own free list, searched best fit. A stream that finds nothing takes a block from another
 // stream's list; then merges the other lists into its own, one at a time; then grows the pool.
 #include <algorithm>
+#include <array>
 #include <set>
 #include <vector>
 
+#include "address_map.hpp"
 #include "api.h"
 #include "cuda.hpp"
-#include "gaps.hpp"
 
 using namespace alloclab;
 
@@ -16,19 +17,93 @@ namespace {
 
 constexpr size_t kAlignment = 256;
 
-void* as_pointer(uint64_t address) { return reinterpret_cast<void*>(address); }
+using Chunks = std::set<char*>;  // the starts of what cudaMalloc gave; blocks never merge across one
+
+// Free blocks, found by either end through hash tables, and by size through one short sorted list for each bin.
+class FreeList {
+ public:
+  // The smallest block that is large enough; among equals, the lowest.
+  char* take(size_t bytes) {
+    for (size_t bin = bin_of(bytes); bin < by_size_.size(); ++bin) {
+      const auto best = std::lower_bound(by_size_[bin].begin(), by_size_[bin].end(), Block{bytes, nullptr});
+      if (best == by_size_[bin].end()) continue;
+      const auto [size, start] = remove(by_start_.get(key(best->second)));
+      if (size > bytes) add(start + bytes, size - bytes);
+      return start;
+    }
+    return nullptr;
+  }
+
+  void put(char* start, size_t bytes, const Chunks& chunks) {
+    if (const uint32_t above = by_start_.get(key(start + bytes)); above != kMissing && !chunks.count(start + bytes)) {
+      bytes += remove(above).first;
+    }
+    if (const uint32_t below = by_end_.get(key(start)); below != kMissing && !chunks.count(start)) {
+      const auto [size, lower] = remove(below);
+      start = lower;
+      bytes += size;
+    }
+    add(start, bytes);
+  }
+
+  void drain_into(FreeList& other, const Chunks& chunks) {
+    for (const std::vector<Block>& bin : by_size_) {
+      for (const auto& [bytes, start] : bin) other.put(start, bytes, chunks);
+    }
+    *this = {};
+  }
+
+  size_t largest() const {
+    const auto top = std::find_if(by_size_.rbegin(), by_size_.rend(), [](auto& bin) { return !bin.empty(); });
+    return top == by_size_.rend() ? 0 : top->back().first;
+  }
+
+ private:
+  using Block = std::pair<size_t, char*>;
+  static constexpr uint32_t kMissing = AddressMap::kMissing;
+
+  static uint64_t key(char* address) { return reinterpret_cast<uintptr_t>(address); }
+  static size_t bin_of(size_t bytes) { return 63 - __builtin_clzll(bytes); }
+
+  void add(char* start, size_t bytes) {
+    if (spare_.empty()) {
+      spare_.push_back(static_cast<uint32_t>(blocks_.size()));
+      blocks_.emplace_back();
+    }
+    const Block& block = blocks_[spare_.back()] = {bytes, start};
+    by_start_.insert(key(start), spare_.back());
+    by_end_.insert(key(start + bytes), spare_.back());
+    spare_.pop_back();
+    std::vector<Block>& bin = by_size_[bin_of(bytes)];
+    bin.insert(std::lower_bound(bin.begin(), bin.end(), block), block);
+  }
+
+  Block remove(uint32_t id) {
+    const Block block = blocks_[spare_.emplace_back(id)];
+    by_start_.take(key(block.second));
+    by_end_.take(key(block.second + block.first));
+    std::vector<Block>& bin = by_size_[bin_of(block.first)];
+    bin.erase(std::lower_bound(bin.begin(), bin.end(), block));
+    return block;
+  }
+
+  std::vector<Block> blocks_;
+  std::vector<uint32_t> spare_;
+  AddressMap by_start_, by_end_;
+  std::array<std::vector<Block>, 64> by_size_;
+};
 
 struct Lane {
   Stream stream;
   Event last_free;
-  Gaps blocks;
+  FreeList blocks;
   bool listed = true;  // a list that was merged away is not visited again until its stream next calls
 };
 
 struct Pool {
   size_t maximum_bytes, bytes = 0;
-  std::set<uint64_t> chunks{};  // the starts of what cudaMalloc gave; blocks never merge across one
-  std::vector<Lane> lanes{};    // RMM orders them by event handle; here that is the order of first use
+  Chunks chunks{};
+  std::vector<Lane> lanes{};  // RMM orders them by event handle; here that is the order of first use
 
   Lane& lane_of(Stream stream) {
     if (reinterpret_cast<uintptr_t>(stream) == 1) stream = nullptr;  // two names for the default stream
@@ -39,13 +114,13 @@ struct Pool {
   }
 
   // Asks for `wanted`, halving down to `least` while the card refuses. The part past `keep` joins the free list.
-  void* grow(Lane& lane, size_t wanted, size_t least, size_t keep) {
+  char* grow(Lane& lane, size_t wanted, size_t least, size_t keep) {
     for (;; wanted = std::max(least, wanted / 2)) {
-      if (const auto start = reinterpret_cast<uint64_t>(cuda::try_malloc(wanted))) {
+      if (char* start = cuda::try_malloc(wanted)) {
         bytes += wanted;
         chunks.insert(start);
         if (wanted > keep) lane.blocks.put(start + keep, wanted - keep, chunks);
-        return as_pointer(start);
+        return start;
       }
       if (wanted == least) return nullptr;
     }
@@ -63,7 +138,7 @@ int rmm_model_open(size_t initial_bytes, size_t maximum_bytes) {
 
 void rmm_model_close() {
   if (!pool) return;
-  for (const uint64_t chunk : pool->chunks) cuda::free(as_pointer(chunk));
+  for (char* chunk : pool->chunks) cuda::free(chunk);
   for (const Lane& lane : pool->lanes) cuda::destroy_event(lane.last_free);
   delete pool;
   pool = nullptr;
@@ -72,7 +147,7 @@ void rmm_model_close() {
 void* rmm_model_allocate(size_t bytes, int, void* stream) {
   bytes = align_up(bytes, kAlignment);
   Lane& own = pool->lane_of(stream);
-  if (const uint64_t start = own.blocks.take(bytes); start != Gaps::kNone) return as_pointer(start);
+  if (char* start = own.blocks.take(bytes)) return start;
   for (const bool merge : {false, true}) {
     for (Lane& other : pool->lanes) {
       if (&other == &own || !other.listed) continue;
@@ -80,9 +155,9 @@ void* rmm_model_allocate(size_t bytes, int, void* stream) {
         other.blocks.drain_into(own.blocks, pool->chunks);
         other.listed = false;
       }
-      const uint64_t start = (merge ? own : other).blocks.take(bytes);
-      if (start != Gaps::kNone || merge) cuda::wait(stream, other.last_free);
-      if (start != Gaps::kNone) return as_pointer(start);
+      char* start = (merge ? own : other).blocks.take(bytes);
+      if (start || merge) cuda::wait(stream, other.last_free);
+      if (start) return start;
     }
   }
   const size_t room = pool->maximum_bytes - pool->bytes;
@@ -93,7 +168,7 @@ void* rmm_model_allocate(size_t bytes, int, void* stream) {
 void rmm_model_deallocate(void* pointer, size_t bytes, int, void* stream) {
   Lane& own = pool->lane_of(stream);
   cuda::record(own.last_free, stream);
-  own.blocks.put(reinterpret_cast<uint64_t>(pointer), align_up(bytes, kAlignment), pool->chunks);
+  own.blocks.put(static_cast<char*>(pointer), align_up(bytes, kAlignment), pool->chunks);
 }
 
 size_t rmm_model_largest_free() {
