@@ -47,7 +47,8 @@ def compose_all(arguments: Sequence[str], *, may_launch: bool = False) -> list[C
         found = [composer.trial(each, number) for number, each in enumerate(trials)]
         first = OmegaConf.create(composer.written(trials[0]))  # one config, in which ${now} has one value
         folder = Path(str(first.hydra.sweep.dir if is_sweep else first.hydra.run.dir)).absolute()
-        launcher = _launcher(first.hydra, may_launch=may_launch and is_sweep)
+        is_launched = is_sweep or "hydra/launcher" in map(key_of, overrides)  # an experiment's is for its sweep only
+        launcher = _launcher(first.hydra, may_launch=may_launch and is_sweep) if is_launched else None
     for key in sorted({key for composed in found for key in composed.stray} - composer.declared):
         group = key.partition(".")[0]
         raise unknown_key(key, (each for each in composer.declared if each.startswith(f"{group}.")))
@@ -137,7 +138,7 @@ def _launcher(settings: Any, *, may_launch: bool) -> Any:
         raise BadInput(f"hydra/launcher={name} is not supported: use submitit_slurm or submitit_local")
     if not may_launch:
         hint = "add -m. It is not for fit, check, or `run` in Python"
-        raise BadInput(f"hydra/launcher={name} works only on the command line of a sweep: {hint}")
+        raise BadInput(f"hydra/launcher={name} works only for a sweep: {hint}")
     if (settings.launcher.nodes, settings.launcher.tasks_per_node) != (1, 1):
         raise BadInput("a trial is one task on one node: leave hydra.launcher.nodes and tasks_per_node at 1")
     return OmegaConf.to_container(settings.launcher, resolve=True)

@@ -268,7 +268,7 @@ def test_cfg_job_shows_what_would_run_and_leaves_nothing(tmp_path):
         ("+hydra.job.env_set.A=1", "export the variables"),
         ("hydra.job.chdir=true", "hydra.job.chdir is not supported"),
         ("+hydra.callbacks.mine._target_=their.Callback", "hydra.callbacks is not supported"),
-        ("fit hydra/launcher=submitit_local", "only on the command line of a sweep"),
+        ("fit hydra/launcher=submitit_local", "only for a sweep"),
         ("-m chunk=1,2 --info", "describe one trial"),
         ("--resolve", "goes with --cfg"),
         ("-sc install=csh", "bash, zsh or fish"),

@@ -101,7 +101,15 @@ def test_each_trials_command_composes_to_its_settings(tmp_path, plan_of, capsys,
         assert again.params | {"min_budget": None} == trial.params | {"min_budget": None}
 
 
-def test_so_does_one_that_fit_derives(tmp_path, capsys):
+def test_a_trial_of_an_experiment_with_a_launcher_runs_alone_and_here(tmp_path, capsys):
+    experiment = "# @package _global_\ndefaults:\n  - override /hydra/launcher: submitit_slurm\n"
+    fill(tmp_path / "conf", {"experiment/mine.yaml": experiment})
+    (trial,) = compose_all(["-m", "experiment=mine", "--config-dir", "conf"], may_launch=True)
+    (again,) = compose_all(pasted(trial.overrides, capsys), may_launch=True)
+    assert (trial.remote, again.remote, again.config) == (True, False, trial.config)
+
+
+def test_a_command_that_fit_derives_composes_to_its_settings(tmp_path, capsys):
     fill(tmp_path / "conf", {"experiment/mine.yaml": "# @package _global_\nruntime:\n  offload_weights: true\n"})
     (composed,) = compose_all(["experiment=mine", "--config-dir", "conf"])
     derived = composed.changed({"runtime": "streaming", "chunk": 128})
