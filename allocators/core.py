@@ -30,6 +30,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "wrapper_deallocate": (None, c_void_p, c_size_t, c_int, c_void_p),
     "wrapper_record_stream": (None, c_void_p, c_void_p),
     "wrapper_observe_ooms": (None, c_void_p),
+    "wrapper_observe_allocations": (None, c_void_p),
     "wrapper_trace": (None, c_void_p, c_size_t),
     "wrapper_take_events": (c_size_t, c_void_p, c_size_t),
     "torch_caching_allocate": (c_void_p, c_size_t, c_int, c_void_p),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import threading
 from abc import abstractmethod
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from ..devices.device import whole_pages
 from ..devices.libraries import library_path
@@ -19,6 +19,7 @@ _Opener = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_char), ct
 
 class Pluggable(Allocator):
     needs_torch = False
+    keeps_own_peak: ClassVar[bool] = False  # of reserved memory, in `recent_stats`. That saves a Python call a request
     _peak_reserved_bytes = 0
     _functions: Functions | None = None
     _fraction: float | None = None  # that the program set before its card was known
@@ -94,6 +95,13 @@ class Pluggable(Allocator):
         addresses = map(address_of, (functions.allocate, functions.deallocate, functions.largest_free))
         core().wrapper_open(*addresses, cap_bytes)
         core().wrapper_on_empty_cache(address_of(functions.empty_cache))
+        if not (self.takes_whole_cap or self.keeps_own_peak):
+            self._observer = ctypes.CFUNCTYPE(None)(self._note_reserved)
+            core().wrapper_observe_allocations(address_of(self._observer))
+
+    def _note_reserved(self) -> None:
+        """Reserved memory can rise and fall between two readings of the statistics."""
+        self._peak_reserved_bytes = max(self._peak_reserved_bytes, self.reserved_bytes())
 
     def _attach(self) -> Functions:
         return Functions(core().wrapper_try_allocate, core().wrapper_deallocate)

@@ -15,6 +15,7 @@ class Remap(Pluggable):
     name = "remap"
     takes_whole_cap = False
     gives_memory_back = True
+    keeps_own_peak = True
 
     def open_pool(self, cap_bytes: int) -> Functions:
         native = core()
@@ -31,7 +32,6 @@ class Remap(Pluggable):
         return core().remap_reserved_bytes()
 
     def recent_stats(self) -> Stats:
-        """Reserved memory can rise and fall between two readings, so its peak is kept in native code."""
         return replace(super().recent_stats(), peak_reserved_bytes=core().remap_peak_reserved_bytes())
 
     def _reset_counted_peak(self) -> None:

@@ -46,6 +46,7 @@ void wrapper_capture_ends(void);
 void wrapper_read_stats(struct wrapper_stats* out);
 void wrapper_reset_peak(void);
 void wrapper_observe_ooms(void (*observer)(size_t bytes));  // it is called just before wrapper_allocate throws
+void wrapper_observe_allocations(void (*observer)(void));  // it is called after each request, until wrapper_close
 
 // While `find_site` is not NULL, events are recorded, and it is asked where each request of `site_bytes` or more is made.
 void wrapper_trace(uint32_t (*find_site)(void), size_t site_bytes);

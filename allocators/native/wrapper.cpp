@@ -143,6 +143,7 @@ struct Wrapper {
 };
 
 std::atomic<void (*)(size_t)> oom_observer{nullptr};
+std::atomic<void (*)()> allocation_observer{nullptr};
 std::atomic<void (*)(int, char*, size_t)> late_opener{nullptr};
 SpinLock mutex;
 
@@ -171,8 +172,16 @@ __attribute__((noinline, cold)) void open_late(void (*open)(int, char*, size_t),
   if (problem[0]) throw std::runtime_error(problem);
 }
 
-void open_if_waiting(int device) {
+__attribute__((always_inline)) inline void* serve(size_t bytes, int device, Stream stream) {
   if (const auto open = late_opener.load(std::memory_order_acquire)) open_late(open, device);
+  const uint32_t site = recording.site_of(bytes);
+  void* pointer;
+  {
+    Lock lock(mutex);
+    pointer = wrapper.take(bytes, device, stream, site);
+  }
+  if (const auto observer = allocation_observer.load()) observer();  // runs Python, so the lock must not be held
+  return pointer;
 }
 
 }  // namespace
@@ -195,6 +204,7 @@ void wrapper_open(allocate_fn allocate, deallocate_fn deallocate, measure_fn lar
 }
 
 void wrapper_close() {
+  allocation_observer = nullptr;
   Lock lock(mutex);
   wrapper.catch_up();
   wrapper.release_deferred(true);
@@ -203,12 +213,10 @@ void wrapper_close() {
 
 void* wrapper_allocate(size_t bytes, int device, void* stream) {
   if (bytes == 0) return nullptr;
-  open_if_waiting(device);
-  const uint32_t site = recording.site_of(bytes);
+  if (void* pointer = serve(bytes, device, stream)) return pointer;
   char message[200];
   {
     Lock lock(mutex);
-    if (void* pointer = wrapper.take(bytes, device, stream, site)) return pointer;
     constexpr double kMiB = 1 << 20;
     std::snprintf(message, sizeof message,
                   "CUDA out of memory. Tried to allocate %.2f MiB. alloclab's allocator has a cap of %.2f MiB, "
@@ -220,10 +228,7 @@ void* wrapper_allocate(size_t bytes, int device, void* stream) {
 }
 
 void* wrapper_try_allocate(size_t bytes, int device, void* stream) try {
-  open_if_waiting(device);
-  const uint32_t site = recording.site_of(bytes);
-  Lock lock(mutex);
-  return bytes ? wrapper.take(bytes, device, stream, site) : nullptr;
+  return bytes ? serve(bytes, device, stream) : nullptr;
 } catch (const std::exception& error) {
   report(error);
   return nullptr;
@@ -274,6 +279,8 @@ void wrapper_reset_peak() {
 }
 
 void wrapper_observe_ooms(void (*observer)(size_t)) { oom_observer = observer; }
+
+void wrapper_observe_allocations(void (*observer)()) { allocation_observer = observer; }
 
 void wrapper_trace(uint32_t (*find_site)(), size_t site_bytes) {
   Lock lock(mutex);

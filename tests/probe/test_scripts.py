@@ -142,6 +142,28 @@ def test_a_backend_that_overlaps_live_tensors_fails(tmp_path, small_log, trials,
         assert (result["status"], result["reason"][:22]) == ("failed", "overlap: bump answered")
 
 
+FOLLOWS_ITS_BLOCKS = """
+from bump import Bump
+
+class Follows(Bump):
+    takes_whole_cap = False
+
+    def reserved_bytes(self):
+        return 2 * self._wrapper_stats().live_bytes
+"""
+
+
+def test_the_peak_of_a_backend_whose_reserved_memory_falls_is_not_missed(tmp_path, trials, monkeypatch):
+    example = ROOT / "examples/bump_allocator"
+    (tmp_path / "follows.py").write_text(FOLLOWS_ITS_BLOCKS)
+    (tmp_path / "job.py").write_text("import torch\ntorch.empty(8 << 20, dtype=torch.uint8, device=0)")
+    for folder in (tmp_path, example):
+        monkeypatch.syspath_prepend(folder)
+    line = f"--config-dir={example}/conf allocator=bump allocator.backend=follows.Follows utilization=0.9"
+    (result,) = trials(f"{line} -- python job.py", PYTHONPATH=f"{tmp_path}:{example}")
+    assert (result["peak_live_bytes"], result["peak_reserved_bytes"]) == (8 * MIB, 16 * MIB)
+
+
 def test_a_pool_leaves_room_for_the_context_to_grow(job):
     pool, remap = job.sweep(
         "import torch\ntorch.ones(1, device=0)", "device=rtx5090 allocator=arena,remap min_budget=false"
