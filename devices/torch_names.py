@@ -51,6 +51,7 @@ READ = (
     "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
     "torch.utils._python_dispatch:_pop_mode",
     "torch.utils._python_dispatch:_push_mode",
+    "torch:ops.aten.add.Tensor._op",
     "torch:ops.aten.add.Tensor._op_dk",
     "torch:ops.aten.add.Tensor._schema",
     "torch._C:_dynamo.eval_frame._FrameExecStrategy",

@@ -27,17 +27,28 @@ Lines = tuple[Frame, ...]  # innermost first
 Call = Callable[..., Any]
 
 
+_PLUMBING_FRAME, _LIBRARYS, _JOBS = range(3)
+_owners: dict[str, int] = {}  # by file
+
+
+def _owner_of(frame: FrameType) -> int:
+    file = frame.f_code.co_filename
+    if file.startswith("<") or f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
+        return _PLUMBING_FRAME
+    return _LIBRARYS if "-packages/" in file else _JOBS
+
+
 def _forward_lines() -> Lines:
     """The innermost line outside torch and, if that is a library's, the job's own line that led there."""
     lines: list[Frame] = []
     frame: FrameType | None = sys._getframe(2)
     while frame:
         file = frame.f_code.co_filename
-        if not file.startswith("<") and not f"{frame.f_globals.get('__name__')}.".startswith(_PLUMBING):
-            is_library = "-packages/" in file
-            if not lines or not is_library:
-                lines.append((file, frame.f_lineno, frame.f_code.co_name))
-            if not is_library:
+        if (owner := _owners.get(file)) is None:
+            owner = _owners[file] = _owner_of(frame)
+        if owner == _JOBS or (owner == _LIBRARYS and not lines):
+            lines.append((file, frame.f_lineno, frame.f_code.co_name))
+            if owner == _JOBS:
                 break
         frame = frame.f_back
     if lines:

@@ -7,6 +7,7 @@ is a placeholder, and each line that reads one back, or sizes a tensor by one, i
 
 from __future__ import annotations
 
+import functools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ aten = torch.ops.aten
 GUESSED, SPREAD, EXACT = Certainty.GUESSED, Certainty.SPREAD, Certainty.EXACT
 _GATHERS = ("index", "index_select")
 _PRODUCTS = ("aten::mm", "aten::addmm", "aten::bmm", "aten::mv", "aten::addmv")
+_SPECIAL = ("mode", "repeat_interleave")
 _NMS = "torchvision::nms"
 _INDEX_BYTES = 8
 _FEW_CHOICES = 4096  # a library's mask this small picks the experts of a few tokens, which all cost the same
@@ -47,6 +49,7 @@ class HostValues(OperatorMode):
         self.read_backs: Counter[str] = Counter()  # source line -> times it read a placeholder
         self.guessed_shapes: Counter[str] = Counter()  # source line -> times a placeholder decided a tensor's size
         self.guesses = Guesses()
+        self._arithmetic: dict[int, Any] = {}  # operators that have run and need no special care, by their id
         self.before: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)  # by operator, as `run` is called
         self.bytes_at_stake: Counter[Site] = Counter()  # the most that a tensor whose size was guessed there can take
         self.lost_routing: Counter[Site] = Counter()  # where spread indices grew too large to follow
@@ -67,6 +70,8 @@ class HostValues(OperatorMode):
             yield
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if id(operator) in self._arithmetic and _are_dense_and_unknown(args):
+            return self._run_on_unknowns(operator, args, kwargs)
         if operator.namespace in NAMESPACES:
             return self.collectives.run(operator, args, kwargs)
         inputs = tensors_in((args, kwargs))
@@ -77,6 +82,8 @@ class HostValues(OperatorMode):
             self.operators.add("aten::sparse_mm")
         for observe in self.before.get(name, ()):
             observe(operator, args, kwargs)
+        if _is_arithmetic(operator) and name not in self.before:
+            self._arithmetic[id(operator)] = operator
         if any(tensor.is_nested for tensor in inputs):  # their sizes are on the host, and they get no values
             return operator(*args, **kwargs)
         if name == _NMS:
@@ -101,6 +108,17 @@ class HostValues(OperatorMode):
             outputs = operator(*args, **kwargs)
         if not getattr(outputs, "is_nested", False):
             self._follow(operator, args, kwargs, inputs, outputs)
+        return outputs
+
+    def _run_on_unknowns(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Nine operators in ten make unknown floats of unknown floats. This is the short way to that result."""
+        self.guesses.last_read_by_library = None
+        outputs = operator._op(*args, **kwargs)
+        if type(outputs) is Tensor and outputs.is_floating_point() and not outputs.is_nested:
+            self.elements_made += outputs.numel()
+            values.forget(outputs)
+        elif not getattr(outputs, "is_nested", False):
+            self._follow(operator, args, kwargs, tensors_in((args, kwargs)), outputs)
         return outputs
 
     def _suppress_no_boxes(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Tensor:
@@ -231,6 +249,23 @@ class HostValues(OperatorMode):
             self._note_stake(site, max(inputs[0].nbytes, output.nbytes))
         if users_own_call() or deciding[0].numel() > _FEW_CHOICES:
             values.note_count(output, site)
+
+
+@functools.cache
+def _is_arithmetic(operator: Any) -> bool:
+    traits, arguments = traits_of(operator), operator._schema.arguments
+    is_special = traits.copies or traits.ignores_first_values or traits.returns_python_value or traits.name in _SPECIAL
+    writes_elsewhere = any(each.alias_info and each.alias_info.is_write for each in arguments[1:])
+    needs_values = has_dynamic_shape(operator) or reads_its_own_results(operator) or operator.namespace != "aten"
+    return bool(arguments) and not (is_special or writes_elsewhere or needs_values or "index" in traits.name)
+
+
+def _are_dense_and_unknown(args: Any) -> bool:
+    """One unknown input, the first, makes the result unknown."""
+    for each in args[1:3]:
+        if isinstance(each, Tensor) and each.layout is not torch.strided:
+            return False
+    return bool(args) and values.is_unknown(args[0][0] if type(args[0]) is list and args[0] else args[0])
 
 
 def host_values() -> HostValues | None:

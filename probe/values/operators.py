@@ -15,24 +15,30 @@ from ...devices.torch_names import current
 
 _BOOKKEEPING = {"record_stream", "is_pinned", "set_", "resize_", "_unsafe_view", "is_same_size", "lift_fresh"}
 _ALLOCATE_OR_ALIAS = ("empty", "new_empty", "unsafe_split")
-_SEQUENCES = (list, tuple)
+_SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, dict)
 _TRACING_MODES = tuple(getattr(torch._C._TorchDispatchModeKey, key) for key in ("FAKE", "PROXY", "FUNCTIONAL"))
 _RUN_UNDER_A_MODE = ("flex_attention", "flex_attention_backward")  # most higher-order operators assert that none is on
 
 
-@functools.cache
-def moves_no_data(operator: Any) -> bool:
+def _moves_no_data(operator: Any) -> bool:
     name = operator._schema.name.partition("::")[2]
     changes_shape_only = torch.Tag.inplace_view in operator.tags
     return operator.is_view or changes_shape_only or name in _BOOKKEEPING or name.startswith(_ALLOCATE_OR_ALIAS)
 
 
-@functools.cache
 def _is_composite(operator: Any) -> bool:
     has_kernel = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, operator.name())
     if operator.namespace != "aten" or not torch._C._dispatch_has_kernel(operator.name()):
         return False
     return has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA")
+
+
+def _route_of(operator: Any) -> str:
+    """It is kept on the operator, whose hash is too slow for a cache that every call would ask."""
+    if isinstance(operator, torch._ops.HigherOrderOperator):
+        return "higher order"
+    operator.alloclab_route = "composite" if _is_composite(operator) else "view" if _moves_no_data(operator) else "run"
+    return operator.alloclab_route
 
 
 def _is_tracing() -> bool:
@@ -90,17 +96,20 @@ class OperatorMode(TorchDispatchMode):
         kwargs = kwargs or {}
         if _is_tracing():
             return func(*args, **kwargs)
-        if any(map(_wraps_tensors, types)):
+        if types and any(map(_wraps_tensors, types)):
             return NotImplemented  # a subclass such as DTensor goes first, and we see what it does to plain tensors
-        if isinstance(func, torch._ops.HigherOrderOperator):
+        route = getattr(func, "alloclab_route", None) or _route_of(func)
+        if route == "run":
+            return self.run(func, args, kwargs)
+        if route == "view":
+            return func._op(*args, **kwargs)
+        if route == "higher order":
             return self._run_higher_order(func, args, kwargs)
-        if _is_composite(func):  # inference mode hands these over whole; their parts are what allocates
-            _push_mode(self)
-            try:
-                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-            finally:
-                _pop_mode()
-        return func(*args, **kwargs) if moves_no_data(func) else self.run(func, args, kwargs)
+        _push_mode(self)  # inference mode hands composite ones over whole, and their parts are what allocates
+        try:
+            return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        finally:
+            _pop_mode()
 
     def _run_higher_order(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator.name() == "cond":
@@ -113,14 +122,14 @@ class OperatorMode(TorchDispatchMode):
         return self.run_unseen(operator, args, kwargs)
 
 
-def _hide_from_dynamo(function: Callable[..., Any]) -> None:
+def hide_from_dynamo(function: Callable[..., Any]) -> None:
     """Dynamo compiles neither the function nor what it calls. Unlike `torch.compiler.disable`, it imports nothing."""
     if set_strategy := current("torch._C:_dynamo.eval_frame.set_code_exec_strategy"):
         frames = current("torch._C:_dynamo.eval_frame")
         set_strategy(function.__code__, frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP))
 
 
-_hide_from_dynamo(OperatorMode.__torch_dispatch__)  # operators run eagerly at a graph break, while Dynamo watches
+hide_from_dynamo(OperatorMode.__torch_dispatch__)  # operators run eagerly at a graph break, while Dynamo watches
 
 
 def active_modes() -> list[OperatorMode]:
@@ -147,7 +156,10 @@ def tensors_in(value: Any) -> list[Tensor]:
         return []
     found = []
     for item in value:
-        found += tensors_in(item)
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, _CONTAINERS):
+            found += tensors_in(item)
     return found
 
 

@@ -140,6 +140,14 @@ def certainty_of(tensor: Tensor) -> Certainty:
     return _record(tensor).certainty
 
 
+def is_unknown(value: object) -> bool:
+    """Whether it is a plain tensor of floats on the card, none of which anybody computed. Nearly every one is."""
+    if not (isinstance(value, Tensor) and value.is_cuda and value.layout is torch.strided and not value.is_nested):
+        return False
+    record = getattr(value.untyped_storage(), _RECORD, _UNWRITTEN)
+    return record.certainty is Certainty.UNKNOWN and value.is_floating_point() and value.numel() > 0
+
+
 def counted_at(indices: Tensor) -> Site | None:
     """The line where a guessed mask decided how many of these indices there are, if one did."""
     return getattr(indices.untyped_storage(), _COUNTED_AT, None) if indices.layout == torch.strided else None
@@ -168,7 +176,10 @@ def read(tensor: Tensor) -> Tensor:
 
 
 def forget(tensor: Tensor) -> None:
-    _attach(tensor, _NOTHING_KNOWN)
+    if _open_writes or tensor.layout is not torch.strided or not tensor.numel():
+        _attach(tensor, _NOTHING_KNOWN)
+    else:
+        setattr(tensor.untyped_storage(), _RECORD, _NOTHING_KNOWN)
 
 
 def note_kernel_write(tensor: Tensor) -> None:
