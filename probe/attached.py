@@ -143,10 +143,10 @@ class AttachedProcess:
         training.install(hooks, counter)
         levers = apply_levers(hooks.settings.levers, hooks.figures)
         phases = Phases(hooks, counter)
-        trainers = whole_job.install(hooks, counter, phases)  # after those, since it may end the process after a step
+        whole_job.install(hooks, counter, phases)  # after those, since it may end the process after a step
         for integration in INTEGRATIONS:
             if not integration.is_a_guard:
-                integration.install(Parts(hooks, counter, phases, trainers, levers))
+                integration.install(Parts(hooks, counter, phases, levers))
 
     def _cuda_has_started(self) -> None:
         import torch
@@ -256,6 +256,7 @@ class AttachedProcess:
         if capture.ended_s is not None:
             return
         self._is_finishing, capture.ended_s = True, time.monotonic()
+        measurement.stop_following()
         if capture.cuda_started_s is not None and measurement.allocator:
             measurement.report(capture.phase, 1)
         measurement.end_measuring()

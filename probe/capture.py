@@ -75,6 +75,7 @@ class Capture:
     guesses: list[tuple[str, str, int]] = field(default_factory=list)  # a line, what it decided, and the peak till then
     ranks_to_run: list[int] | None = None  # those that may differ from this one, if it knows
     nccl_bytes: int = 0
+    luck: dict[str, Any] | None = None  # a batch or a draw of our choosing, if the job then failed or ran out
     findings: list[Finding] = field(default_factory=list)
     failure: Failure | None = None
     last_oom: dict[str, Any] | None = None  # the allocator's figures at the latest request that failed

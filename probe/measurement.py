@@ -33,6 +33,9 @@ class Measurement:
         self.recorder: Any = None
         self.recording: Recording | None = None  # once measuring has ended
         self.kinds_at_the_end: Callable[[], dict[int, int]] = dict
+        self.leapt_steps = 0
+        self.stop_following: Callable[[], None] = lambda: None
+        self.is_typical: Callable[[], bool] = lambda: True  # whether steps run on batches that the job chose
         self._progress = (folder / PROGRESS).open("a", buffering=1)  # a script's processes share it
         self._step, self._measuring, self._ending = 0, False, False
         self._modes = contextlib.ExitStack()

@@ -32,6 +32,7 @@ class Settings:
     own_fraction: bool = False
     steps: int | None = None
     whole_job: bool = False
+    worst_luck: bool = True
     rank: int = 0
     every_rank: bool = False
     ranks_before: list[int] = field(default_factory=list)

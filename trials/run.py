@@ -18,6 +18,7 @@ from .records.result import INTERRUPTED, Figures, without_unknowns
 class Purpose(StrEnum):
     MEASURED = "measured run"
     OTHER_ANSWER = "run with the other answer"  # of a job that failed on a placeholder
+    USUAL_LUCK = "run with the job's own batches and draws"  # of one that did not get through on the worst
     OTHER_SIDE = "run with other placeholders"
     WORST_ROUTING = "run with the worst routing"
     UNCAPPED = "uncapped run"
@@ -61,6 +62,14 @@ class Suspect(NamedTuple):
     error: str  # the name of its class
 
 
+class Luck(NamedTuple):
+    """A batch or a random draw of our choosing, with which the job failed or ran out of memory."""
+
+    line: str
+    shapes: list[list[int]] | None  # None for a draw
+    odds: float | None  # that a step has such a batch
+
+
 @dataclass(frozen=True)
 class Run:
     ending: Ending
@@ -69,6 +78,7 @@ class Run:
     guesses: tuple[Guess, ...] = ()
     suspect: Suspect | None = None
     ranks_to_run: tuple[int, ...] | None = None  # those that may differ from this one, if it knows
+    luck: Luck | None = None
     purpose: Purpose = Purpose.MEASURED
     trace: Path | None = None
 
@@ -105,20 +115,22 @@ class Run:
 def hand_over(run: Run, folder: Path) -> None:
     """From a worker to its parent, which knows the purpose and finds the trace."""
     findings = [(finding.name, vars(finding)) for finding in run.findings]
-    write_json(folder / RUN, [run.ending, dict(run.figures), findings, run.guesses, run.suspect, run.ranks_to_run])
+    rest = run.guesses, run.suspect, run.ranks_to_run, run.luck
+    write_json(folder / RUN, [run.ending, dict(run.figures), findings, *rest])
 
 
 def take_over(folder: Path) -> Run | None:
     """None if the worker left none."""
     if not (folder / RUN).exists():
         return None
-    (how, reason, oom), figures, findings, guesses, suspect, ranks_to_run = json.loads((folder / RUN).read_bytes())
+    ending, figures, findings, guesses, suspect, ranks_to_run, luck = json.loads((folder / RUN).read_bytes())
     (folder / RUN).unlink()
     return Run(
-        Ending(How(how), reason, oom),
+        Ending(How(ending[0]), *ending[1:]),
         figures,
         tuple(KINDS[name](**fields) for name, fields in findings),
         tuple(Guess(*guess) for guess in guesses),
         Suspect(*suspect) if suspect else None,
         None if ranks_to_run is None else tuple(ranks_to_run),
+        Luck(*luck) if luck else None,
     )

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from ..devices.torch_build import release_of
-from .conclusion import Conclusion, conclude, is_decided
+from .conclusion import Conclusion, conclude, is_decided, was_unlucky
 from .conclusion.rules import why_not_whole
 from .cures.search import find_cures
 from .errors import BadInput
@@ -42,21 +42,28 @@ def _end(context: Context, runs: list[Run]) -> Conclusion:
 
 
 def _stages(context: Context) -> Steps[list[Run]]:
-    failed, measured = [], (yield from measure(context))
+    earlier, measured, unlucky = [], (yield from measure(context)), context
+    if was_unlucky(measured) and not context.interrupted:
+        context.log("the job did not get through on its worst batch or draw, and gets its own")
+        context = context.of(context.spec.with_job(worst_luck=False))
+        earlier, measured = [measured], (yield from measure(context, Purpose.USUAL_LUCK))
+        write_json(context.folder / SPEC, unlucky.spec.to_json())
     if not context.interrupted and (retry := (yield from try_other_answer(context, measured))):
         spec, again = retry  # the later stages give the job those answers too
-        context, failed, measured = context.of(spec), [measured], again
+        context, earlier, measured = context.of(spec), [*earlier, measured], again
     later = []
     if is_decided(measured):
         for stage in (try_other_side, try_worst_routing):
             if not context.interrupted and (run := (yield from stage(context, measured))):
                 later.append(run)
+        if context.spec.job and not context.spec.job.worst_luck:  # a cure has to hold with the worst luck
+            context = context.of(context.spec.with_job(worst_luck=True))
         if not context.interrupted and not context.spec.kind.is_recording:
             later += yield from _needs_and_cures(context, measured)
     theirs, ours = measured.figures.get("versions", {}).get("torch"), versions().get("torch")
     if context.progress.replayed_under_torch and theirs and ours and release_of(theirs) != release_of(ours):
         measured = measured.with_findings(OtherTorch(ours, theirs))
-    return [*failed, measured, *later]
+    return [*earlier, measured, *later]
 
 
 def _needs_and_cures(context: Context, measured: Run) -> Steps[list[Run]]:

@@ -122,6 +122,8 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         "memory": _memory(result),
         "ranks": "world_size" in result and _ranks(result),
         "seen": "steps" in result and _seen(result),
+        "batch": "largest_batch" in result
+        and f"the largest has shape {' and '.join(map(str, result['largest_batch']))}",
         "at peak": kinds_line(result.get("peak_by_kind", {})),
         "lines": "oom" not in result and holder_lines(result.get("peak_holders", [])[:_LINES_SHOWN]),
         "managed": "managed_bytes" in result and f"{format_bytes(result['managed_bytes'])}, outside the allocator",
@@ -165,7 +167,11 @@ def _ranks(result: Result) -> str:
 
 def _seen(result: Result) -> str:
     steps = f"{result['steps']:,} step{'s' * (result['steps'] != 1)}"
-    text = ", ".join([steps, *(words for code, words in _SEEN.items() if code in result.get("seen", ()))])
+    if "reached_step" in result:
+        where = "it runs out after" if "oom" in result else "it came to"
+        steps = f"{where} step {result['reached_step']:,}, by running {steps} and leaping over the others"
+    seen = [words for code, words in _SEEN.items() if code in result.get("seen", ())]
+    text = f"{steps}. It met {', '.join(seen)}" if seen and "reached_step" in result else ", ".join([steps, *seen])
     phase = result.get("peak_phase")
     return f"{text}; the peak fell in {_PHASES.get(phase, phase)}" if phase else text
 

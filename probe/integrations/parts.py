@@ -9,7 +9,6 @@ from ..levers.job import Job
 from ..training.phases import Phases
 from ..training.steps import StepCounter
 from ..values.host_values import host_values
-from ..whole_job.trainers import Trainers
 
 
 @dataclass(frozen=True)
@@ -17,6 +16,5 @@ class Parts:
     hooks: Hooks
     counter: StepCounter
     phases: Phases
-    trainers: Trainers | None  # None unless the job is shortened
     levers: Job | None  # None without levers
     shapes_only: bool = field(default_factory=lambda: host_values() is not None)

@@ -1,14 +1,12 @@
-"""transformers 5 loads a model with no download of weights, and the `Trainer` of 4 or 5 ends a long job early.
+"""transformers 5 loads a model with no download of weights, and levers reach the `Trainer` of 4 or 5.
 
-Its own loader still puts each tensor on the card. `Trainer` is asked, as a callback would ask, for one evaluation, one
-save and one more step. Levers hear of each `Trainer` that is made, and change its arguments.
+Its own loader still puts each tensor on the card. Levers hear of each `Trainer` that is made, and change its arguments.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-import math
 import os
 import sys
 import weakref
@@ -23,7 +21,6 @@ from ..hooks import Hooks
 from ..levers.job import Job
 from ..weights.checkpoints import ABSENT, OFFLINE, are_here, note_absence, offload_to_host_only, outline_of
 from ..weights.weight_recipes import invented_weight, saved_weight
-from ..whole_job.trainers import Trainers
 from .bitsandbytes import quantize_while_loading
 from .parts import Parts
 
@@ -35,8 +32,6 @@ _MODULE = "transformers.modeling_utils"
 def install(parts: Parts) -> None:
     if parts.shapes_only:
         on_import(_MODULE, functools.partial(_adapt_loader, parts.hooks))
-    if parts.trainers:
-        _steer_trainer(parts.trainers)
     if parts.levers:
         _tell_levers(parts.levers)
 
@@ -111,23 +106,6 @@ def _adapt_loader(hooks: Hooks) -> None:
             arguments["use_kernels"] = False
             hooks.found("no_hub_kernels")
         swap_layers()
-
-
-def _steer_trainer(trainers: Trainers) -> None:
-    @wrap("transformers.trainer_callback:CallbackHandler.call_event", by_name=["event", "args", "state"], lazily=True)
-    def call_then_steer(call_event: Original, arguments: Arguments) -> Any:
-        control = call_event()
-        callbacks, event, args, state = (arguments[name] for name in ("self", "event", "args", "state"))
-        if event == "on_train_begin":
-            callbacks.alloclab_asked_at = math.inf
-        elif event == "on_step_end" and callbacks.alloclab_asked_at == math.inf:
-            if trainers.is_time_to_ask(state.max_steps - state.global_step):
-                callbacks.alloclab_asked_at = state.global_step
-                control.should_evaluate = args.eval_strategy != "no"
-                control.should_save = args.save_strategy != "no"
-        elif event in ("on_step_end", "on_epoch_end") and state.global_step > callbacks.alloclab_asked_at:
-            control.should_training_stop, control.should_evaluate, control.should_save = True, False, False
-        return control
 
 
 def _tell_levers(job: Job) -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import statistics
-from typing import Any
 
 import torch
 
 from ...devices.patching import Original, wrap
 from ...devices.virtual import VirtualGPU
 from ..hooks import Hooks
+from ..measurement import Measurement
 from ..training.steps import StepCounter
 from .timeline import Timeline
 
@@ -17,8 +17,8 @@ _TIMED_STEPS = 1000
 
 
 class _StepTimer:
-    def __init__(self, gpu: VirtualGPU, figures: dict[str, Any]) -> None:
-        self._gpu, self._figures = gpu, figures
+    def __init__(self, gpu: VirtualGPU, measurement: Measurement) -> None:
+        self._gpu, self._measurement, self._figures = gpu, measurement, measurement.capture.figures
         self._timeline: Timeline | None = None
         self._durations: list[float] = []
         self._last_step, self._last_end_s = 0, 0.0
@@ -28,12 +28,15 @@ class _StepTimer:
         if self._timeline is None:
             self._timeline = Timeline(self._gpu, training=True)
             wrap("torch.cuda:CUDAGraph.replay")(self._give_up_then_replay)
-        elif not self._replays_graphs and len(self._durations) < _TIMED_STEPS:
+        elif not self._replays_graphs and len(self._durations) < _TIMED_STEPS and self._counts():
             self._durations.append((self._timeline.seconds() - self._last_end_s) / (step - self._last_step))
             # Not the mean: an evaluation or a second compilation may fall between two steps.
             if typical_s := statistics.median_low(self._durations):
                 self._figures["est_step_s"] = typical_s
         self._last_step, self._last_end_s = step, self._timeline.seconds()
+
+    def _counts(self) -> bool:
+        return self._measurement.is_typical() or not self._durations
 
     def _give_up_then_replay(self, replay: Original, graph: object) -> None:
         """A replayed graph's work is not seen."""
@@ -50,4 +53,4 @@ def install(hooks: Hooks, counter: StepCounter) -> None:
     if not hasattr(torch.library, "get_kernel"):
         counter.after_each.append(lambda _: hooks.found("no_step_time", torch=torch.__version__))
     else:
-        counter.after_each.append(_StepTimer(gpu, hooks.figures).step_over)
+        counter.after_each.append(_StepTimer(gpu, hooks.measurement).step_over)

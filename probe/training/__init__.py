@@ -26,12 +26,12 @@ def install(hooks: Hooks, counter: StepCounter) -> None:
         if number <= _STEPS_MARKED and measurement.recorder:
             if number <= _STEPS_SEARCHED:
                 census.search()
-            measurement.report(f"optimizer step {number}")
+            measurement.report(f"optimizer step {number + measurement.leapt_steps}")
             measurement.label(census.kinds())
 
     def after_step(number: int) -> None:
         if number <= _STEPS_MARKED and measurement.recorder:
-            measurement.report(f"{STEP_PHASE} {number + 1}")
+            measurement.report(f"{STEP_PHASE} {number + measurement.leapt_steps + 1}")
             measurement.label(census.kinds())
         elif measurement.recorder and measurement.capture.phase != TRAINING:
             measurement.report(TRAINING)

@@ -49,6 +49,7 @@ class HostValues(OperatorMode):
         self.read_backs: Counter[str] = Counter()  # source line -> times it read a placeholder
         self.guessed_shapes: Counter[str] = Counter()  # source line -> times a placeholder decided a tensor's size
         self.guesses = Guesses()
+        self._countdown, self._when_counted_down = -1, bool
         self._arithmetic: dict[int, Any] = {}  # operators that have run and need no special care, by their id
         self.before: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)  # by operator, as `run` is called
         self.bytes_at_stake: Counter[Site] = Counter()  # the most that a tensor whose size was guessed there can take
@@ -110,9 +111,16 @@ class HostValues(OperatorMode):
             self._follow(operator, args, kwargs, inputs, outputs)
         return outputs
 
+    def call_after(self, operators: int, call: Callable[[], bool]) -> None:
+        """And after each further operator, until it returns True."""
+        self._countdown, self._when_counted_down = operators, call
+
     def _run_on_unknowns(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Nine operators in ten make unknown floats of unknown floats. This is the short way to that result."""
         self.guesses.last_read_by_library = None
+        self._countdown -= 1
+        if not self._countdown and not self._when_counted_down():
+            self._countdown = 1
         outputs = operator._op(*args, **kwargs)
         if type(outputs) is Tensor and outputs.is_floating_point() and not outputs.is_nested:
             self.elements_made += outputs.numel()

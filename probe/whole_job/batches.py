@@ -1,114 +1,174 @@
-"""Reads a DataLoader's data ahead on the host, to find its largest batches."""
+"""The worst batches that a loader can make, from the likeliest to the least likely."""
 
 from __future__ import annotations
 
-import dataclasses
-import math
+import bisect
+import heapq
+import itertools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-_MOST_BATCHES, _MOST_ELEMENTS, _LONGEST_S = 50_000, 1 << 30, 30
-_ALIKE_PICTURES = 16  # batches; pictures are slow to read, and those that were resized or cropped stay alike
-_PARTS_COMPARED, _DEEPEST = 4, 6
+from ..leaping.sizes import Sizes, sizes_of
+from .rows import LONGEST_S, MOST_ELEMENTS, Indices, Rows
 
-Shape = tuple[int, ...]
-Sizes = tuple[int, ...]  # all elements, the longest side, and the elements of each of the first parts
-
-
-def _parts(batch: Any, depth: int = 0) -> Iterator[Any]:
-    """Its tensors, arrays and texts."""
-    if isinstance(batch, str) or isinstance(getattr(batch, "shape", None), tuple):
-        yield batch
-    elif depth < _DEEPEST:
-        if isinstance(batch, list | tuple) and batch and isinstance(batch[0], int | float):
-            yield torch.empty(len(batch), device="meta")
-        elif isinstance(batch, Mapping | list | tuple):
-            for each in batch.values() if isinstance(batch, Mapping) else batch:
-                yield from _parts(each, depth + 1)
-        elif dataclasses.is_dataclass(batch) or hasattr(batch, "to"):  # such as a batch of graphs
-            yield from _parts(getattr(batch, "__dict__", None), depth + 1)
+_DRAWN_BATCHES, _DRAWING_S, _MOST_EPOCHS = 50_000, 2, 200
+_ODDS = (1e-2, 1e-3, 1e-4)  # of a batch at least as large as each rung on the way to the worst
+_MOST_STREAMED = 50_000  # batches
+_LARGER = 1.02
 
 
-def _shapes(batch: Any) -> list[Shape]:
-    return [(len(part),) if isinstance(part, str) else tuple(part.shape) for part in _parts(batch)]
+@dataclass
+class Batch:
+    indices: Indices
+    odds: float | None = None  # that a batch is at least as large, where a shuffle decides that
+    made: Any = None  # the batch itself, where making it again might give a smaller one
 
 
-def sizes_of(batch: Any) -> Sizes:
-    shapes = _shapes(batch)
-    elements = [math.prod(shape) for shape in shapes]
-    longest = max((side for shape in shapes for side in shape[len(shape) > 1 :]), default=0)
-    of_parts = elements if isinstance(batch, Mapping | tuple | list) and len(elements) <= _PARTS_COMPARED else []
-    return sum(elements), longest, *of_parts, *[0] * (_PARTS_COMPARED - len(of_parts))
-
-
-def is_on_card(batch: Any) -> bool:
-    return any(getattr(part, "is_cuda", False) for part in _parts(batch))
-
-
-def all_ranks_batches(loader: DataLoader[Any]) -> Any:
-    """A batch sampler, if the loader's own gives this rank only a share."""
+def sampler_of(loader: DataLoader[Any]) -> Any:
+    """Of batches, with the shares of all ranks together."""
     sampler: Any = loader.batch_sampler
-    if getattr(sampler, "num_processes", 1) > 1 and not getattr(sampler, "split_batches", True):  # Accelerate's
+    if getattr(sampler, "num_processes", 0) and not getattr(sampler, "split_batches", True):  # Accelerate's
         return sampler.batch_sampler
     rows = getattr(sampler, "sampler", None)
     if type(sampler) is BatchSampler and isinstance(rows, DistributedSampler) and rows.num_replicas > 1:
-        return BatchSampler(range(len(rows.dataset)), sampler.batch_size, drop_last=False)  # type: ignore[arg-type]
-    return None
+        count = len(rows.dataset)  # type: ignore[arg-type]
+        if rows.shuffle:
+            return BatchSampler(RandomSampler(range(count), generator=torch.Generator()), sampler.batch_size, False)
+        shares = [range(rank, count, rows.num_replicas) for rank in range(rows.num_replicas)]
+        return [batch for share in shares for batch in BatchSampler(share, sampler.batch_size, drop_last=False)]
+    return sampler
 
 
-def _second_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """The job's own iterator stays where it is."""
-    how: dict[str, Any] = {"collate_fn": loader.collate_fn}
-    if loader.worker_init_fn and loader.num_workers and isinstance(loader.dataset, IterableDataset):
+def has_other_readers(loader: DataLoader[Any]) -> bool:
+    sampler = loader.batch_sampler
+    ranks = getattr(sampler, "num_processes", 1), getattr(getattr(sampler, "sampler", None), "num_replicas", 1)
+    return max(ranks) > 1
+
+
+def may_be_shuffled(loader: DataLoader[Any]) -> bool:
+    sampler = sampler_of(loader) or loader.sampler
+    while hasattr(sampler, "sampler") and not isinstance(sampler, SequentialSampler):
+        sampler = sampler.sampler
+    return not isinstance(sampler, SequentialSampler | list | range) and getattr(sampler, "shuffle", True) is not False
+
+
+def draw_epoch(loader: DataLoader[Any]) -> list[Indices]:
+    if (sampler := sampler_of(loader)) is None:
+        return [[index] for index in itertools.islice(loader.sampler, len(loader))]
+    if has_other_readers(loader) and hasattr(sampler, "__len__"):
+        return list(itertools.islice(sampler, len(sampler)))
+    return list(itertools.islice(sampler, len(loader)))  # a sampler may repeat for ever
+
+
+def _measures(rows: Rows) -> list[int]:
+    """The places in `Sizes` at which samples differ, leaving out those that rank them as an earlier one does."""
+    kinds, found = list(set(rows.sizes.values())), {}
+    for place in range(len(kinds[0])):
+        if len({each[place] for each in kinds}) > 1:
+            found.setdefault(tuple(sorted(kinds, key=lambda each, place=place: (each[place], each))), place)
+    return list(found.values())
+
+
+def _scores(rows: Rows) -> list[Callable[[Indices], float]]:
+    """A batch takes the sum of its samples if it is packed, and as many times its largest if it is padded."""
+
+    def sizes(batch: Indices, place: int) -> list[int]:
+        return [rows.sizes[index][place] if index in rows.sizes else 0 for index in batch]
+
+    padded = [lambda batch, place=place: max(sizes(batch, place)) * len(batch) for place in _measures(rows)]
+    packed = [lambda batch, place=place: sum(sizes(batch, place)) for place in _measures(rows)]
+    return padded + packed
+
+
+def largest_places(rows: Rows, batches: list[Indices]) -> list[int]:
+    """Of the batches that are the largest in some way."""
+    if rows.are_alike:
+        return [max(range(len(batches)), key=lambda place: len(batches[place]))]
+    return sorted({max(range(len(batches)), key=lambda place: score(batches[place])) for score in _scores(rows)})
+
+
+def _largest_samples(rows: Rows, count: int) -> list[Indices]:
+    """One batch for each way of being large, which also holds the samples that are largest in the other ways."""
+    tops = [
+        heapq.nlargest(count, rows.sizes, key=lambda i, place=place: rows.sizes[i][place]) for place in _measures(rows)
+    ]
+    mixed = [list(dict.fromkeys([top[0], *(other[0] for other in tops), *top]))[:count] for top in tops]
+    return [(batch * count)[:count] for batch in mixed + tops]
+
+
+def _draw_many(loader: DataLoader[Any], first: list[Indices]) -> list[list[Indices]]:
+    epochs, deadline = [first], time.monotonic() + _DRAWING_S
+    while len(epochs) < min(_DRAWN_BATCHES / len(first), _MOST_EPOCHS) and time.monotonic() < deadline:
+        epochs.append(draw_epoch(loader))
+    return epochs
+
+
+def worst_batches(
+    loader: DataLoader[Any], rows: Rows, epoch: list[Indices], measure: Callable[[Indices], Sizes]
+) -> list[Batch]:
+    """In rising order. `measure` gives the sizes of a batch as the job gets it."""
+    if not may_be_shuffled(loader):
+        return _not_outdone([Batch(epoch[place]) for place in largest_places(rows, epoch)], measure)
+    if len({len(batch) for batch in epoch[:-1]}) > 1:  # its sampler fills each to a budget, so only its own are valid
+        drawn = [batch for each in _draw_many(loader, epoch) for batch in each]
+        return _not_outdone([Batch(drawn[place], 1 / len(drawn)) for place in largest_places(rows, drawn)], measure)
+    if rows.are_alike:
+        return []
+    count = len(epoch[0])
+    worst = _not_outdone([Batch(each, 0.0) for each in _largest_samples(rows, count)], measure)
+    alone = [worst[-1].indices[0], *heapq.nsmallest(count - 1, rows.sizes, key=rows.sizes.__getitem__)]
+    if measure(worst[-1].indices)[0] <= _LARGER * measure(alone)[0]:  # it pads, so its longest sample decides
+        return [Batch(each.indices, 1 / len(epoch)) for each in worst]
+    return _rungs(rows, [batch for each in _draw_many(loader, epoch) for batch in each], worst[-1]) + worst
+
+
+def _rungs(rows: Rows, drawn: list[Indices], worst: Batch) -> list[Batch]:
+    """Batches that shuffles do make. The first that does not fit gives the odds."""
+
+    def total(batch: Indices) -> int:
+        return sum(rows.sizes[index][0] for index in batch if index in rows.sizes)
+
+    drawn = sorted(drawn, key=total)
+    totals, rungs, below = list(map(total, drawn)), [], 0.0
+    for odds in _ODDS:
+        size = totals[min(int(len(drawn) * (1 - odds)), len(drawn) - 1)]
+        if _LARGER * below < size < total(worst.indices) / _LARGER:
+            first = bisect.bisect_left(totals, size / _LARGER)
+            rungs.append(Batch(drawn[first], 1 - first / len(drawn)))
+            below = size
+    as_large = len(drawn) - bisect.bisect_left(totals, total(worst.indices) / _LARGER)
+    worst.odds = max(as_large, 1) / len(drawn)
+    return rungs
+
+
+def _not_outdone(batches: Iterable[Batch], measure: Callable[[Indices], Sizes]) -> list[Batch]:
+    by_sizes = {measure(batch.indices): batch for batch in batches}
+
+    def is_outdone(sizes: Sizes) -> bool:
+        return any(other != sizes and all(map(int.__ge__, other, sizes)) for other in by_sizes)
+
+    return [by_sizes[sizes] for sizes in sorted(by_sizes) if not is_outdone(sizes)]
+
+
+def read_stream(loader: DataLoader[Any]) -> tuple[list[Batch], int, bool]:
+    """For an IterableDataset: its largest batches, how many were read, and whether that is all of them."""
+    how: dict[str, Any] = {"collate_fn": loader.collate_fn, "drop_last": loader.drop_last}
+    if loader.worker_init_fn and loader.num_workers:
         how |= {"num_workers": 1, "worker_init_fn": loader.worker_init_fn}
-    if isinstance(loader.dataset, IterableDataset):
-        return DataLoader(loader.dataset, loader.batch_size, **how)
-    if loader.batch_sampler is None:
-        return DataLoader(loader.dataset, None, sampler=loader.sampler, **how)
-    return DataLoader(loader.dataset, batch_sampler=all_ranks_batches(loader) or loader.batch_sampler, **how)
-
-
-def has_fixed_batches(loader: DataLoader[Any]) -> bool:
-    """Whether every epoch puts the same rows together."""
-    sampler: Any = all_ranks_batches(loader) if hasattr(loader.batch_sampler, "num_processes") else loader.batch_sampler
-    if sampler is None:
-        return not isinstance(loader.dataset, IterableDataset)
-    is_in_order = type(sampler) is BatchSampler and isinstance(sampler.sampler, SequentialSampler)
-    return is_in_order or getattr(sampler, "batch_size", None) == 1
-
-
-@dataclasses.dataclass
-class ReadAhead:
-    larger: list[Any]  # the batches that are larger in some way than those that the job has had
-    unread_after: int | None  # how many were read, if there are more
-    are_alike: bool  # in their sizes, but for the last, which may be short
-
-
-def read_ahead(loader: DataLoader[Any], seen: Sizes, *, stops_if_alike: bool = False) -> ReadAhead:
-    largest: dict[int, Any] = {}  # by the index of a size
-    most, elements, count, kinds, sizes = list(seen), 0, 0, {seen}, seen
-    deadline = time.monotonic() + _LONGEST_S
-    unread_after: int | None = None
-    try:
-        with _disable_current_modes():
-            for batch in _second_loader(loader):
-                kinds.add(sizes)
-                are_pictures = count == _ALIKE_PICTURES and any(len(each) > 3 for each in _shapes(batch))
-                has_read_enough = count >= _MOST_BATCHES or elements >= _MOST_ELEMENTS or time.monotonic() > deadline
-                if has_read_enough or (stops_if_alike and are_pictures and len(kinds) == 1):
-                    unread_after = count
-                    break
-                count, sizes = count + 1, sizes_of(batch)
-                elements += sizes[0]
-                for index, size in enumerate(sizes):
-                    if size > most[index]:
-                        most[index], largest[index] = size, batch
-    except Exception:  # the job's own dataset, which may not bear a second reader
-        unread_after = count
-    larger = list({id(batch): batch for batch in largest.values()}.values())
-    return ReadAhead(larger, unread_after, are_alike=len(kinds) == 1 and not larger)
+    largest: dict[int, tuple[int, Any]] = {}  # by the place of a size
+    count, elements, deadline, kinds, is_whole = 0, 0, time.monotonic() + LONGEST_S, set(), True
+    for batch in DataLoader(loader.dataset, loader.batch_size, **how):
+        if count >= _MOST_STREAMED or elements >= MOST_ELEMENTS or time.monotonic() > deadline:
+            is_whole = False
+            break
+        kinds.add(sizes := sizes_of(batch))
+        count, elements = count + 1, elements + sizes[0]
+        largest |= {place: (size, batch) for place, size in enumerate(sizes) if size > largest.get(place, (0,))[0]}
+    made = {id(batch): batch for _, batch in largest.values()} if len(kinds) > 1 else {}
+    found = [Batch([key], made=batch) for key, batch in made.items()]
+    return _not_outdone(found, lambda keys: sizes_of(made[keys[0]])), count, is_whole

@@ -1,100 +1,127 @@
-"""Shortens a job's DataLoaders: a few ordinary batches, then the largest, and then the end of the epoch."""
+"""Lets a DataLoader's epoch be leapt through, and gives the job its worst batches."""
 
 from __future__ import annotations
 
-import copy
-import dis
-import inspect
 import itertools
 import math
-from collections import deque
-from dataclasses import dataclass, field
-from types import FrameType
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
+from torch.utils.data._utils.pin_memory import pin_memory
 
-from ...devices.patching import Original, callers_frame, wrap
-from ..hooks import Hooks
+from ...devices.patching import Original, wrap
+from ..leaping.iterators import Cursor
+from ..leaping.tables import Table
+from ..leaping.work import Work
 from ..training.phases import Phases
-from ..training.steps import StepCounter
-from ..values.host_values import host_values
-from ..values.source_lines import caller, is_users, shortened, users_line
-from .batches import Sizes, all_ranks_batches, has_fixed_batches, is_on_card, read_ahead, sizes_of
-from .work import AMOUNT, Work
+from ..values.source_lines import caller, shortened, users_line
+from .batches import has_other_readers, largest_places, may_be_shuffled
+from .data import Data, ids_in
+from .rows import Indices
 
 _ITERATOR = "torch.utils.data.dataloader:_BaseDataLoaderIter"
-_FOR = dis.opmap["FOR_ITER"]
-_LEAST_EVALUATED = 4  # batches
-_EVALUATION, _GROWING_EVALUATION = AMOUNT // 4, AMOUNT * 16  # the work after which one is cut short
-_SHARE_THAT_MATTERS = 0.01  # of what is live
+_ORDINARY = 3  # batches, and steps, that are the job's own, so that a step is timed as it usually is
+_MOST_IDS = 4096  # in a batch
 
 
-@dataclass
-class _Data:
-    """What is known of one dataset, whatever loaders and epochs read it."""
+class _Order:
+    """Stands for the iterator of a loader's sampler, and can be asked what it will give."""
 
-    dataset: Any
-    line: str
-    batch_size: int
-    seen: Sizes = ()  # the most of each, in the batches that the job was given
-    on_card: bool = False
-    epochs: int = 0  # in which the job made a step
-    was_read_ahead: bool = False
-    unread_after: int | None = None
-    are_alike: bool = False  # its batches, as far as they were read ahead
-    has_fixed_batches: bool = False
-    has_other_readers: bool = False  # ranks that get other batches
-    step_elements: set[int] = field(default_factory=set)  # that operators made from a batch to the end of its step
-    was_read_whole: bool = False  # by the job
-    larger: deque[Any] = field(default_factory=deque)  # that the job is yet to get
-    is_shortened: bool = False
-    in_epochs: bool = False  # a `for` loop reads it, so it can end at any time
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source, self.drawn, self.taken = source, [], 0
 
-    def has_shown_its_largest(self) -> bool:
-        """A shuffle makes other batches each time. Steps that differ on equal batches take their sizes elsewhere."""
-        if self.larger or self.unread_after is not None or not (self.was_read_ahead or self.was_read_whole):
-            return False
-        return len(self.step_elements) <= 1 if self.are_alike else self.has_fixed_batches
+    def __iter__(self) -> _Order:
+        return self
+
+    def __next__(self) -> Any:
+        if len(self.up_to(self.taken + 1)) <= self.taken:
+            raise StopIteration
+        self.taken += 1
+        return self.drawn[self.taken - 1]
+
+    def up_to(self, count: int) -> list[Any]:
+        self.drawn += itertools.islice(self._source, max(count - len(self.drawn), 0))
+        return self.drawn
 
 
-@dataclass
-class _Epoch:
-    """One pass over a loader."""
+class _Epoch(Cursor):
+    """One pass over a loader. One whose sampler repeats for ever makes all its passes in one."""
 
-    loader: DataLoader[Any]
-    data: _Data
-    first_step: int
-    first_work: int
-    given: int = 0
-    has_stepped: bool = False
-    live_bytes: deque[int] = field(default_factory=lambda: deque(maxlen=_LEAST_EVALUATED))
-
-    def batches_left(self) -> float:
+    def __init__(self, loaders: Loaders, loader: DataLoader[Any], data: Data, iterator: Any) -> None:
+        self._loaders, self.loader, self.data = loaders, loader, data
+        self._discard = _discarder(iterator)
+        self.order = None if data.is_a_stream else _Order(iterator._sampler_iter)
+        iterator._sampler_iter = self.order or iterator._sampler_iter
+        self.is_cut_short = False
+        self._places: list[int] | None = None
         try:
-            return len(self.loader) - self.given
+            self._length: float = len(loader)
         except TypeError:
-            return math.inf
+            self._length = math.inf
+
+    @property
+    def length(self) -> float:
+        return min(self._length, self.data.stream_length or math.inf)
+
+    @property
+    def left(self) -> float:  # type: ignore[override]
+        return self.length - self.position if self.position <= self.length else math.inf
+
+    def batches(self) -> list[Indices]:
+        """This epoch's own, or none if this rank has only a share of them."""
+        if self.order is None or has_other_readers(self.loader):
+            return []
+        if self.length == math.inf:
+            raise TypeError("a loader without a length cannot be read ahead")
+        drawn = self.order.up_to(int(self.length))[: int(self.length)]
+        return drawn if self.loader.batch_sampler is not None else [[index] for index in drawn]
+
+    def items_to_skip(self) -> int:
+        self._loaders.read_ahead(self)
+        if self._loaders.gives_the_worst(self.data):
+            return -1 if self.data.is_settled else 0
+        if self._places is None:
+            batches = self.batches() if self.data.rows and self.data.rows.sizes else []
+            self._places = largest_places(self.data.rows, batches) if self.data.rows and batches else []
+        if any(0 < self.position - place <= 1 for place in self._places):  # a wrapper may be a batch ahead
+            return 0
+        return min((place - self.position for place in self._places if place >= self.position), default=-1)
+
+    def advance(self, count: int) -> None:
+        """What workers have been asked for already has to be taken from them."""
+        if self.order and self.position + count <= self.length:
+            asked_for = min(self.order.taken - self.position, count)
+            self.order.taken += count - asked_for
+            self._discard(asked_for)
+        self.position += count
+        self.is_cut_short = self.order is None
+
+    def give_up(self) -> bool:
+        """Whoever reads a stream is ready for its end."""
+        if self.order is None:
+            self._length, self.is_cut_short = self.position + 2, True
+        return self.order is None
 
 
-def _is_read_by_a_for_loop(frame: FrameType | None) -> bool:
-    """Libraries wrap a loader in generators. One of the user's may start it again for ever, and `next` cannot end."""
-    while frame and (frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_code.co_name == "__next__"):
-        if frame.f_code.co_name not in ("__iter__", "__next__") and is_users(frame.f_code.co_filename, frame.f_globals):
-            return False
-        frame = frame.f_back
-    return frame is not None and frame.f_code.co_code[frame.f_lasti] == _FOR
+def _discarder(iterator: Any) -> Callable[[int], None]:
+    reference = weakref.ref(iterator)
+
+    def discard(count: int) -> None:
+        for _ in range(count):
+            reference()._next_data()  # type: ignore[union-attr]
+
+    return discard
 
 
 class Loaders:
-    def __init__(self, hooks: Hooks, counter: StepCounter, phases: Phases, work: Work) -> None:
-        self._hooks, self._counter, self._phases, self._work = hooks, counter, phases, work
-        self._datasets: dict[int, _Data] = {}
+    def __init__(self, work: Work, phases: Phases, *, worst_luck: bool) -> None:
+        self._work, self._phases, self._worst_luck = work, phases, worst_luck
+        self.datasets: dict[int, Data] = {}
         self._is_reading_ahead = False
-        self._last_larger_step = -2  # in which the job was given such a batch
-        self._last_batch: tuple[_Data, int] | None = None  # whose it was, and the elements made until then
-        counter.after_each.append(self._step_is_over)
+        self._latest: tuple[Data, int, int, list[int]] | None = None  # the latest batch: launches, steps and ids
         wrap("torch.utils.data:DataLoader.__init__")(self._construct_then_note)
         # Persistent workers have one iterator for all epochs, and reset it.
         wrap(f"{_ITERATOR}.__init__", f"{_ITERATOR}._reset")(self._begin_epoch)
@@ -104,144 +131,77 @@ class Loaders:
         construct(loader, *args, **kwargs)
         self._data_of(loader)
 
+    def _data_of(self, loader: DataLoader[Any]) -> Data:
+        if id(loader.dataset) not in self.datasets:
+            self.datasets[id(loader.dataset)] = Data(loader, shortened(users_line() or caller()))
+        return self.datasets[id(loader.dataset)]
+
     def _begin_epoch(self, begin: Original, iterator: Any, loader: DataLoader[Any], *args: Any, **kwargs: Any) -> None:
-        epoch = _Epoch(loader, self._data_of(loader), self._counter.done, self._work.count())
-        iterator.alloclab_epoch = None if self._is_reading_ahead else epoch
         begin(iterator, loader, *args, **kwargs)
+        is_followed = not self._is_reading_ahead and type(iterator).__module__ == "torch.utils.data.dataloader"
+        iterator.alloclab_epoch = _Epoch(self, loader, self._data_of(loader), iterator) if is_followed else None
 
     def _next_batch(self, fetch: Original, iterator: Any) -> Any:
         if not (epoch := iterator.alloclab_epoch):
             return fetch(iterator)
-        self._prepare(epoch, callers_frame())
-        try:
-            batch = fetch(iterator)
-        except StopIteration:
-            epoch.data.was_read_whole = True
-            raise
-        return self._in_place_of(batch, epoch)
-
-    def _data_of(self, loader: DataLoader[Any]) -> _Data:
-        if id(loader.dataset) not in self._datasets:
-            line = shortened(users_line() or caller())
-            self._datasets[id(loader.dataset)] = _Data(loader.dataset, line, loader.batch_size or 1)
-        return self._datasets[id(loader.dataset)]
-
-    def _prepare(self, epoch: _Epoch, reader: FrameType) -> None:
-        """Raises StopIteration if the epoch has shown all that it can."""
-        if not self._counter.done:
-            return
-        if steps := self._counter.done - epoch.first_step:
-            ends = self._training_ends(epoch, steps, reader)
-        else:
-            ends = not epoch.data.epochs and self._evaluation_ends(epoch, reader)
-        if ends and not epoch.data.larger:
-            self._work.note_shortening()
+        data, work = epoch.data, self._work
+        self._note_use_of_latest()
+        if epoch.is_cut_short and epoch.left <= 0:
             raise StopIteration
-
-    def _training_ends(self, epoch: _Epoch, steps: int, reader: FrameType) -> bool:
-        data = epoch.data
-        if not epoch.has_stepped:
-            epoch.has_stepped, data.in_epochs = True, _is_read_by_a_for_loop(reader)
-            data.epochs += 1
-            data.has_fixed_batches = has_fixed_batches(epoch.loader)
-        if not data.is_shortened and self._work.is_steady():
-            batches_a_step = max(epoch.given // steps, 1)
-            steps_left = epoch.batches_left() / batches_a_step
-            # A trainer's own count of steps may go on for many epochs.
-            data.is_shortened = self._work.has_no_room_for(steps_left) and (steps_left > 1 or not data.in_epochs)
-            if data.is_shortened or all_ranks_batches(epoch.loader):
-                self._read_ahead(epoch, batches_a_step, is_cut_short=data.is_shortened)
-        return data.is_shortened and data.in_epochs
-
-    def _evaluation_ends(self, epoch: _Epoch, reader: FrameType) -> bool:
-        """One that keeps something of each batch is what runs out of memory, so it goes on much longer."""
-        if not torch.is_grad_enabled():
+        if work.steps and not data.feeds_steps and not torch.is_grad_enabled():
             self._phases.begin_evaluation()
-        epoch.live_bytes.append(live_bytes := self._work.live_bytes())
-        work = self._work.count() - epoch.first_work
-        if epoch.given < _LEAST_EVALUATED or (work < _EVALUATION and not self._work.is_done()):
-            return False
-        growth = min(after - before for before, after in itertools.pairwise(epoch.live_bytes))
-        keeps_much = growth > 0 and growth * epoch.batches_left() > _SHARE_THAT_MATTERS * live_bytes
-        if (keeps_much and work < _GROWING_EVALUATION) or epoch.batches_left() < _LEAST_EVALUATED:
-            return False
-        if not _is_read_by_a_for_loop(reader) and not _is_lightnings(reader):
-            return False
-        self._read_ahead(epoch, 1, is_cut_short=True)
-        if keeps_much and not epoch.data.larger:
-            self._hooks.found("long_evaluation", line=epoch.data.line, batches=epoch.given, size_bytes=growth)
-        return True
-
-    def _read_ahead(self, epoch: _Epoch, batches_a_step: int, *, is_cut_short: bool) -> None:
-        data = epoch.data
-        data.has_other_readers = bool(all_ranks_batches(epoch.loader))
-        if data.was_read_ahead or (data.was_read_whole and not data.has_other_readers):
-            return
-        data.was_read_ahead = True
-        if data.on_card:  # reading would take memory there
-            data.unread_after = epoch.given
-            return
-        self._is_reading_ahead = True
-        try:
-            read = read_ahead(epoch.loader, data.seen, stops_if_alike=is_cut_short)
-        finally:
-            self._is_reading_ahead = False
-        larger, data.unread_after, data.are_alike = read.larger, read.unread_after, read.are_alike
-        # Whole steps, in which each also meets the gradients of a batch before it.
-        count = len(larger) if batches_a_step == 1 else math.ceil(2 * len(larger) / batches_a_step) * batches_a_step
-        data.larger.extend(
-            itertools.islice(itertools.cycle(each for each in larger for _ in range(min(batches_a_step, 2))), count)
-        )
-
-    def _in_place_of(self, batch: Any, epoch: _Epoch) -> Any:
-        data = epoch.data
-        if data.larger:
-            batch, self._last_larger_step = copy.deepcopy(data.larger.popleft()), self._counter.done
-        epoch.given += 1
-        self._work.batches += 1
-        sizes = sizes_of(batch)
-        data.seen, data.on_card = tuple(map(max, sizes, data.seen or sizes)), data.on_card or is_on_card(batch)
-        self._last_batch = data, _elements_made()
+        batch = fetch(iterator)
+        epoch.position += 1
+        is_last = epoch.left == 0 and epoch.loader.batch_sampler is not None and not data.is_a_stream
+        is_short = is_last and len(epoch.order.drawn[epoch.position - 1]) < len(epoch.order.drawn[0])
+        if self._is_time_for_the_worst(epoch):
+            self.read_ahead(epoch)
+        if self.gives_the_worst(data) and not is_short:
+            del batch  # it may be on the card
+            batch = data.next_worst(epoch.loader, epoch.left - 1)
+            batch = pin_memory(batch) if iterator._pin_memory else batch
+        data.note(batch, is_whole=not is_short)
+        work.batches += 1
+        self._latest = data, work.launches(), work.steps, ids_in(batch)[:_MOST_IDS] if not data.was_read else []
         return batch
 
-    def _step_is_over(self, step: int) -> None:
-        """The first step also makes the optimizer's state, and a shortened job goes on to other work."""
-        if self._last_batch and step > 1 and "shortened_at" not in self._hooks.figures:
-            data, before = self._last_batch
-            data.step_elements.add(_elements_made() - before)
-        self._last_batch = None
+    def _note_use_of_latest(self) -> None:
+        if self._latest:
+            data, launches, steps, _ = self._latest
+            data.feeds_the_card |= self._work.launches() > launches
+            data.feeds_steps |= self._work.steps > steps
 
-    def _training(self) -> list[_Data]:
-        return [data for data in self._datasets.values() if data.epochs]
+    def _is_time_for_the_worst(self, epoch: _Epoch) -> bool:
+        """Another seed, or another rank, would get other batches, however short the job is."""
+        data = epoch.data
+        if data.was_read or not (self._worst_luck and data.feeds_the_card) or data.is_a_stream:
+            return False
+        has_had_its_own = data.given >= _ORDINARY and (self._work.steps >= _ORDINARY or not data.feeds_steps)
+        is_due = has_had_its_own or (epoch.left <= _ORDINARY and data.given > 1)
+        return is_due and (may_be_shuffled(epoch.loader) or has_other_readers(epoch.loader))
 
-    def have_given_the_largest(self) -> bool:
-        return all((data.was_read_ahead or data.was_read_whole) and not data.larger for data in self._training())
+    def read_ahead(self, epoch: _Epoch) -> None:
+        if not epoch.data.was_read:
+            self._is_reading_ahead = True
+            try:
+                with self._work.aside():
+                    epoch.data.read_ahead(epoch.loader, epoch.batches, finds_the_worst=self._worst_luck)
+            finally:
+                self._is_reading_ahead = False
 
-    def have_more_to_show(self) -> bool:
-        has_used_the_largest = self._counter.done > self._last_larger_step + 1  # a wrapper may be a batch ahead
-        in_first_epoch = any(data.in_epochs and data.epochs < 2 for data in self._training())
-        return in_first_epoch or not (self.have_given_the_largest() and has_used_the_largest)
+    def gives_the_worst(self, data: Data) -> bool:
+        return bool(data.worst) and (self._worst_luck or data.is_a_stream)
 
-    def name_what_was_not_read(self) -> None:
-        for data in self._datasets.values():
-            if data.unread_after is not None and (data.has_other_readers or not data.was_read_whole):
-                self._hooks.found("long_loader", line=data.line, batches=data.unread_after)
+    def are_settled(self) -> bool:
+        """Whether each turn of a loop gets a batch of the same size."""
+        data = self._latest and self._latest[0]
+        return not data or (data.served > len(data.worst) + 2 if self.gives_the_worst(data) else not data.varies)
 
-    def name_what_was_not_seen(self, *, trainer_was_asked: bool) -> None:
-        datasets = list(self._datasets.values())
-        if self._training() and all(data.has_shown_its_largest() for data in self._training()):
-            self._phases.saw("largest_batch")
-        evaluated = max((data.batch_size for data in datasets if data.seen and not data.epochs), default=0)
-        for data in datasets:
-            is_unread = not data.seen and not isinstance(data.dataset, IterableDataset)  # that one may be wrapped
-            if is_unread and data.batch_size > evaluated and not trainer_was_asked:
-                self._hooks.found("unread_loader", line=data.line)
-
-
-def _is_lightnings(reader: FrameType) -> bool:
-    return "lightning" in reader.f_globals.get("__name__", "").partition(".")[0]
-
-
-def _elements_made() -> int:
-    values = host_values()
-    return values.elements_made if values else 0
+    def has_given(self, table: Table, index: int) -> bool:
+        """Whether the index with which the job looks a row up comes from its loader."""
+        if not self._latest:
+            return False
+        data, _, _, ids = self._latest
+        if index in ids:
+            data.table = table
+        return data.table is table

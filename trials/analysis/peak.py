@@ -13,6 +13,7 @@ from ..findings.unseen import Growth
 from ..records.result import Figures
 
 _LINES_KEPT, _STEPS_COMPARED = 8, 3
+_LONG_RUN_STEPS = 100_000
 _LEAST_GROWTH_BYTES = KIB  # a step; a list of losses grows by less, and harms nobody
 
 
@@ -59,10 +60,13 @@ def _growth_between(before: dict[str, tuple[int, int]], after: dict[str, tuple[i
     return Growth(step_bytes, max(grown, key=grown.__getitem__))
 
 
-def growth_in(trace: Trace, figures: Figures, *, was_stopped: bool) -> Growth | None:
-    """Shortened epochs free what a whole one would pile up, so only the steps before them count."""
-    shortened_at = figures.get("shortened_at")
-    growth = growth_of(trace, shortened_at, has_ranks=figures.get("world_size", 1) > 1)
-    if growth and (was_stopped or shortened_at) and "cap_bytes" in figures:
-        return replace(growth, steps_left=(figures["cap_bytes"] - figures["peak_live_bytes"]) // growth.step_bytes)
-    return growth
+def growth_in(trace: Trace, figures: Figures, *, was_stopped: bool, was_projected: bool) -> Growth | None:
+    """Only the steps before the first leap count. `was_projected`: the leaps have counted what they left out."""
+    growth = growth_of(trace, figures.get("shortened_at"), has_ranks=figures.get("world_size", 1) > 1)
+    if not growth or "cap_bytes" not in figures:
+        return growth
+    leapt = 0 if was_projected else figures.get("reached_step", 0) - figures.get("steps", 0)
+    steps_left = (figures["cap_bytes"] - figures["peak_live_bytes"]) // growth.step_bytes
+    return (
+        replace(growth, steps_left=steps_left) if steps_left < (_LONG_RUN_STEPS if was_stopped else leapt) else growth
+    )

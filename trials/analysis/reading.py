@@ -23,7 +23,7 @@ from ..findings.replayed import OfTheTrace
 from ..findings.unseen import CaughtOom
 from ..records.result import Figures, figures_of
 from ..records.spec import TrialSpec
-from ..run import Ending, Guess, How, Run
+from ..run import Ending, Guess, How, Luck, Run
 from .peak import describe_peak, growth_in
 
 _LIBRARY_STATUS = re.compile(
@@ -90,7 +90,8 @@ class Reading:
             findings.append(survived)
         guesses = tuple(Guess(*each) for each in capture.guesses)
         ranks_to_run = None if capture.ranks_to_run is None else tuple(capture.ranks_to_run)
-        return Run(ending, self.figures, tuple(findings), guesses, ranks_to_run=ranks_to_run)
+        luck = Luck(**capture.luck) if capture.luck else None
+        return Run(ending, self.figures, tuple(findings), guesses, ranks_to_run=ranks_to_run, luck=luck)
 
     def _findings(self) -> Iterator[Finding]:
         capture, figures = self._capture, self.figures
@@ -100,7 +101,8 @@ class Reading:
         room = Room(*sizes, has_failed=capture.failure is not None, had_oom=capture.last_oom is not None)
         for record in capture.findings:
             yield from read_record(record, room)
-        if self.trace is not None and (growth := growth_in(self.trace, figures, was_stopped=capture.was_stopped)):
+        how = {"was_stopped": capture.was_stopped, "was_projected": capture.has_found("kept")}
+        if self.trace is not None and (growth := growth_in(self.trace, figures, **how)):
             yield growth
 
     def ending_of(self, failure: Failure) -> Ending:

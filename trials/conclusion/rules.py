@@ -14,6 +14,7 @@ from ..records.result import figures_of
 from ..records.spec import TrialSpec
 from ..run import How, Purpose, Run
 from . import guesses
+from .luck import with_usual_luck
 from .one_run import heard_from, is_decided, status_of, unfinished, weighed
 from .record import Conclusion
 
@@ -23,9 +24,11 @@ _LEAST_SHARE = 0.9  # of what the measured run asked for; an uncapped run with l
 def conclude(spec: TrialSpec | None, runs: Sequence[Run]) -> Conclusion:
     """The first run is the one in question, and the others came after it. There is no spec if it was refused."""
     run, later = runs[0], {each.purpose: each for each in runs[1:]}
+    if usual := later.get(Purpose.USUAL_LUCK):
+        run = with_usual_luck(run, usual)
     if retry := later.get(Purpose.OTHER_ANSWER):
         run = _with_other_answer(run, retry)
-    if run.purpose in (Purpose.MEASURED, Purpose.OTHER_ANSWER):
+    if run.purpose in (Purpose.MEASURED, Purpose.USUAL_LUCK, Purpose.OTHER_ANSWER):
         of_values = guesses.of_values(run, later.get(Purpose.OTHER_SIDE))
         of_routing = guesses.of_routing(run, later.get(Purpose.WORST_ROUTING))
         run = run.with_findings(*filter(None, [of_values, of_routing]))

@@ -6,10 +6,8 @@ from ..listing import first_few
 from ..records.result import Status, Weight
 from .base import Doubt, worded
 
-_LONG_RUN_STEPS = 100_000
 
-
-class _Skipped(Doubt, abstract=True):
+class Skipped(Doubt, abstract=True):
     """More work only needs more memory, so it cannot overturn an OOM."""
 
     cuts_short = True
@@ -18,7 +16,7 @@ class _Skipped(Doubt, abstract=True):
         return None if status == "oom" else "doubt"
 
 
-class StoppedEarly(_Skipped):
+class StoppedEarly(Skipped):
     """`steps` stopped the job. If this code is the only doubt, the headline is "fits for the first N steps". Give
     `steps=null` to run the job to its end."""
 
@@ -29,35 +27,52 @@ class StoppedEarly(_Skipped):
     )
 
 
-class Shortened(_Skipped, code="stopped_early"):
-    """alloclab [shortened the job](../design/whole-job.md), and so skipped steps, batches or epochs."""
+class NoEnd(Skipped, code="stopped_early"):
+    """No counter and no iterator ends the job's loop, so alloclab [could not leap](../design/whole-job.md) there."""
 
+    line: str
     step: int
     says = (
-        "the job was shortened after step {step:,}, so work that only a later step, batch or epoch starts was not "
-        "seen; steps=null runs all of it"
+        "nothing shows when the loop at {line} ends, so the job was stopped after step {step:,}, and what follows "
+        "the loop was not seen; steps=null runs it to its end"
     )
 
 
-class LongLoader(_Skipped, code="stopped_early"):
-    """A data loader was too long to read in search of its largest batch."""
+class NoLeap(Skipped, code="stopped_early"):
+    """The job's loop reads from something that cannot be skipped through, such as a file."""
 
     line: str
-    batches: int
+    step: int
     says = (
-        "only the first {batches:,} batches of the loader at {line} were read, and a later one may be larger; "
-        "steps=null runs the job to its end"
+        "the loop at {line} reads from an iterator that cannot be skipped through, so the job was stopped after "
+        "step {step:,}; steps=null runs it to its end"
     )
 
 
-class UnreadLoader(_Skipped, code="stopped_early"):
-    """The shortened job made a data loader and never read it."""
+class TooEventful(Skipped, code="stopped_early"):
+    """So many of the job's steps had something new that alloclab stopped leaping."""
 
     line: str
-    says = "the job was shortened, and never read the loader at {line}; steps=null runs it to its end"
+    step: int
+    says = (
+        "too many turns of the loop at {line} differ, so the job was stopped after step {step:,}; steps=null runs it "
+        "to its end"
+    )
 
 
-class VllmStopped(_Skipped, code="stopped_early"):
+class LongLoader(Skipped):
+    """A data loader was too long to read in search of its largest batch. Work out how large a sample can be."""
+
+    line: str
+    batches: int  # or samples
+    cuts_short = False
+    says = (
+        "the loader at {line} is too long to read: {batches:,} of its samples or batches were measured, and another "
+        "may be larger"
+    )
+
+
+class VllmStopped(Skipped, code="stopped_early"):
     """alloclab stops a job as soon as vLLM has started."""
 
     says = "the job was stopped once vLLM had started, so whatever it then puts on the card beside vLLM was not seen"
@@ -79,39 +94,23 @@ class OneStep(Doubt):
 
 
 class Growth(Doubt):
-    """Memory grows from step to step. It is a doubt if the job did not run in full and would fill the card within
-    100,000 more steps, and otherwise a note. Look at the line that it names."""
+    """Memory grows from step to step. It is a doubt if the steps that were not run would fill the card, and otherwise
+    a note. A job that was stopped is taken to have 100,000 more. Look at the line that it names."""
 
     step_bytes: int
     line: str
-    steps_left: int | None = None  # until the card is full; None if the job ran in full
+    steps_left: int | None = None  # until the card is full; None if the job ends before that
     says = "memory grows by {step_bytes:bytes} a step, most of it from {line}"
 
-    @property
-    def _fills_the_card(self) -> bool:
-        return self.steps_left is not None and self.steps_left < _LONG_RUN_STEPS
-
     def weigh(self, status: Status) -> Weight:
-        return "doubt" if self._fills_the_card else "note"
+        return "doubt" if self.steps_left is not None and status != "oom" else "note"
 
     def sentence(self) -> str:
-        room = f", which leaves room for about {self.steps_left:,} more steps" if self._fills_the_card else ""
+        room = "" if self.steps_left is None else f", which leaves room for about {self.steps_left:,} more steps"
         return super().sentence() + room
 
 
-class LongEvaluation(Doubt, code="growth"):
-    """An evaluation keeps something of each batch, and was stopped before its end. Give `steps=null`."""
-
-    line: str
-    batches: int
-    size_bytes: int
-    says = (
-        "the evaluation over the loader at {line} keeps {size_bytes:bytes} of each batch, and was stopped after "
-        "{batches:,}; steps=null runs it to its end"
-    )
-
-
-class CaughtOom(_Skipped):
+class CaughtOom(Skipped):
     """A request ran out of memory, and the job caught the error. It may have skipped the work that did not fit, so
     look at the line that is named."""
 

@@ -67,7 +67,9 @@ def run_of_job(job: JobExit, spec: TrialSpec, folder: Path, known: Figures) -> R
 
     guesses = tuple(guess for report in reports for guess in report.run.guesses)
     ranks = next((each.run.ranks_to_run for each in reversed(reports) if each.run.ranks_to_run is not None), None)
-    return _without_secrets(Run(ending, figures, tuple(findings), guesses, suspect, ranks), JobScrubber(Layer(folder)))
+    luck = next((each.run.luck for each in reports if each.run.luck), None)
+    run = Run(ending, figures, tuple(findings), guesses, suspect, ranks, luck)
+    return _without_secrets(run, JobScrubber(Layer(folder)))
 
 
 def _ending(job: JobExit, folder: Path) -> tuple[Ending, ProcessReport | None]:

@@ -35,7 +35,8 @@ class JobOptions(Options):
     own_fraction: bool = False  # no key set a budget, so the job's memory fraction does
     command: list[str] = field(default_factory=list)  # given after --, with its program's whole path
     steps: int | None = None  # optimizer steps after which it is stopped; None runs it to its end
-    whole_job: bool = False  # instead of `steps`: it is shortened, to meet its largest batch, an evaluation and a save
+    whole_job: bool = False  # instead of `steps`: its loops leap to their ends
+    worst_luck: bool = True  # in its batches and draws. False in a second run, if it did not get through on those
     rank: int = 0  # of a distributed job on the virtual GPU: the one that runs
     every_rank: bool = False  # those that may differ from it run after it
     ranks_before: list[int] = field(default_factory=list)  # set for such a one: those that have run

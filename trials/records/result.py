@@ -81,7 +81,9 @@ class Figures(TypedDict, total=False):
     rank_peaks: dict[str, int]  # the peak live bytes of each rank that ran
     other_contexts_bytes: int  # that the other ranks of a machine leave on its card 0
     steps: int
-    shortened_at: int  # the last step that ran as in the whole job
+    shortened_at: int  # the last step before the first leap
+    reached_step: int  # the job's own, that it came to with the steps that were leapt over
+    largest_batch: list[list[int]]  # the shapes of its largest tensors, where batches vary
     seen: list[str]  # of largest_batch, evaluation, save and end: what the job came to beside its steps
     peak_phase: str
     refused_connections: list[str]

@@ -1,0 +1,82 @@
+"""Leaps over the turns of a job's loops in which nothing new happens. docs/design/whole-job.md explains how."""
+
+from __future__ import annotations
+
+import sys
+
+import torch
+
+from ..measurement import Measurement
+from ..values.host_values import host_values
+from . import slots
+from .conditions import Threshold
+from .follower import Follower
+from .loops import Loop
+from .work import Work
+
+_OPERATORS_BEFORE = 500  # that a job without steps runs before it is followed, which spares its start-up
+_LINES_APART = 30  # the most, between a test for improvement and the patience that it runs down
+_MOST_OF_A_KIND = 3
+
+
+class Leaping:
+    """Make it with shapes only, before the job's work begins."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        self._measurement, self._found = measurement, measurement.capture.found
+        self.work = Work(measurement)
+        self.follower = Follower(self.work, worst_luck=measurement.settings.worst_luck)
+        self.follower.on_end_of_run = self._note_early_stop
+        self._has_started = False
+        measurement.stop_following = self.follower.stop
+        if values := host_values():
+            values.call_after(_OPERATORS_BEFORE, self.start)
+
+    def start(self) -> bool:
+        """Returns False if this is no place to start from. A debugger, or coverage, keeps its own tracing."""
+        if torch._C._current_autograd_node() is not None:
+            return False
+        if not self._has_started and slots.is_supported() and sys.gettrace() is None:
+            self.follower.start()
+        self._has_started = True
+        return True
+
+    def _loops(self) -> list[Loop]:
+        return [loop for loop in self.follower.loops.values() if loop and loop.is_costly]
+
+    def _note_early_stop(self, loop: Loop) -> None:
+        """Every loss is the same placeholder, so patience runs out as soon as it can."""
+        if not (loop.has_steps and self.work.has_read_placeholders()):
+            return
+        tests = [line.rpartition(":") for line in self.follower.observer.placeholder_tests]
+        for each in loop.happened + loop.happened_before:
+            file, _, number = each.line.rpartition(":")
+            is_near = any(file == other and 0 < int(number) - int(at) <= _LINES_APART for other, _, at in tests)
+            if is_near and isinstance(each, Threshold) and each.is_news and not each.is_local and loop.had_more():
+                self._found("patience", line=each.line)
+
+    def finish(self) -> None:
+        """Records what was leapt over, and what no leap could reach."""
+        follower, work, figures = self.follower, self.work, self._measurement.capture.figures
+        follower.stop()
+        if not (leapt := [loop for loop in self._loops() if loop.leapt]):
+            return
+        if work.steps:
+            figures["reached_step"] = work.steps + work.leapt_steps
+        for loop in sorted(leapt, key=lambda each: -each.leapt)[:_MOST_OF_A_KIND]:
+            self._found("leapt", line=loop.line, turns=loop.turn, leapt=loop.leapt)
+        if follower.error:
+            self._found("leap_failed", error=follower.error)
+        if work.most_missing_bytes:
+            self._found("kept", line=follower.leaper.keeper[1], size_bytes=work.most_missing_bytes)
+        unreached = {
+            "moving_number": [
+                each.line for loop in leapt for each in loop.conditions.values() if each.is_out_of_reach()
+            ],
+            "unknown_sizes": [loop.line for loop in leapt if loop.has_unknown_sizes],
+            "unmet_rows": [table.line for table in follower.observer.tables.values() if table.has_unmet_rows()],
+            "unread_files": [line for loop, line in follower.observer.file_readers if loop.leapt],
+        }
+        for code, lines in unreached.items():
+            for line in sorted(set(lines))[:_MOST_OF_A_KIND]:
+                self._found(code, line=line)

@@ -1,0 +1,218 @@
+"""One loop of a job: what its turns are like, and the next turn in which something new will happen."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter, deque
+from collections.abc import Hashable, Iterator
+
+from .conditions import Condition, Recurrence, Threshold
+from .state import State
+from .trend import Trend
+from .work import Work
+
+LEAST_TURNS = 8  # a shorter loop is run in full, and its tests belong to the loop around it
+_MOST_VISITS = 2  # in a row, to learn the pace of what a recurrence leads to
+_MOST_MEETINGS = 2000  # of one recurrence, that are searched for one at which another falls too
+_SHARE_THAT_MATTERS = 0.02
+
+
+class Loop:
+    """Its turns are counted through all its runs, so that a step counter is a straight line through the epochs."""
+
+    def __init__(self, line: str, work: Work) -> None:
+        self.line, self._work = line, work
+        self.turn = 0  # that is under way, or comes next
+        self.leapt = 0  # of those before it
+        self.began = 0  # the turn at which its latest run began
+        self.conditions: dict[Hashable, Condition] = {}
+        self.sightings: Counter[Hashable] = Counter()  # of each place in this turn
+        self.state = State()
+        self.inner: dict[Loop, Trend] = {}  # the loops inside it at any depth, and how their turns go up
+        self.steps: Trend | None = None  # the job's, leapt or not
+        self.is_costly = False  # a turn has launched a kernel
+        self.is_short = False
+        self.has_steps = False
+        self.obstacle = ""  # to leaping, if there is one
+        self.cost = 0  # of an ordinary turn, in work
+        self.turns_in_phase = 0
+        self.has_news = False  # in the latest turn
+        self.has_varied = False  # the latest turn looked up a row or a size of its own
+        self.happened: list[Condition] = []  # that came out in a way of their own in the latest turn
+        self.happened_before: list[Condition] = []
+        self.aims: dict[Condition, int] = {}  # the turns that they were leapt to for
+        self.elements: list[int] = []  # that ordinary turns of this phase made
+        self.has_unknown_sizes = False
+        self._growths: deque[int] = deque(maxlen=3)  # of live bytes, in ordinary turns
+        self._launches = self._count = self._steps = self._elements = self._live_bytes = self._missing_bytes = 0
+        self._least_launches = self._end = math.inf
+
+    @property
+    def is_major(self) -> bool:
+        return self.is_costly and not self.is_short
+
+    def begin_run(self, length: float) -> None:
+        self.began, self.state.heads, self._end = self.turn, 0, self.turn + length
+        if length < math.inf:
+            self.is_short = length < LEAST_TURNS
+        self.begin_turn()
+
+    def begin_turn(self) -> None:
+        work = self._work
+        self._launches = work.launches()
+        self.has_news, self.has_varied = False, False
+        self.happened_before, self.happened = self.happened, []
+        if self.is_costly:
+            self.sightings.clear()
+            self._count, self._steps, self._elements = work.count(), work.steps, work.elements()
+            self._live_bytes, self._missing_bytes = work.live_bytes(), work.missing_bytes
+
+    def has_launched(self) -> bool:
+        return self._work.launches() != self._launches
+
+    def end_turn(self, *, is_ordinary: bool) -> None:
+        """`is_ordinary` is False if its batch or its draws were not those of the turn before."""
+        work, was_costly = self._work, self.is_costly
+        self.is_costly |= self.has_launched()
+        self.turn += 1
+        self.turns_in_phase += 1
+        self.is_short &= self.turn - self.began < LEAST_TURNS
+        if not was_costly:
+            return
+        self.has_steps |= work.steps > self._steps
+        growth = work.live_bytes() - self._live_bytes
+        if growth <= 0:  # so what an inner loop kept is gone again
+            work.missing_bytes = min(work.missing_bytes, self._missing_bytes)
+        growth += work.missing_bytes - self._missing_bytes
+        launches = work.launches() - self._launches
+        for each in self.happened:
+            if isinstance(each, Recurrence):
+                each.has_work |= launches > self._least_launches * (1 + _SHARE_THAT_MATTERS)
+                each.kept_bytes.append(growth)
+                each.is_owed |= each.visits < _MOST_VISITS and (self.has_news or growth > 0)
+        if not self.happened or not self._growths or self.inner:
+            self._growths.append(growth)
+            self.cost = work.count() - self._count
+            self._least_launches = launches
+        is_ordinary &= not (self.happened or self.has_news or self.has_varied)
+        if is_ordinary and not any(each.leapt for each in self.inner):
+            self._compare_sizes(work.elements() - self._elements)
+
+    def end_run(self) -> None:
+        """The last turn of a `for` only finds that nothing is left."""
+        if self.has_launched():
+            self.end_turn(is_ordinary=False)
+        self.is_short = self.turn - self.began < LEAST_TURNS
+
+    def had_more(self) -> bool:
+        """For one that has ended: whether it had turns left, or a threshold ahead."""
+        return self.turn + 1 < self._end < math.inf or any(isinstance(each, Threshold) for each in self.targets())
+
+    def _compare_sizes(self, elements: int) -> None:
+        """Sizes that only rise or only fall have their extreme in the last turn."""
+        if self.turn - self.began < 3 or not elements:
+            return
+        if not self.elements or abs(elements - self.elements[-1]) > _SHARE_THAT_MATTERS * elements:
+            self.elements.append(elements)
+        self.has_unknown_sizes |= self.elements not in (sorted(self.elements), sorted(self.elements, reverse=True))
+
+    def kept_bytes_a_turn(self, grown_bytes: float) -> float:
+        """Beside `grown_bytes`, which a leap adds itself. The allocator rounds those up."""
+        kept = min(self._growths) if len(self._growths) > 1 else 0
+        kept = 0 if grown_bytes and kept < 1.1 * grown_bytes + (64 << 10) else max(kept - grown_bytes, 0)
+        for each in self.recurrences():
+            if len(each.kept_bytes) > 1 and not grown_bytes:
+                kept += max(min(each.kept_bytes) - kept, 0) / each.turns_between
+        return kept
+
+    def recurrences(self) -> list[Recurrence]:
+        return [each for each in self.conditions.values() if isinstance(each, Recurrence) and each.is_regular]
+
+    def pass_by_aims(self) -> bool:
+        """Returns whether a threshold was passed that the job did not come to."""
+        missed = [each for each, turn in self.aims.items() if each.trend.turn < turn < self.turn]
+        for each in missed:
+            each.pass_by(self.aims[each])
+        self.aims = {}
+        return any(isinstance(each, Threshold) for each in missed)
+
+    def begin_phase(self) -> None:
+        self.turns_in_phase, self.elements = 0, []
+        self.state.begin_phase()
+        for each in self.conditions.values():
+            each.begin_phase()
+
+    def count_inner_turns(self) -> None:
+        for loop, turns in self.inner.items():
+            turns.see(self.turn, loop.turn)
+        reached = self._work.steps + self._work.leapt_steps
+        if self.steps is None:
+            self.steps = Trend(self.turn, reached)
+        elif self.turn == self.began:
+            self.steps.restart(self.turn, reached)
+        else:
+            self.steps.see(self.turn, reached)
+
+    def _moving_inner(self) -> Iterator[tuple[Loop, Trend]]:
+        return ((loop, turns) for loop, turns in self.inner.items() if turns.rise > 0)
+
+    def own_targets(self, *, lasting: bool = False) -> dict[Condition, int]:
+        """With `lasting`, only of the numbers that go on from one run of the loop to the next."""
+        moving = (each for each in self.conditions.values() if each.trend.rise and not (lasting and each.is_local))
+        return {each: turn for each in moving if (turn := each.target(self.turn)) is not None}
+
+    def _holding(self, turns: Trend, inner_turn: int) -> int:
+        """Its own turn in which an inner loop will have that one."""
+        return turns.turn_after(int((inner_turn - turns.value) // turns.rise) + 1) - 1
+
+    def targets(self) -> dict[Condition, int]:
+        """In its own turns, also for the loops inside it."""
+        found = self.own_targets()
+        for loop, turns in self._moving_inner():
+            found |= {each: self._holding(turns, turn) for each, turn in loop.own_targets(lasting=True).items()}
+        return found
+
+    def inner_horizon(self, inner: Loop, horizon: float) -> float:
+        """The last turn that a loop inside it will have had by the end of this turn of its own."""
+        turns = self.inner.get(inner)
+        return turns.at(int(horizon) + 1) - 1 if turns and turns.rise > 0 and horizon < math.inf else math.inf
+
+    def late_turn(self, horizon: float) -> float:
+        """Work that recurs may grow with the counter, so its last time before the horizon is run. So is the last
+        time that two such pieces of work fall in one turn."""
+        found = [self._own_late_turn(horizon, lasting=False)]
+        for loop, turns in self._moving_inner():
+            if (turn := loop._own_late_turn(self.inner_horizon(loop, horizon), lasting=True)) < math.inf:
+                found.append(self._holding(turns, int(turn)))
+        return min(found)
+
+    def _own_late_turn(self, horizon: float, *, lasting: bool) -> float:
+        working = [each for each in self.recurrences() if each.has_work and not (lasting and each.is_local)]
+        if horizon == math.inf:
+            return math.inf
+        turns = [each.last_turn(self.turn, int(horizon)) for each in working]
+        turns += [self._last_meeting(*pair, int(horizon)) for pair in itertools.combinations(working, 2)]
+        return min((each for each in turns if each is not None), default=math.inf)
+
+    def _last_meeting(self, one: Recurrence, other: Recurrence, horizon: int) -> int | None:
+        rarer, commoner = sorted((one, other), key=lambda each: -each.turns_between)
+        for _ in range(_MOST_MEETINGS):
+            if (turn := rarer.last_turn(self.turn, horizon)) is None or commoner.next_turn(turn) == turn:
+                return turn
+            horizon = turn - 1
+        return None
+
+    def leap(self, turns: int) -> int:
+        """Moves its own counts. Returns the steps that it has leapt over."""
+        turn = self.turn + turns
+        for loop, inner_turns in self._moving_inner():
+            more = int(inner_turns.at(turn) - inner_turns.value)
+            loop.turn, loop.leapt = loop.turn + more, loop.leapt + more
+            inner_turns.see(turn, loop.turn)
+        steps = 0
+        if self.steps and self.steps.rise:
+            steps = int(self.steps.at(turn) - self.steps.value)
+            self.steps.see(turn, self.steps.value + steps)
+        self.turn, self.leapt = turn, self.leapt + turns
+        return steps
