@@ -19,8 +19,9 @@ weight_format: exact  # or int8, which is lossy
 
 utilization: 0.9  # the share of the card this process may hold, context included; 1 for a script
 budget: null  # the same in bytes, such as 20GiB
+host_memory: null  # the RAM of one of the job's machines, such as 64GiB
 
-steps: auto  # after which a job is stopped; null: none; auto: a command after -- is shortened, or with real numbers stopped after 3
+steps: auto  # after which a job is stopped; null: none; auto: a command after -- leaps to its end, or with real numbers stopped after 3
 value: null  # stands for {} in a job's command
 rank: auto  # of a distributed job, the one that the virtual GPU runs; auto: the first, the last and each stage of a pipeline
 levers: none  # changes to try on a rehearsed job, such as checkpointing+autocast; docs/reference/levers.md lists them

@@ -27,9 +27,9 @@ class _Card(ctypes.Structure):
 class Counters(ctypes.Structure):
     """Running totals of the work issued. A view of the library's own, so always current."""
 
-    _fields_ = tuple(
-        (field, c_uint64)
-        for field in ("launches", "h2d_bytes", "d2h_bytes", "unknown_calls", "mapping_calls", "mapped_bytes")
+    _fields_ = (
+        *((field, c_uint64) for field in ("launches", "h2d_bytes", "d2h_bytes", "unknown_calls", "mapping_calls")),
+        *((field, c_uint64) for field in ("mapped_bytes", "pinned_bytes")),
     )
 
 

@@ -15,12 +15,15 @@ from ..allocators.cupy_bridge import share_with_cupy
 from ..devices import DeviceError
 from ..devices.patching import Original, wrap
 from ..devices.virtual import VirtualGPU
+from ..traces.events import STEP_PHASE
 from .capture import PROGRESS, Capture, Failure, Recording, Refusal
+from .host_ram import HostRam, ranks_of_a_machine
 from .in_rehearsal import comes_of_refusal, with_causes
 from .recording.gpu import Recorder
 from .settings import Settings
 from .values.source_lines import users_line_of
 
+_REPORT_EVERY_S = 2
 _STEPS = 128  # samples of memory a phase, at most
 
 
@@ -33,6 +36,9 @@ class Measurement:
         self.recorder: Any = None
         self.recording: Recording | None = None  # once measuring has ended
         self.kinds_at_the_end: Callable[[], dict[int, int]] = dict
+        self.host_ram = HostRam(lambda: self.gpu.counters.pinned_bytes if self.gpu else 0, self._ours_bytes)
+        self._reported_s = 0.0
+        self._values: Any = None
         self.leapt_steps = 0
         self.stop_following: Callable[[], None] = lambda: None
         self.is_typical: Callable[[], bool] = lambda: True  # whether steps run on batches that the job chose
@@ -60,9 +66,17 @@ class Measurement:
 
             self._modes.enter_context(RealNumbers())
         if self.gpu and foreign_code:
+            from .values.host_values import host_values
             from .watching import watching
 
             self._modes.enter_context(watching(self.gpu, self.settings, self.capture, self._stats))
+            if values := host_values():
+                self._values, values.on_host_tensor = values, self.host_ram.note
+
+    def _ours_bytes(self) -> int:
+        """What a trial keeps in host RAM, and a real run would not."""
+        on_the_card_bytes = self._stats().peak_live_bytes if self.gpu and self.settings.real_numbers else 0
+        return on_the_card_bytes + (self._values.store.held_bytes if self._values else 0)
 
     def _stats(self) -> Stats:
         return self.allocator.stats() if self.allocator else Stats(0, 0, 0, 0, 0)
@@ -132,6 +146,10 @@ class Measurement:
                 figures["allocations"] = stats.allocations - self._allocations_before
             figures.update({key: value for key, value in self.allocator.details().items() if value is not None})
             self.note_last_oom()
+        ranks = ranks_of_a_machine(figures.get("world_size", 1), self.gpu.cards if self.gpu else 1)
+        figures["host_bytes"] = self.host_ram.of_a_machine(ranks)
+        if ranks > 1:
+            figures["machine_ranks"] = ranks
         if self.gpu:
             figures["launches"] = self.gpu.counters.launches
             self.capture.fallbacks = self.gpu.take_cudnn_fallbacks()
@@ -156,11 +174,28 @@ class Measurement:
             self.recorder.mark(phase)
         self.capture.phase, self._step = phase, int(share * _STEPS)
         sample: dict[str, Any] = {"phase": phase, "share": round(share, 4), "time_s": time.time()}
+        if steps := self.capture.figures.get("steps"):
+            sample["step"] = steps + self.leapt_steps
+        self._reported_s = time.monotonic()
         if self.allocator and self._measuring:
+            self.host_ram.sample()
             stats = self.allocator.stats()
         if stats:
             sample |= {key: getattr(stats, key) for key in ("live_bytes", "peak_live_bytes", "reserved_bytes")}
         self._progress.write(json.dumps(sample) + "\n")
+
+    def show_progress(self) -> None:
+        """`report`, cheap enough to call for every step."""
+        if self._measuring and time.monotonic() > self._reported_s + _REPORT_EVERY_S:
+            self.report(self.capture.phase)
+
+    def leap_over(self, steps: int) -> None:
+        """The step that is under way gets its number in the whole job."""
+        self.leapt_steps += steps
+        name, _, number = self.capture.phase.partition(" ")
+        if name == STEP_PHASE and self.recorder:
+            self.capture.phase = f"{STEP_PHASE} {int(number) + steps}"
+            self.recorder.rename(self.capture.phase)
 
     def advance(self, phase: str, share: float) -> None:
         """`report`, cheap enough to call for every chunk."""

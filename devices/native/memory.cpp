@@ -188,6 +188,7 @@ cudaError_t cudaHostRegister(void* pointer, size_t bytes, unsigned) {
   if (!pointer || !bytes) return fail(cudaErrorInvalidValue);
   if (is_pinned(address)) return fail(cudaErrorHostMemoryAlreadyRegistered);
   memory().pinned[address] = bytes;
+  counters.pinned_bytes += bytes;
   return cudaSuccess;
 }
 
@@ -195,6 +196,7 @@ cudaError_t cudaHostUnregister(void* pointer) {
   Lock lock(mutex);
   auto found = memory().pinned.extract(reinterpret_cast<uintptr_t>(pointer));
   if (!found) return fail(cudaErrorHostMemoryNotRegistered);
+  counters.pinned_bytes -= found.mapped();
   host_releases(found.key(), found.mapped(), "unpinning");
   return cudaSuccess;
 }
@@ -222,6 +224,7 @@ cudaError_t cudaFreeHost(void* pointer) {
   auto found = memory().pinned.extract(reinterpret_cast<uintptr_t>(pointer));
   if (!found) return fail(cudaErrorInvalidValue);
   host_waits_for_device();
+  counters.pinned_bytes -= found.mapped();
   munmap(pointer, found.mapped());
   return cudaSuccess;
 }

@@ -26,6 +26,7 @@ struct Counters {
   std::atomic<uint64_t> launches, h2d_bytes, d2h_bytes, unknown_calls;
   std::atomic<uint64_t> mapping_calls;  // that create, map, open, unmap or release memory
   std::atomic<uint64_t> mapped_bytes;   // given to cuMemMap
+  std::atomic<uint64_t> pinned_bytes;   // of host memory, now
 };
 
 extern Card card;

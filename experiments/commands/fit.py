@@ -35,13 +35,13 @@ def main(arguments: Sequence[str]) -> int:
     arguments = without_secrets(arguments)
     ours, command = split_command(arguments)
     parser = argparse.ArgumentParser(prog="alloclab fit", description=_DESCRIPTION)
-    parser.add_argument("--longest", action="store_true", help="for our runtime: the longest context instead")
+    parser.add_argument("--longest", action="store_true", help="for a model: the longest context instead")
     parser.add_argument("--json", action="store_true", help="for a command: print the answer as JSON")
     parser.add_argument(*verbose.FLAGS, action="store_true", help=verbose.HELP)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="what is fixed: model, tokens, device, ...")
     options = parser.parse_intermixed_args(ours)
     if options.longest and command:
-        raise BadInput("--longest is for our runtime. For a command, put {} where its length goes")
+        raise BadInput("--longest is for our runtime and workload=transformers. For a command, put {} where its length goes")
     if options.json and not command:
         raise BadInput("--json is for a command after --")
     configs = compose_all(["-m", *options.overrides, *([SEPARATOR, *command] if command else [])])

@@ -23,6 +23,7 @@ from .composed import Composed
 
 _KINDS = ("auto", "cuda", "cpu", "virtual")
 _USUAL_UTILIZATION = 0.9  # as in conf/config.yaml
+_MOST_HOST_BYTES = 1 << 46
 _IDLE_CARD_BYTES = 16 * MIB  # a card with no process on it shows a little in use
 
 
@@ -67,6 +68,7 @@ def resolve_with_config(composed: Composed) -> tuple[TrialSpec, dict[str, Any]]:
         rerun_uncapped=keys.flag("rerun_uncapped"),
         timeout_s=keys.positive("timeout_s", 10**7),
         notes=notes,
+        host_memory_bytes=None if keys.get("host_memory") is None else keys.size("host_memory", MIB, _MOST_HOST_BYTES),
     )
     levers_of(keys, spec)  # only a user's job takes them
     return workload.resolve(keys, spec), keys.config

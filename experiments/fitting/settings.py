@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from ...devices.units import MIB, format_bytes
 from ...trials.errors import BadInput
 from ..config.composed import Composed
+from ..config.resolve import resolve
 from ..reports.terminal import say
 from .candidates import candidate_of, candidates_for, longest_by_sizing
+from .longest import STEP_TOKENS, find_longest, say_longest
 from .lossy import show_faster, show_longer
-from .rounds import Rounds, show, verb_of
+from .rounds import Rounds, show
 
 _TRIED = 4
-_STEP_TOKENS = 256
 _MARGIN_BYTES = 24 * MIB  # a longer context may cost the allocator one more segment of 20 MiB
 
 
@@ -54,9 +55,9 @@ class _Search:
 
     def longest(self, composed: Composed, limit: int | None = None) -> None:
         """Up to `limit`, or else the trained length."""
-        short = candidates_for(composed.changed({"tokens": _STEP_TOKENS}))
+        short = candidates_for(composed.changed({"tokens": STEP_TOKENS}))
         trained = short[0].sizing.architecture.trained_tokens - composed.config["new_tokens"] + 1
-        lengths = [*range(_STEP_TOKENS, limit or trained, _STEP_TOKENS), limit or trained]
+        lengths = [*range(STEP_TOKENS, limit or trained, STEP_TOKENS), limit or trained]
 
         best = max(short, key=lambda each: longest_by_sizing(each, lengths))  # of equals, the fastest
         found, sure, slack = None, None, 0
@@ -79,25 +80,26 @@ class _Search:
             say(("No context length fits with these settings.", "bold red"))
             show_longer(composed, lengths, 0)
             return
-        why = " (the model's trained length)" if found.config["tokens"] == trained else ""
-        say((f"The longest context that {verb_of(sure)} is {found.config['tokens']:,} tokens{why}:", "bold"))
-        show(found, sure.doubts)
+        say_longest(found, sure, trained)
         show_longer(composed, lengths, found.config["tokens"])
 
 
 def fit_settings(configs: Sequence[Composed], rounds: Rounds, *, longest: bool) -> None:
     composed, *others = configs
-    if others or composed.config["workload"]["kind"] != "inference":
+    kind = composed.config["workload"]["kind"]
+    if others or kind not in ("inference", "transformers") or (kind == "transformers" and not longest):
         raise BadInput(
-            "fit searches the settings of one job of workload=inference: give one value for each key. "
-            "For your own job, put its command after --"
+            "fit searches the settings of one job of workload=inference, or with --longest the length of one of "
+            "workload=transformers: give one value for each key. For your own job, put its command after --"
         )
-    if not candidates_for(composed.changed({"tokens": 1}))[0].room_bytes:
+    if resolve(composed.changed({"tokens": 1})).cap_bytes is None:
         raise BadInput("fit needs a real or virtual GPU: the CPU has no budget to fit")
     if longest and (composed.config["prompt"] or composed.config["prompt_file"]):
         raise BadInput("fit --longest chooses the length itself, so it takes no prompt")
-    search = _Search(rounds)
-    if longest:
-        search.longest(composed, composed.config["tokens"] if "tokens" in composed.given else None)
+    limit = composed.config["tokens"] if "tokens" in composed.given else None
+    if kind == "transformers":
+        find_longest(composed, rounds, limit)
+    elif longest:
+        _Search(rounds).longest(composed, limit)
     else:
-        search.fastest(composed)
+        _Search(rounds).fastest(composed)

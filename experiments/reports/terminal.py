@@ -11,7 +11,7 @@ import textwrap
 from rich.console import Console
 from rich.text import Text
 
-from ...devices.units import format_bytes
+from ...devices.units import GIB, format_bytes
 from ...trials.conclusion import Conclusion
 from ...trials.records.figures import has_context, is_estimated
 from ...trials.records.result import Figures, Result
@@ -27,6 +27,7 @@ _LEFT_WHOLE = ("", "result", "results", "report", "table", "log", "MLflow")
 _HOLDERS, _HOLDER_INDENT = ("live", "lines"), 20  # rows with a source line on each line, after its size and count
 VERSION_NAMES = {"python": "Python", "torch": "torch", "cuda": "CUDA"}
 _LINES_SHOWN = 3
+_LARGE_HOST_BYTES = 4 * GIB
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _ESCAPE_CODE = re.compile(r"\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\))")
 
@@ -120,6 +121,7 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         "allocator": "allocator" in result and f"{result['allocator']} ({modelled})",
         "versions": versions_of(result),
         "memory": _memory(result),
+        "host": _host(result),
         "ranks": "world_size" in result and _ranks(result),
         "seen": "steps" in result and _seen(result),
         "batch": "largest_batch" in result
@@ -153,6 +155,14 @@ def versions_of(result: Result) -> str:
     text = ", ".join(f"{name} {versions[key]}" for key, name in VERSION_NAMES.items() if key in versions)
     folder = result.get("environment")
     return f"{text}, in {folder}" if text and folder else text
+
+
+def _host(result: Result) -> str:
+    if result.get("host_bytes", 0) < _LARGE_HOST_BYTES:
+        return ""
+    ranks = f" with {result['machine_ranks']} ranks" if "machine_ranks" in result else ""
+    so_far = "" if Conclusion.of(result).fits or result.get("oom", {}).get("verdict") == "host" else ", until it ended"
+    return f"{format_bytes(result['host_bytes'])} of RAM for a machine{ranks}, estimated{so_far}"
 
 
 def _ranks(result: Result) -> str:

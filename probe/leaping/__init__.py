@@ -7,20 +7,18 @@ import sys
 import torch
 
 from ..measurement import Measurement
-from ..values.host_values import host_values
 from . import slots
 from .conditions import Threshold
 from .follower import Follower
 from .loops import Loop
 from .work import Work
 
-_OPERATORS_BEFORE = 500  # that a job without steps runs before it is followed, which spares its start-up
 _LINES_APART = 30  # the most, between a test for improvement and the patience that it runs down
 _MOST_OF_A_KIND = 3
 
 
 class Leaping:
-    """Make it with shapes only, before the job's work begins."""
+    """Make it with shapes only, and start it once the job is at work."""
 
     def __init__(self, measurement: Measurement) -> None:
         self._measurement, self._found = measurement, measurement.capture.found
@@ -29,8 +27,6 @@ class Leaping:
         self.follower.on_end_of_run = self._note_early_stop
         self._has_started = False
         measurement.stop_following = self.follower.stop
-        if values := host_values():
-            values.call_after(_OPERATORS_BEFORE, self.start)
 
     def start(self) -> bool:
         """Returns False if this is no place to start from. A debugger, or coverage, keeps its own tracing."""

@@ -77,8 +77,8 @@ class Follower:
         """On this thread, and also in the functions that are running now."""
         self.is_on = True
         self._work.start()
-        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe())]
-        frames[0].f_trace_opcodes = True  # or Python 3.12 would report none
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]  # this one would make a cycle
+        sys._getframe().f_trace_opcodes = True  # or Python 3.12 would report none
         sys.settrace(self._on_call)
         for frame in reversed(frames):
             if self._is_followed(frame) and (tracer := self._enter(frame)):

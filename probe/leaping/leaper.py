@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import os  # DEBUG
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from types import FrameType
@@ -18,7 +19,7 @@ from .tables import Table
 from .trend import Trend
 from .work import AMOUNT, Work
 
-_LEAST_SAVED = 500  # work; a loop without steps is not disturbed for less
+_LEAST_SAVED = 3000  # work; a loop without steps is not disturbed for less
 _MOST_WAITS = 4  # turns in a row, for numbers to settle
 _PILING_UP = 16 * AMOUNT  # work for which a loop without steps that keeps much is followed, to its OOM
 _SHARE_THAT_MATTERS = 0.01  # of what is live
@@ -107,6 +108,9 @@ class Leaper:
         if loop.obstacle or (not loop.has_steps and 0 < loop.cost * left < _LEAST_SAVED):
             return
         look = loop.state.look(frame, iterator, self._modules, loop.turn)
+        if os.environ.get("DBG"):  # DEBUG
+            tg = sorted((t, type(c).__name__[0], c.line) for c, t in loop.targets().items())[:3]  # DEBUG
+            print("\nDBG", loop.line, loop.turn, "steps", work.steps, work.leapt_steps, "news", loop.has_news, look.has_news, look.is_unsettled(), "ph", loop.may_have_begun_to_keep(), len(loop.elements), [c.line for c in loop.happened][:4], tg, [(c.left, t.rise) for _, c, t in look.cursors()], flush=True)  # DEBUG
         if self._is_ready(running, look) and (turns := self._turns_to_leap(running, look)):
             self._leap(running, look, turns)
 
@@ -131,13 +135,13 @@ class Leaper:
 
     def _is_ready(self, running: Running, look: Look) -> bool:
         loop = running.loop
-        knows_its_turns = loop.turns_in_phase >= 2 and loop.turn - loop.leapt >= 3
-        if loop.state.heads < (2 if loop.leapt else 3) or not (knows_its_turns or loop.leapt and loop.has_steps):
+        if loop.state.heads < (2 if loop.leapt else 3):
             return False
         if loop.has_steps and not self._work.is_steady():
             return False
         sizes_are_open = 1 < len(loop.elements) < _FEW_SIZES and not loop.has_unknown_sizes
         is_unsettled = loop.has_news or look.has_news or look.is_unsettled() or sizes_are_open
+        is_unsettled |= loop.may_have_begun_to_keep()
         running.waits = running.waits + 1 if is_unsettled else 0
         if 0 < running.waits <= _MOST_WAITS:
             return False

@@ -13,7 +13,7 @@ from .trend import Trend
 from .work import Work
 
 LEAST_TURNS = 8  # a shorter loop is run in full, and its tests belong to the loop around it
-_MOST_VISITS = 2  # in a row, to learn the pace of what a recurrence leads to
+_MOST_VISITS = 4  # in a row, to learn the pace of what a recurrence leads to
 _MOST_MEETINGS = 2000  # of one recurrence, that are searched for one at which another falls too
 _SHARE_THAT_MATTERS = 0.02
 
@@ -36,7 +36,6 @@ class Loop:
         self.has_steps = False
         self.obstacle = ""  # to leaping, if there is one
         self.cost = 0  # of an ordinary turn, in work
-        self.turns_in_phase = 0
         self.has_news = False  # in the latest turn
         self.has_varied = False  # the latest turn looked up a row or a size of its own
         self.happened: list[Condition] = []  # that came out in a way of their own in the latest turn
@@ -76,7 +75,6 @@ class Loop:
         work, was_costly = self._work, self.is_costly
         self.is_costly |= self.has_launched()
         self.turn += 1
-        self.turns_in_phase += 1
         self.is_short &= self.turn - self.began < LEAST_TURNS
         if not was_costly:
             return
@@ -90,7 +88,7 @@ class Loop:
             if isinstance(each, Recurrence):
                 each.has_work |= launches > self._least_launches * (1 + _SHARE_THAT_MATTERS)
                 each.kept_bytes.append(growth)
-                each.is_owed |= each.visits < _MOST_VISITS and (self.has_news or growth > 0)
+                each.is_owed |= each.visits < _MOST_VISITS and (self.has_news or (growth > 0 and each.visits < 2))
         if not self.happened or not self._growths or self.inner:
             self._growths.append(growth)
             self.cost = work.count() - self._count
@@ -117,6 +115,9 @@ class Loop:
             self.elements.append(elements)
         self.has_unknown_sizes |= self.elements not in (sorted(self.elements), sorted(self.elements, reverse=True))
 
+    def may_have_begun_to_keep(self) -> bool:
+        return bool(self._growths) and self._growths[-1] > 0 and (len(self._growths) < 2 or min(self._growths) <= 0)
+
     def kept_bytes_a_turn(self, grown_bytes: float) -> float:
         """Beside `grown_bytes`, which a leap adds itself. The allocator rounds those up."""
         kept = min(self._growths) if len(self._growths) > 1 else 0
@@ -135,10 +136,10 @@ class Loop:
         for each in missed:
             each.pass_by(self.aims[each])
         self.aims = {}
-        return any(isinstance(each, Threshold) for each in missed)
+        return any(isinstance(each, Threshold) and each.is_news for each in missed)
 
     def begin_phase(self) -> None:
-        self.turns_in_phase, self.elements = 0, []
+        self.elements = []
         self.state.begin_phase()
         for each in self.conditions.values():
             each.begin_phase()

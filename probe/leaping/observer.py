@@ -170,7 +170,7 @@ class Observer:
             return
         loop.has_varied |= bool(table.sizes or table.marks)
         if marks := table.marks_of_windows(index, width) if width else table.marks:
-            self._note(loop, frame, index, Threshold, marks, exact=False)
+            self._note(loop, frame, index, Threshold, marks, exact=True)
 
     def _watch_call(self, frame: FrameType, slots: Slots, watch: Watch) -> None:
         """It is on top of the stack, or under `self` or an empty slot. A function of ours takes its place."""

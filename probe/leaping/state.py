@@ -45,7 +45,7 @@ class Place(NamedTuple):
 @functools.cache
 def _has_state(kind: type) -> bool:
     is_a_bag = issubclass(kind, argparse.Namespace | SimpleNamespace | LRScheduler | torch.nn.Module)
-    return is_a_bag or is_followed_class(kind)
+    return is_a_bag or (is_followed_class(kind) and not issubclass(kind, torch.utils.data.Dataset))
 
 
 def _variables(frame: FrameType) -> Iterator[tuple[Any, Any, Any]]:
@@ -169,12 +169,15 @@ class State:
     def look(self, frame: FrameType, iterator: Any, modules: Collection[dict[str, Any]], turn: int) -> Look:
         places = _places(frame, iterator, modules)
         numbers = {path: _number_at(place) for path, place in places.items()}
-        has_news = False
+        has_news, cursors = False, [places[path].value for path in self._trends.keys() & places.keys()]
+        is_at_an_end = any(isinstance(each, Cursor) and each.left <= 0 for each in cursors)  # a last batch may be short
         for path, number in numbers.items():
             trend = self._trends.get(path)
             if not self.heads or path not in self._numbers:
                 if trend:
                     trend.restart(turn, number)
+            elif trend and is_at_an_end and trend.hits and trend.period == 1 and number > trend.value:
+                trend.restart(turn, number)
             elif trend or number != self._numbers[path]:
                 has_news |= trend is None
                 self._see(path, turn, number)
@@ -225,10 +228,9 @@ class Look:
                 yield path, place.value, trend
 
     def is_unsettled(self) -> bool:
-        """Whether an iterator moves at a pace that is not known yet."""
-        trends = self.state._trends
-        cursors = (trends[path] for path, place in self.places.items() if isinstance(place.value, Cursor))
-        return any(trend.rise > 0 and not trend.hits and trend.misses < 3 for trend in cursors)
+        """Whether something has just moved, at a pace that is not known yet."""
+        trends = map(self.state._trends.__getitem__, self.places)
+        return any(each.rise and each.since == self.turn and not each.hits and each.misses < 3 for each in trends)
 
     def collects_objects(self) -> bool:
         """As a loop does that builds a model. Repeating its last one would not give what the job builds."""

@@ -26,8 +26,11 @@ class Work:
         self._live_bytes: list[int] = []  # at the end of each of the first steps
         self._is_long = False
         self.steps = self.batches = self.saves = 0  # that ran
-        self.leapt_steps = 0
         self.missing_bytes = self.most_missing_bytes = 0  # that the turns which were leapt over would have kept
+
+    @property
+    def leapt_steps(self) -> int:
+        return self._measurement.leapt_steps
 
     def start(self) -> None:
         self._started_s, self._count_at_start = time.monotonic(), self.count()
@@ -82,8 +85,8 @@ class Work:
         return self._is_long
 
     def note_leap(self, steps: int, kept_bytes: int) -> None:
-        self._measurement.capture.figures.setdefault("shortened_at", self.steps)
-        self.leapt_steps += steps
-        self._measurement.leapt_steps = self.leapt_steps
+        if self._measurement.settings.whole_job:
+            self._measurement.capture.figures.setdefault("shortened_at", self.steps)
+        self._measurement.leap_over(steps)
         self.missing_bytes += kept_bytes
         self.most_missing_bytes = max(self.most_missing_bytes, self.missing_bytes)

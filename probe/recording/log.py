@@ -22,6 +22,10 @@ class MarkedLog(ABC):
         self._drain()
         self._phases.append((len(self._log), phase))
 
+    def rename(self, phase: str) -> None:
+        """The one that is under way."""
+        self._phases[-1] = self._phases[-1][0], phase
+
     def label(self, kinds: dict[int, int]) -> None:
         self._drain()
         self._labels.append((len(self._log), list(kinds.items())))

@@ -49,10 +49,12 @@ class HostValues(OperatorMode):
         self.read_backs: Counter[str] = Counter()  # source line -> times it read a placeholder
         self.guessed_shapes: Counter[str] = Counter()  # source line -> times a placeholder decided a tensor's size
         self.guesses = Guesses()
+        self.on_host_tensor: Callable[[Tensor], None] = lambda _: None  # that an operator has returned
         self._countdown, self._when_counted_down = -1, bool
         self._arithmetic: dict[int, Any] = {}  # operators that have run and need no special care, by their id
         self.before: defaultdict[str, list[Callable[..., None]]] = defaultdict(list)  # by operator, as `run` is called
         self.bytes_at_stake: Counter[Site] = Counter()  # the most that a tensor whose size was guessed there can take
+        self.masks_at_worst: Counter[Site] = Counter()  # where a mask that nobody computed kept everything
         self.lost_routing: Counter[Site] = Counter()  # where spread indices grew too large to follow
         self.sized_by_kernels: Counter[Site] = Counter()  # Triton's compute nothing, not even masks and counts
 
@@ -77,7 +79,7 @@ class HostValues(OperatorMode):
             return self.collectives.run(operator, args, kwargs)
         inputs = tensors_in((args, kwargs))
         if not (any(tensor.is_cuda for tensor in inputs) or getattr(kwargs.get("device"), "type", "") == "cuda"):
-            return operator(*args, **kwargs)
+            return self.allocated(operator(*args, **kwargs))
         self.operators.add(name := operator._schema.name)
         if name in _PRODUCTS and any(tensor.layout != torch.strided for tensor in inputs):
             self.operators.add("aten::sparse_mm")
@@ -109,6 +111,12 @@ class HostValues(OperatorMode):
             outputs = operator(*args, **kwargs)
         if not getattr(outputs, "is_nested", False):
             self._follow(operator, args, kwargs, inputs, outputs)
+        return self.allocated(outputs)
+
+    def allocated(self, outputs: Any) -> Any:
+        for each in outputs if type(outputs) is list else (outputs,):
+            if type(each) is Tensor and each.is_cpu and each.layout is torch.strided and not each.is_nested:
+                self.on_host_tensor(each)
         return outputs
 
     def call_after(self, operators: int, call: Callable[[], bool]) -> None:
@@ -220,14 +228,17 @@ class HostValues(OperatorMode):
         return tuple(outputs) if isinstance(outputs, list) else outputs
 
     def _shape_under_large_mask(self, operator: Any, args: Any) -> tuple[int, ...] | None:
-        """A mask that is the same everywhere selects all or nothing, which the host need not work out."""
+        """A mask that is the same everywhere selects all or nothing, which the host need not work out. One that
+        nobody computed is taken at its worst."""
         if operator not in (aten.nonzero.default, aten.masked_select.default):
             return None
         mask = args[-1]
         elements = torch.broadcast_tensors(*args)[0].numel()
-        if elements <= self.store.limits.most_integers or (value := values.uniform_value(mask)) is None:
+        if elements <= self.store.limits.most_floats or (value := values.uniform_value(mask)) is None:
             return None
-        selected = elements if value else 0
+        if certainty_of(mask) > GUESSED and elements <= self.store.limits.most_integers:
+            return None
+        selected = elements if value or certainty_of(mask) <= GUESSED else 0
         return (selected, mask.dim()) if operator is aten.nonzero.default else (selected,)
 
     def _put_on_card(self, result: Tensor, card: torch.device | None, certainty: Certainty) -> Tensor:
@@ -251,6 +262,9 @@ class HostValues(OperatorMode):
         site = users_line() or caller()
         if any(values.is_from_kernel(tensor) and not values.is_float(tensor) for tensor in inputs):
             self.sized_by_kernels[site] += 1
+        if operator in (aten.nonzero.default, aten.masked_select.default) and len(output) >= deciding[0].numel():
+            self.masks_at_worst[site] += 1
+            return
         if operator is aten.nonzero.default:
             self._note_stake(site, inputs[0].numel() * inputs[0].dim() * _INDEX_BYTES)
         else:

@@ -14,16 +14,16 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from ...devices.torch_names import current
 
 _BOOKKEEPING = {"record_stream", "is_pinned", "set_", "resize_", "_unsafe_view", "is_same_size", "lift_fresh"}
-_ALLOCATE_OR_ALIAS = ("empty", "new_empty", "unsafe_split")
+_ALLOCATE = ("aten::empty", "aten::new_empty")
 _SEQUENCES, _CONTAINERS = (list, tuple), (list, tuple, dict)
 _TRACING_MODES = tuple(getattr(torch._C._TorchDispatchModeKey, key) for key in ("FAKE", "PROXY", "FUNCTIONAL"))
 _RUN_UNDER_A_MODE = ("flex_attention", "flex_attention_backward")  # most higher-order operators assert that none is on
 
 
-def _moves_no_data(operator: Any) -> bool:
+def _is_a_view(operator: Any) -> bool:
     name = operator._schema.name.partition("::")[2]
     changes_shape_only = torch.Tag.inplace_view in operator.tags
-    return operator.is_view or changes_shape_only or name in _BOOKKEEPING or name.startswith(_ALLOCATE_OR_ALIAS)
+    return operator.is_view or changes_shape_only or name in _BOOKKEEPING or name.startswith("unsafe_split")
 
 
 def _is_composite(operator: Any) -> bool:
@@ -37,7 +37,12 @@ def _route_of(operator: Any) -> str:
     """It is kept on the operator, whose hash is too slow for a cache that every call would ask."""
     if isinstance(operator, torch._ops.HigherOrderOperator):
         return "higher order"
-    operator.alloclab_route = "composite" if _is_composite(operator) else "view" if _moves_no_data(operator) else "run"
+    if _is_composite(operator):
+        operator.alloclab_route = "composite"
+    elif operator._schema.name.startswith(_ALLOCATE):
+        operator.alloclab_route = "allocate"
+    else:
+        operator.alloclab_route = "view" if _is_a_view(operator) else "run"
     return operator.alloclab_route
 
 
@@ -72,6 +77,10 @@ class OperatorMode(TorchDispatchMode):
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError
 
+    def allocated(self, outputs: Any) -> Any:
+        """Sees, and returns, the result of an operator that only allocates."""
+        return outputs
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         """PyTorch's wrapper would import Dynamo inside the first operator. That takes seconds, and leaves reference
@@ -103,6 +112,8 @@ class OperatorMode(TorchDispatchMode):
             return self.run(func, args, kwargs)
         if route == "view":
             return func._op(*args, **kwargs)
+        if route == "allocate":
+            return self.allocated(func._op(*args, **kwargs))
         if route == "higher order":
             return self._run_higher_order(func, args, kwargs)
         _push_mode(self)  # inference mode hands composite ones over whole, and their parts are what allocates

@@ -102,11 +102,12 @@ class ValueRules:
     def _compute(self, call: Call, certainty: Certainty) -> bool:
         if certainty == Certainty.SPREAD and _compares_with_labels(call):
             certainty = Certainty.GUESSED
-        small = all(self.store.is_small(tensor, certainty) for tensor in call.sources + call.targets)
+        of_a_mask = certainty == Certainty.EXACT and _makes_or_reads_a_mask(call)
+        small = all(self.store.is_small(tensor, certainty, of_a_mask=of_a_mask) for tensor in call.sources + call.targets)
         try:
             if (not small or certainty != Certainty.EXACT) and (constant := _constant_result(call)) is not None:
                 return self._fill(call.targets[0], constant, certainty)
-            if small and all(self.store.admits(target, certainty) for target in call.targets):
+            if small and all(self.store.admits(target, certainty, of_a_mask=of_a_mask) for target in call.targets):
                 self._compute_each_element(call, certainty)
                 return True
         except (RuntimeError, IndexError):  # no CPU kernel, or a placeholder that is out of range
@@ -171,6 +172,12 @@ def _is_picked_index(call: Call, target: Tensor) -> bool:
     return name in PICKS and has_indices and target is call.targets[-1]
 
 
+def _makes_or_reads_a_mask(call: Call) -> bool:
+    """Element by element, between booleans and floats."""
+    is_elementwise = call.traits.elementwise or call.traits.name.startswith("masked_fill")
+    return is_elementwise and any(tensor.dtype == torch.bool for tensor in call.sources + call.targets)
+
+
 def _compares_with_labels(call: Call) -> bool:
     """`predicted == labels` asks which index each row got, and an even spread says nothing of that."""
     return call.traits.name in TESTS and len(call.sources) == 2 and call.sources[0].shape == call.sources[1].shape
@@ -183,7 +190,8 @@ def _constant_result(call: Call) -> Tensor | None:
         return None
     if not call.sources:
         kind = name.removeprefix("new_").removesuffix("_like").removesuffix("_")
-        if kind not in _FILLS or is_float(target):
+        is_like_a_mask = name.endswith("_like") and call.args[0].dtype == torch.bool
+        if kind not in _FILLS or (is_float(target) and not is_like_a_mask):
             return None
         return torch.tensor(call.args[-1] if _FILLS[kind] is None else _FILLS[kind], device="cpu")
     if not (call.traits.elementwise or name in _KEEPS_A_CONSTANT or name in _ADDS_UP):

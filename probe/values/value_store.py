@@ -35,10 +35,11 @@ class Certainty(IntEnum):
 class Limits:
     most_floats: int = 1 << 16  # elements of one tensor
     most_integers: int = 1 << 22
+    most_ids: int = 1 << 25  # of integers with one or two dimensions, such as tokens and edges
     most_routing_integers: int = 1 << 26  # a one-hot mask is tokens x choices a token x experts
     # Each kind of value stops when all values together reach its cap. Floats steer least, so they stop first.
     float_cap_bytes: int = 128 * MIB
-    integer_cap_bytes: int = 256 * MIB
+    integer_cap_bytes: int = 768 * MIB
     cap_bytes: int = 1024 * MIB  # for routing, and for tiny tensors such as counters and flags
     tiny_bytes: int = 4 * KIB
 
@@ -214,22 +215,27 @@ class ValueStore:
         self.held_bytes = 0
         self.refused = 0  # tensors that were small enough, but came when the cap was reached
 
-    def most_elements(self, tensor: Tensor, certainty: Certainty) -> int:
+    def most_elements(self, tensor: Tensor, certainty: Certainty, *, of_a_mask: bool = False) -> int:
+        """`of_a_mask`: its floats stand for a mask, as those of 0 and -inf that attention takes."""
         if certainty == Certainty.SPREAD:
             return self.limits.most_integers if is_float(tensor) else self.limits.most_routing_integers
-        return self.limits.most_floats if is_float(tensor) else self.limits.most_integers
+        if is_float(tensor):
+            return self.limits.most_integers if of_a_mask and tensor.dim() <= 2 else self.limits.most_floats
+        is_ids = tensor.dim() <= 2 and certainty == Certainty.EXACT
+        return self.limits.most_ids if is_ids else self.limits.most_integers
 
-    def is_small(self, tensor: Tensor, certainty: Certainty = Certainty.EXACT) -> bool:
-        return tensor.layout == torch.strided and tensor.numel() <= self.most_elements(tensor, certainty)
+    def is_small(self, tensor: Tensor, certainty: Certainty = Certainty.GUESSED, *, of_a_mask: bool = False) -> bool:
+        most = self.most_elements(tensor, certainty, of_a_mask=of_a_mask)
+        return tensor.layout == torch.strided and tensor.numel() <= most
 
-    def admits(self, tensor: Tensor, certainty: Certainty) -> bool:
+    def admits(self, tensor: Tensor, certainty: Certainty, *, of_a_mask: bool = False) -> bool:
         """Whether the values of the tensor's whole storage can be kept."""
         if tensor.layout != torch.strided:
             return False
         if not tensor.is_cuda or _record(tensor).data is not None:
             return True
         size_bytes = tensor.untyped_storage().nbytes()
-        if size_bytes > self.most_elements(tensor, certainty) * tensor.element_size():
+        if size_bytes > self.most_elements(tensor, certainty, of_a_mask=of_a_mask) * tensor.element_size():
             return False
         if certainty == Certainty.SPREAD or size_bytes <= self.limits.tiny_bytes:
             cap_bytes = self.limits.cap_bytes

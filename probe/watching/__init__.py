@@ -68,6 +68,7 @@ def _record_values(values: HostValues, capture: Capture) -> None:
         "read_backs": values.read_backs,
         "guessed_shapes": values.guessed_shapes,
         "bytes_at_stake": values.bytes_at_stake,
+        "masks_at_worst": values.masks_at_worst,
         "sized_by_kernels": values.sized_by_kernels,
         "lost_routing": values.lost_routing,
     }

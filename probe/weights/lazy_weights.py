@@ -49,6 +49,7 @@ class LazyWeights:
 
     def __init__(self, host_values: HostValues, on_invented_read: Callable[[], None]) -> None:
         self._run_now, self._on_invented_read = host_values.run, on_invented_read
+        self._allocated = host_values.allocated
         host_values.run = self._run
         register_module_parameter_registration_hook(_mark_parameter)
         wrap("torch.nn.init:_no_grad_trunc_normal_")(_truncated_normal)
@@ -78,7 +79,7 @@ class LazyWeights:
                 args = (_already_converted(args[0], kwargs.get("dtype")),)
             return self._run_now(operator, args, kwargs)
         if (result := _put_off_operator(operator, args, kwargs, inputs)) is not None:
-            return result
+            return self._allocated(result)
         takes_only_a_shape = traits_of(operator).ignores_first_values and not written_by(operator, args, kwargs)
         for tensor in inputs[1:] if takes_only_a_shape else inputs:
             self._settle(tensor)

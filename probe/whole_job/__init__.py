@@ -10,9 +10,11 @@ from ..leaping import Leaping
 from ..leaping.work import AMOUNT
 from ..training.phases import Phases
 from ..training.steps import StepCounter
+from ..values.host_values import host_values
 from .data import Data
 from .loaders import Loaders
 
+_OPERATORS_BEFORE = 500  # that a job runs before it is followed, unless it makes a step first
 _LEAST_STEPS = 8  # since the last leap, before a loop that cannot leap is stopped
 _MOST_STEPS, _MOST_WORK = 100, 10 * AMOUNT  # a job is stopped once it is past both, whatever it has yet to show
 _SHAPES_SHOWN = 3
@@ -43,6 +45,8 @@ class _WholeJob:
         hooks.measurement.is_typical = lambda: (
             not any(data.in_play for data in self._loaders.datasets.values() if data.feeds_steps)
         )
+        if values := host_values():
+            values.call_after(_OPERATORS_BEFORE, self._leaping.start)
         counter.after_each.append(self._step_is_over)
         hooks.at_end.append(self._finish)
 

@@ -48,7 +48,7 @@ class Data:
 
     @property
     def varies(self) -> bool:
-        return bool(self.worst) or len(self._kinds) > 1
+        return bool(self.worst or self.table) or len(self._kinds) > 1
 
     @property
     def is_settled(self) -> bool:

@@ -31,6 +31,9 @@ def together(ranks: dict[int, Run]) -> Run:
             rank_peaks={str(rank): run.figures.get("peak_live_bytes", 0) for rank, run in decided.items()},
             wall_s=round(sum(run.figures.get("wall_s", 0) for run in runs), 3),
         )
+        if sharers := runs[0].figures.get("machine_ranks"):  # each counted a machine of ranks like itself
+            first, *others = (run.figures.get("host_bytes", 0) for run in runs)
+            figures["host_bytes"] = (first + (sharers - 1) * max(others)) // sharers
         if refused := [line for run in runs for line in run.figures.get("refused_connections", ())]:
             figures["refused_connections"] = list(dict.fromkeys(refused))
         notes = [each for each in runs[0].findings if each.weigh(status_of(runs[0])) == "note"]

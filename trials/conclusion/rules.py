@@ -14,6 +14,7 @@ from ..records.result import figures_of
 from ..records.spec import TrialSpec
 from ..run import How, Purpose, Run
 from . import guesses
+from .host import within_host_memory
 from .luck import with_usual_luck
 from .one_run import heard_from, is_decided, status_of, unfinished, weighed
 from .record import Conclusion
@@ -40,6 +41,7 @@ def conclude(spec: TrialSpec | None, runs: Sequence[Run]) -> Conclusion:
         run = run.with_figures(cure.figures).with_findings(*cure.findings)
     if run.ending.oom and "caveats" in run.ending.oom:
         run = _with_caveats(run, run.ending.oom.copy())
+    run = within_host_memory(run, spec and spec.host_memory_bytes)
 
     status, figures = status_of(run), run.figures.copy()
     findings = [*map(Setting, spec.notes if spec else ()), *run.findings]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...devices.units import format_bytes
 from ...traces.format import Trace
-from ..conclusion import fits_words, status_of
+from ..conclusion import conclude, fits_words
 from ..findings.base import Finding
 from ..records.cure import Cure
 from ..records.files import CURES
@@ -45,7 +45,7 @@ def _other_settings(context: Context) -> Steps[str | None]:
     if not (leaner := context.spec.kind.leaner(context.spec)):
         return None
     run = yield from context.of(leaner.spec, context.folder / CURES / "settings").run(Purpose.SETTINGS)
-    if status_of(run) != "ok":
+    if not conclude(leaner.spec, [run]).fits:
         return None
     step_s = run.figures.get("est_decode_s_per_token")
     speed = f", and decode in an estimated {1000 * step_s:,.0f} ms a token" if step_s else ""

@@ -89,6 +89,15 @@ class _AtLines(Doubt, abstract=True):
             yield cls(line)
 
 
+class MasksAtWorst(_AtLines, code="guessed_size"):
+    """A mask that nobody computed kept every element, which needs the most memory. That is a doubt only for an OOM."""
+
+    says = "a mask that nobody computed was taken to keep everything at {line}, and a real one may keep less"
+
+    def weigh(self, status: Status) -> Weight:
+        return "doubt" if status == "oom" else "inexact"
+
+
 class SizedByKernels(_AtLines, code="guessed_size"):
     """The result of a compiled or Triton kernel decided a size, and such kernels compute nothing here."""
 

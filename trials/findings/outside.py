@@ -186,3 +186,12 @@ class ManagedMemory(_NeedsRoom):
             f"{held}, and the card has room for {format_bytes(self.spare_bytes)} of it. Linux's driver pages the rest "
             "to host RAM, which slows every step; Windows and WSL do not"
         )
+
+
+class HostNearlyFull(Doubt):
+    """The job's RAM is estimated at over 85% of `host_memory`. The estimate leaves out the operating system and
+    NVIDIA's driver."""
+
+    host_bytes: int
+    limit_bytes: int
+    says = "a machine needs an estimated {host_bytes:bytes} of its {limit_bytes:bytes} of RAM, which may be too near"

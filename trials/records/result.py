@@ -68,6 +68,7 @@ class Figures(TypedDict, total=False):
     memory_fraction: float  # that garbage_collection_threshold worked under
     peak_by_kind: dict[str, int]
     peak_holders: list[Holder]
+    host_bytes: int  # estimated RAM of one machine, with all its ranks
 
     # After an OOM.
     remedy: str  # a sentence that sums up the cures, and under it the lines to paste
@@ -78,6 +79,7 @@ class Figures(TypedDict, total=False):
     levers: dict[str, LeverUse]  # what each lever found to change
     world_size: int
     rank: int
+    machine_ranks: int  # that share one machine's RAM
     rank_peaks: dict[str, int]  # the peak live bytes of each rank that ran
     other_contexts_bytes: int  # that the other ranks of a machine leave on its card 0
     steps: int
@@ -160,6 +162,7 @@ class Sample(TypedDict, total=False):
 
     phase: str
     share: float
+    step: int  # the job's latest
     time_s: float
     live_bytes: int
     peak_live_bytes: int

@@ -78,6 +78,7 @@ class TrialSpec:
     rerun_uncapped: bool = True
     timeout_s: int | float = 3600
     notes: list[str] = field(default_factory=list)  # what the user should know about how the config was read
+    host_memory_bytes: int | None = None  # of one of the job's machines; None for no limit
     measured: bool = True  # False for the runs that only serve the measured one
     uneven_routing: bool = False  # set in a run that tries the worst routing of a mixture of experts
 

@@ -77,7 +77,7 @@ class Context:
         process = WorkerProcess(spec, self.folder, self.environment, one_of_many=self.one_of_many)
         try:
             while (run := process.poll(deadline or progress.deadline)) is None:
-                progress.phase, progress.share = label + process.phase, process.share
+                progress.phase, progress.share = label + process.progress, process.share
                 yield
         except Interrupted:
             progress.interrupted = True

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ...allocators import load_backend
 from ...devices import discover
+from ...devices.units import format_bytes
 from ...probe.processes import STOP_SIGNAL, kill_descendants
 from ..child import PARENT_VARIABLE, describe_exit, kill_group, module_command
 from ..errors import BadInput
@@ -91,6 +92,7 @@ class WorkerProcess:
         self._spec, self._folder = spec, folder
         self.phase, self.share, self._offset = "start", 0.0, 0
         self._sampled_peak_bytes: int | None = None
+        self._step = 0
         self._asked_to_stop_at: float | None = None
         folder.mkdir(parents=True, exist_ok=True)
         for stale in (RESULT, RUN, PROGRESS, TRACE, INPUTS):
@@ -130,6 +132,14 @@ class WorkerProcess:
             return self._end(Ending(How.FAILED, f"the trial process {describe_exit(code)} and left no result"))
         return None
 
+    @property
+    def progress(self) -> str:
+        """In words: its phase, and how far a job with steps has come."""
+        if not (self._step and self._sampled_peak_bytes):
+            return self.phase
+        phase = "" if self.phase[-1].isdigit() else f"{self.phase}, "
+        return f"{phase}step {self._step + 1:,}, peak {format_bytes(self._sampled_peak_bytes)} so far"
+
     def interrupt(self) -> Run:
         while not self._has_stopped():
             time.sleep(0.05)
@@ -139,6 +149,7 @@ class WorkerProcess:
         samples, self._offset = read_progress(self._folder, self._offset)
         for sample in samples:
             self.phase, self.share = sample["phase"], sample["share"]
+            self._step = sample.get("step", self._step)
             self._sampled_peak_bytes = sample.get("peak_live_bytes", self._sampled_peak_bytes)
 
     def _has_stopped(self) -> bool:

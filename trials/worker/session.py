@@ -89,14 +89,17 @@ class Session(Measurement):
             if self._timeline:
                 self.figures["est_prefill_s"] = self._timeline.seconds()
 
-    def decoded(self, tokens: int) -> None:
+    def seconds(self) -> float:
+        """On the virtual GPU's clock."""
+        return self._timeline.seconds() if self._timeline else 0
+
+    def decoded(self, tokens: int, leapt_s: float = 0) -> None:
         """Ends the decode phase. The first of the tokens came from the prefill."""
         self.report("decode", 1)
         self.figures["new_tokens"] = tokens
         if self._timeline and tokens > 1:
-            self.figures["est_decode_s_per_token"] = (self._timeline.seconds() - self.figures["est_prefill_s"]) / (
-                tokens - 1
-            )
+            decode_s = self.seconds() + leapt_s - self.figures["est_prefill_s"]
+            self.figures["est_decode_s_per_token"] = decode_s / (tokens - 1)
 
     def synchronize(self) -> None:
         if self.allocator:

@@ -81,6 +81,7 @@ def trained_length(config: dict[str, Any]) -> int | None:
     try:
         return Architecture.from_config(config).trained_tokens
     except UnsupportedModel:  # another family, which transformers may still run
+        config = config.get("text_config") or config
         length = config.get("max_position_embeddings") or config.get("n_positions")
         return length if isinstance(length, int) and length > 0 else None
 

@@ -19,6 +19,7 @@ from ..records.spec import Generation, TrialSpec
 from ..run import Run
 from ..worker.session import Session
 from . import Workload
+from .decoding import Decoding
 from .generation import ELEMENT_BYTES, check_host_memory, check_length, why_not_bfloat16
 from .model_config import resolve_model, uses_bitsandbytes
 from .timing import measure_speed, place_in_plan
@@ -183,10 +184,13 @@ def run(spec: TrialSpec, session: Session) -> Run:
             cache_implementation={"offloaded": "offloaded", "chunked": "dynamic"}.get(mode),
         )
 
+        decoding = Decoding(session)
+
         def generate(prefilled: Callable[[], None]) -> list[int]:
             def watch(so_far: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
                 if so_far.shape[1] == tokens:
                     prefilled()
+                decoding.at_token(so_far.shape[1])
                 return scores
 
             ids = prompt.ids.repeat(options.batch, 1).to(model.device)
@@ -199,14 +203,16 @@ def run(spec: TrialSpec, session: Session) -> Run:
         first_request = place_in_plan(session)
         session.report("prefill")
         before = session.gpu and (session.gpu.counters.h2d_bytes, session.gpu.counters.d2h_bytes)
-        token_ids = generate(lambda: session.report("decode"))
-        session.decoded(len(token_ids))
+        with decoding.leaping():
+            token_ids = generate(lambda: session.report("decode"))
+        leapt_s, *leapt_bytes = decoding.left_out()
+        session.decoded(len(token_ids), leapt_s)
         hook.remove()
     if figures.get("peak_live_bytes", math.inf) < figures["weight_bytes"]:
         session.findings.append(WeightsUntraced())
     if session.gpu and before:
-        figures["h2d_bytes"] = session.gpu.counters.h2d_bytes - before[0]
-        figures["d2h_bytes"] = session.gpu.counters.d2h_bytes - before[1]
+        figures["h2d_bytes"] = session.gpu.counters.h2d_bytes - before[0] + round(leapt_bytes[0])
+        figures["d2h_bytes"] = session.gpu.counters.d2h_bytes - before[1] + round(leapt_bytes[1])
     if spec.real_numbers:
         figures.update(prompt.answer(token_ids))
     figures.update(measure_speed(session, generation, tokens, generate, first_request))
