@@ -176,13 +176,16 @@ class Observer:
         """It is on top of the stack, or under `self` or an empty slot. A function of ours takes its place."""
         for index in (watch.top - 1, watch.top - 2):
             function = slots[index]
-            if callable(function) and getattr(function, "__name__", None) == watch.symbol:
+            name = getattr(function, "__name__", None) if callable(function) else None
+            if isinstance(name, str) and name.startswith(watch.symbol):  # `bisect` is named `bisect_right`
                 owner = slots[watch.top - 1] if index == watch.top - 2 else None
-                if stand_in := self._stand_in(frame, watch.symbol, function, owner):
+                if stand_in := self._stand_in(frame, name, function, owner):
                     slots[index] = stand_in
                 return
 
     def _stand_in(self, frame: FrameType, name: str, function: Any, owner: Any) -> Callable[..., Any] | None:
+        if name not in CALLED_NAMES:
+            return None
         if name in draws.NAMES | set(_PICKS) and draws.is_a_draw(function, owner):
             return functools.partial(self._draw, function)
         if self._leaper.innermost(major=True) is None or name in draws.NAMES | set(_PICKS):

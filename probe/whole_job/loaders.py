@@ -162,7 +162,7 @@ class Loaders:
             batch = pin_memory(batch) if iterator._pin_memory else batch
         data.note(batch, is_whole=not is_short)
         work.batches += 1
-        self._latest = data, work.launches(), work.steps, ids_in(batch)[:_MOST_IDS] if not data.was_read else []
+        self._latest = data, work.launches(), work.steps, [] if data.table else ids_in(batch)[:_MOST_IDS]
         return batch
 
     def _note_use_of_latest(self) -> None:
@@ -203,5 +203,5 @@ class Loaders:
             return False
         data, _, _, ids = self._latest
         if index in ids:
-            data.table = table
+            data.table, data.was_read = table, False  # its ids may have been read, and found all alike
         return data.table is table
