@@ -31,11 +31,12 @@ with torch.device("cuda"):
     model = LlamaForCausalLM(config).bfloat16()
 optimizer = torch.optim.AdamW(model.parameters())
 ids, ends = torch.randint(32000, (4, 512)).cuda(), []
-for _ in range(steps):
-    model(ids, labels=ids).loss.backward()
-    optimizer.step()
-    optimizer.zero_grad()
-    ends.append(time.process_time())
+for _ in range(steps):  # loops this short are followed, and never leap
+    for _ in range(steps):
+        model(ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        ends.append(time.process_time())
 warm = ends[len(ends) // 4 :]
 print("a step:", (warm[-1] - warm[0]) / (len(warm) - 1))
 """
@@ -46,12 +47,12 @@ def step_s(output: str) -> float:
 
 
 def main() -> None:
-    arguments = sized(["30", "40"], tiny=["1", "4"])
+    arguments = sized(["30", "6"], tiny=["1", "2"])
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         Path("job.py").write_text(JOB)
         bare_s = step_s(subprocess.check_output([sys.executable, "-c", BARE, *arguments], text=True))
-        (result,) = run("device=a100_80gb", "steps=null", "--", "python", "job.py", *arguments)
+        (result,) = run("device=a100_80gb", "--", "python", "job.py", *arguments)
         trial_s = step_s(Path(result["folder"], "trial.log").read_text())
     row = [f"{1000 * bare_s:.0f} ms", f"{1000 * trial_s:.0f} ms", f"{trial_s / bare_s:.1f}", str(TARGET)]
     show("A warm step, in CPU time", ["bare", "in a trial", "ratio", "target"], [row])

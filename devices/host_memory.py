@@ -1,4 +1,4 @@
-"""How much host RAM this process may still take."""
+"""How much host RAM this process may take."""
 
 from __future__ import annotations
 
@@ -12,10 +12,15 @@ _MEMBERSHIP, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 def available_host_bytes() -> int:
     """Free RAM, or what the limits of this process's cgroups leave if that is less, as in a container or Slurm."""
-    return min([psutil.virtual_memory().available, *_left_by_cgroups()])
+    return min([psutil.virtual_memory().available, *(limit - held for limit, held in _cgroups())])
 
 
-def _left_by_cgroups() -> Iterator[int]:
+def total_host_bytes() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroups())])
+
+
+def _cgroups() -> Iterator[tuple[int, int]]:
+    """The limit of each, and what it holds."""
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
         _, controllers, path = line.split(":", 2)
         if controllers == "":  # version 2
@@ -31,4 +36,4 @@ def _left_by_cgroups() -> Iterator[int]:
                 usage = dict(row.split() for row in (group / "memory.stat").read_text().splitlines())
             except (OSError, ValueError):  # not mounted here, or "max"
                 continue
-            yield limit - sum(int(usage.get(kind, 0)) for kind in held)  # cached files make way
+            yield limit, sum(int(usage.get(kind, 0)) for kind in held)  # cached files make way

@@ -57,6 +57,7 @@ class HostRam:
         self._storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._pinned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._workers_bytes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by their iterator
+        self._unmade_bytes: dict[object, int] = {}
         self._upper_bytes = 0  # the latest estimate, and all that was allocated since
         self._peak_bytes = 0
 
@@ -69,6 +70,13 @@ class HostRam:
             self._upper_bytes += storage.nbytes() * (2 if is_pinned else 1)  # which is rounded up to a power of two
             if self._upper_bytes > self._peak_bytes * (1 + _SHARE_THAT_MATTERS) + _LEAST_CHANGE_BYTES:
                 self.sample()
+
+    def count_copies(self, array: Any, copies: int) -> None:
+        """That were never made, and would have lived as long as it does."""
+        key = object()
+        self._unmade_bytes[key] = array.nbytes * copies
+        weakref.finalize(array, self._unmade_bytes.pop, key).atexit = False
+        self.sample()
 
     def watch_loaders(self, bytes_of: Callable[[Any], int]) -> None:
         @wrap("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._next_data")
@@ -83,7 +91,7 @@ class HostRam:
 
     def sample(self) -> None:
         """Counts what is this process's own. The pages of files, such as libraries, are shared."""
-        untouched_bytes = float(self._pinned_bytes())
+        untouched_bytes = float(self._pinned_bytes() + sum(self._unmade_bytes.copy().values()))
         for storage in self._storages.values():
             untouched_bytes += storage.nbytes() * (1 - _resident_share(storage.data_ptr(), storage.nbytes()))
         for storage in self._pinned.values():

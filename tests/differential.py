@@ -1,6 +1,6 @@
 """Runs generated jobs leaping and in full, and compares the answers.
 
-    python tests/differential.py FIRST_SEED JOBS
+python tests/differential.py FIRST_SEED JOBS
 """
 
 import contextlib
@@ -69,7 +69,9 @@ if __name__ == "__main__":
     root, shares = tempfile.mkdtemp(), len(os.sched_getaffinity(0))
     print(f"The jobs are in {root}", flush=True)
     with ProcessPoolExecutor(shares) as pool:
-        parts = pool.map(compare, [range(first + each, first + count, shares) for each in range(shares)], [root] * shares)
+        parts = pool.map(
+            compare, [range(first + each, first + count, shares) for each in range(shares)], [root] * shares
+        )
         outcomes = [each for part in parts for each in part]
     print(dict(Counter(each.verdict for each in outcomes)))
     print("Jobs with each kind of event:", dict(Counter(kind for each in outcomes for kind in set(each.kinds))))

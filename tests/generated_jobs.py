@@ -80,6 +80,11 @@ LOOPS = {
         "                body(self.state['step'], self.epoch, batch)\n                self.state['step'] += 1\n"
         "Solver().fit()"
     ),
+    "accumulating": (
+        "step = 0\nfor epoch in range({epochs}):\n    for index in range(4 * {each} - 3):\n        learn(10)\n"
+        "        if (index + 1) % 4 == 0 or index + 1 == 4 * {each} - 3:\n"
+        "            body(step, epoch, None)\n            step += 1"
+    ),
     "again": (
         "def for_ever():\n    while True:\n        yield from loader\n"
         "batches = for_ever()\nfor step in range({steps}):\n    body(step, step // {each}, next(batches))"

@@ -41,7 +41,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="what is fixed: model, tokens, device, ...")
     options = parser.parse_intermixed_args(ours)
     if options.longest and command:
-        raise BadInput("--longest is for our runtime and workload=transformers. For a command, put {} where its length goes")
+        raise BadInput(
+            "--longest is for our runtime and workload=transformers. For a command, put {} where its length goes"
+        )
     if options.json and not command:
         raise BadInput("--json is for a command after --")
     configs = compose_all(["-m", *options.overrides, *([SEPARATOR, *command] if command else [])])

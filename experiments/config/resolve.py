@@ -10,6 +10,7 @@ from typing import Any
 from ...allocators import AllocatorError
 from ...devices import Device, DeviceError, discover
 from ...devices.device import MOST_VIRTUAL_BYTES, NEWEST_VIRTUAL, OLDEST_VIRTUAL
+from ...devices.host_memory import total_host_bytes
 from ...devices.presets import RATES, SHARES, card_from
 from ...devices.torch_build import Build
 from ...devices.units import GIB, KIB, MIB, format_bytes
@@ -68,10 +69,16 @@ def resolve_with_config(composed: Composed) -> tuple[TrialSpec, dict[str, Any]]:
         rerun_uncapped=keys.flag("rerun_uncapped"),
         timeout_s=keys.positive("timeout_s", 10**7),
         notes=notes,
-        host_memory_bytes=None if keys.get("host_memory") is None else keys.size("host_memory", MIB, _MOST_HOST_BYTES),
+        host_memory_bytes=_host_memory(keys, is_this_machine=device.kind != "virtual" and not composed.remote),
     )
     levers_of(keys, spec)  # only a user's job takes them
     return workload.resolve(keys, spec), keys.config
+
+
+def _host_memory(keys: Keys, *, is_this_machine: bool) -> int | None:
+    if keys.get("host_memory") is not None:
+        return keys.size("host_memory", MIB, _MOST_HOST_BYTES)
+    return total_host_bytes() if is_this_machine else None
 
 
 def _unify_chunk(keys: Keys) -> None:

@@ -59,9 +59,9 @@ class Rounds:
 
     def run_uncapped(self, composed: Composed, name: str) -> tuple[int, Path]:
         """The job on a virtual card that it cannot fill. Returns its peak live bytes, and its trace."""
-        folder, spec = self.folder / name, resolve(composed)
-        run = complete(run_uncapped(Context.starting(spec, folder)))
-        if not (ended := conclude(spec, [run])).fits:
+        folder = self.folder / name
+        run = complete(run_uncapped(Context.starting(resolve(composed), folder)))
+        if not (ended := conclude(None, [run])).fits:
             raise BadInput(f"the job ended as {ended.status}: {ended.reason}. See {folder / UNCAPPED / LOG}")
         if not (run.figures.get("peak_live_bytes") and run.trace):
             raise BadInput(f"the job never used the GPU, or left no trace. See {folder / UNCAPPED / LOG}")

@@ -8,7 +8,7 @@ import torch
 
 from ..measurement import Measurement
 from . import slots
-from .conditions import Threshold
+from .conditions import Condition, Threshold
 from .follower import Follower
 from .loops import Loop
 from .work import Work
@@ -44,20 +44,22 @@ class Leaping:
         """Every loss is the same placeholder, so patience runs out as soon as it can."""
         if not (loop.has_steps and self.work.has_read_placeholders()):
             return
+        if loop.has_more(ignored=self._may_be_patience):
+            for each in loop.happened + loop.happened_before:
+                if isinstance(each, Threshold) and each.is_news and not each.is_local and self._may_be_patience(each):
+                    self._found("patience", line=each.line)
+
+    def _may_be_patience(self, condition: Condition) -> bool:
+        file, _, number = condition.line.rpartition(":")
         tests = [line.rpartition(":") for line in self.follower.observer.placeholder_tests]
-        for each in loop.happened + loop.happened_before:
-            file, _, number = each.line.rpartition(":")
-            is_near = any(file == other and 0 < int(number) - int(at) <= _LINES_APART for other, _, at in tests)
-            if is_near and isinstance(each, Threshold) and each.is_news and not each.is_local and loop.had_more():
-                self._found("patience", line=each.line)
+        return any(file == other and 0 < int(number) - int(at) <= _LINES_APART for other, _, at in tests)
 
     def finish(self) -> None:
         """Records what was leapt over, and what no leap could reach."""
         follower, work, figures = self.follower, self.work, self._measurement.capture.figures
         follower.stop()
-        if not (leapt := [loop for loop in self._loops() if loop.leapt]):
-            return
-        if work.steps:
+        leapt = [loop for loop in self._loops() if loop.leapt]
+        if leapt and work.steps:
             figures["reached_step"] = work.steps + work.leapt_steps
         for loop in sorted(leapt, key=lambda each: -each.leapt)[:_MOST_OF_A_KIND]:
             self._found("leapt", line=loop.line, turns=loop.turn, leapt=loop.leapt)
@@ -65,12 +67,15 @@ class Leaping:
             self._found("leap_failed", error=follower.error)
         if work.most_missing_bytes:
             self._found("kept", line=follower.leaper.keeper[1], size_bytes=work.most_missing_bytes)
+        tables = follower.observer.tables.values()
         unreached = {
             "moving_number": [
                 each.line for loop in leapt for each in loop.conditions.values() if each.is_out_of_reach()
             ],
-            "unknown_sizes": [loop.line for loop in leapt if loop.has_unknown_sizes],
-            "unmet_rows": [table.line for table in follower.observer.tables.values() if table.has_unmet_rows()],
+            "unknown_sizes": [
+                loop.line for loop in leapt if loop.has_unknown_sizes and (loop.has_leapt or loop.has_steps)
+            ],
+            "unmet_rows": [table.line for table in tables if (leapt or table.is_drawn_from) and table.has_unmet_rows()],
             "unread_files": [line for loop, line in follower.observer.file_readers if loop.leapt],
         }
         for code, lines in unreached.items():

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from .trend import Trend
 
 _MOST_MISSES = 3  # in a row; after that a number is irregular
+_MOST_FALSE_ALARMS = 2  # in a row
 _LEAST_TELLING_LEAP = 8  # turns
 
 
@@ -19,6 +20,10 @@ class Condition:
         self.line, self.trend = line, Trend(turn, value)
         self.is_local = False  # its number starts again whenever the loop does
         self.is_fresh = True  # it was seen only once, or has just changed its pace
+        self.outcomes = 0  # that it was waiting for, and has had
+        self.false_alarms = 0  # turns of an outer loop that were run for its sake, in vain
+        self.haste = 1.0  # how much faster than its trend it went from one run of the loop to the next
+        self._first = turn, value  # sighting in the latest run
         self._leapt = leapt  # the turns that the loop had leapt over when it was last seen
         self._stuck = 0  # leaps that left its number behind
         self._direction = 0.0  # in which it was moving then
@@ -28,13 +33,16 @@ class Condition:
         """`began` is the turn at which the loop last started. Returns whether it came out in a way of its own."""
         trend, before, leap = self.trend, self.trend.value, leapt - self._leapt
         self._leapt = leapt
+        if trend.turn < began:
+            self._begin_run(turn, value)
         if is_expected := trend.expects(turn, value):
             trend.see(turn, value)
         elif trend.turn < began and trend.rise * (value - before) < 0:
             self.is_local = True
             trend.restart(turn, value)
-        elif trend.turn < began and trend.hits and abs(value - trend.at(turn)) <= abs(trend.rise):
-            trend.restart(turn, value)  # an epoch ended with a short step
+        elif trend.turn < began and trend.hits and self._is_near_its_trend(turn, value):
+            self._was_jumped |= leap > 0 and self._jumps(before, value)
+            trend.restart(turn, value)
         else:
             if leap >= _LEAST_TELLING_LEAP * trend.period and trend.rise and not self.is_local:
                 self._note_surprise(before, value, leap)
@@ -44,11 +52,28 @@ class Condition:
         self.is_fresh = not is_expected and 0 < trend.misses < _MOST_MISSES
         return self._comes_out(before, value)
 
+    def _begin_run(self, turn: int, value: float) -> None:
+        trend, (first_turn, first_value) = self.trend, self._first
+        self.is_local |= trend.value != value == first_value
+        if trend.rise and trend.period > 1:
+            self.haste = max((value - first_value) / (turn - first_turn) * trend.period / trend.rise, 1)
+        self._first = turn, value
+
+    def _is_near_its_trend(self, turn: int, value: float) -> bool:
+        """Each epoch may end with a short step."""
+        expected = self.trend.at(turn)
+        return abs(value - expected) <= max(abs(self.trend.rise), abs(expected - self.trend.value) / 2)
+
     def _note_surprise(self, before: float, value: float, leap: int) -> None:
         trend = self.trend
         if 0 <= (value - before) / trend.rise < leap / trend.period / 4:
             self._stuck, self._direction = self._stuck + 1, trend.rise
         self._was_jumped |= self._jumps(before, value)
+
+    @property
+    def lasts(self) -> bool:
+        """Whether its number goes on from one run of the loop to the next, so that outer loops must heed it."""
+        return not self.is_local and self.false_alarms < _MOST_FALSE_ALARMS
 
     @property
     def is_regular(self) -> bool:
@@ -97,6 +122,7 @@ class Threshold(Condition):
     def _comes_out(self, before: float, value: float) -> bool:
         zone = self._zone(value)
         self.is_news = zone not in self._zones_ever
+        self.outcomes += zone not in self._zones
         self._zones.add(zone)
         self._zones_ever.add(zone)
         return zone != self._zone(before)
@@ -146,7 +172,7 @@ class Recurrence(Condition):
     def __init__(self, line: str, turn: int, value: float, leapt: int, modulus: float, rest: float, *, exact: bool):
         super().__init__(line, turn, value, leapt)
         self.modulus, self.rest, self._exact = modulus, rest, exact
-        self.visits, self.is_owed = 0, True
+        self.is_owed = True
         self.has_work = False  # of its own on the card
         self.kept_bytes: list[int] = []  # by which each visit left the card fuller
 
@@ -157,8 +183,8 @@ class Recurrence(Condition):
     def _comes_out(self, before: float, value: float) -> bool:
         if value == before or not self._is_met_by(value):
             return False
-        self.visits, self.is_owed = self.visits + 1, False
-        return True
+        self.outcomes, self.is_owed = self.outcomes + 1, False
+        return self._exact or self.trend.period > 1 or abs(self.trend.rise) < self.modulus  # or it is in every turn
 
     @property
     def turns_between(self) -> int:
@@ -198,4 +224,4 @@ class Recurrence(Condition):
         self.is_owed = True
 
     def is_out_of_reach(self) -> bool:
-        return self._stuck > 0 and self.visits == 0 and self.trend.reversals == 0
+        return self._stuck > 0 and self.outcomes == 0 and self.trend.reversals == 0

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import random
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,10 +20,10 @@ from .sizes import elements_in
 from .work import Work
 
 NAMES = frozenset(
-    """random rand randint randrange integers uniform choice random_sample multinomial gauss normal normalvariate
-    lognormal lognormvariate exponential expovariate poisson geometric triangular beta betavariate""".split()
+    ["random", "rand", "randint", "randrange", "integers", "uniform", "choice", "random_sample", "multinomial", "gauss", "normal", "normalvariate", "lognormal", "lognormvariate", "exponential", "expovariate", "poisson", "geometric", "triangular", "beta", "betavariate"]
 )
 _SAMPLES, _LATER_SAMPLES, _LONGEST_S = 20_000, 256, 0.5  # the second for a draw whose arguments keep changing
+_MOST_ROWS = 2_000_000  # of a list that is chosen from; a longer one is sampled
 _MOST_CALLS = 64  # a turn; after that the draw is the job's own, so that a loop which rejects some of them ends
 _FEW_CHOICES = 16
 _LEAST_CHANCES, _SURE = 20, 5  # what is expected five times comes with a chance of over 99%
@@ -68,7 +68,7 @@ class Draws:
 
     def draw(self, key: Hashable, line: str, loop: Loop | None, function: Any, args: Any, kwargs: Any) -> Any:
         result = function(*args, **kwargs)
-        if loop is None or not _is_one_value(result) or not (self._worst or loop.leapt):
+        if loop is None or not (_picks_evenly(function) or _is_one_value(result)) or not (self._worst or loop.leapt):
             return result
         site = self._sites.setdefault(key, _Site(line))
         if site.loop is None:
@@ -98,13 +98,17 @@ class Draws:
 
     def _samples(self, site: _Site, function: Any, args: Any, kwargs: Any, result: Any) -> list[Any]:
         key = tuple(each if type(each) in (int, float, str) else _likeness(each) for each in (*args, *kwargs.values()))
+        if _picks_evenly(function) and args and len(rows := args[-1]) <= _MOST_ROWS:
+            if (key, len(rows)) not in site.samples:
+                site.samples[key, len(rows)] = _some_places_in_order(rows)
+            return [rows[index] for index in site.samples[key, len(rows)]]
         if key not in site.samples:
             count = _SAMPLES if len(site.samples) < 2 else _LATER_SAMPLES
             if isinstance(result, torch.Tensor) and result.is_cuda:
                 if any(isinstance(each, torch.Tensor) for each in args):
                     return [number_in(result) or 0]
                 kwargs = {name: each for name, each in kwargs.items() if name not in ("device", "generator")}
-            samples = _sample(lambda: function(*args, **kwargs), count)
+            samples = sorted(_sample(lambda: function(*args, **kwargs), count), key=_size_of)
             if any(isinstance(each, torch.Tensor) for each in samples[-1:]) or elements_in(samples[-1]):
                 return samples  # the job's own data, which is not to be kept
             site.samples[key] = samples
@@ -149,10 +153,21 @@ def _sample(draw: Callable[[], Any], count: int) -> list[Any]:
         while len(samples) < count and (len(samples) < _LATER_SAMPLES or time.monotonic() < deadline):
             value = draw()
             samples.append(value.item() if hasattr(value, "item") and elements_in(value) == 1 else value)
-    if all(type(each) in (int, float, bool) for each in samples):
-        return sorted(samples)
-    sizes = {id(each): elements_in(each) for each in samples}
-    return sorted(samples, key=lambda each: sizes[id(each)])
+    return samples
+
+
+def _size_of(sample: Any) -> float:
+    return sample if type(sample) in (int, float, bool) else elements_in(sample)
+
+
+def _picks_evenly(function: Any) -> bool:
+    return getattr(function, "__func__", function) is random.Random.choice
+
+
+def _some_places_in_order(rows: Sequence[Any]) -> list[int]:
+    """Spread evenly from the smallest row to the largest."""
+    places = sorted(range(len(rows)), key=lambda index: _size_of(rows[index]))
+    return [*places[: -1 : len(places) // _SAMPLES + 1], places[-1]]
 
 
 def _options(samples: list[Any], share: float, name: str) -> list[Any]:

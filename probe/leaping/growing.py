@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..values import value_store as values
+from .sizes import parts_of
 
 _MOST_COPIED = 1 << 22  # elements on the host; a larger tensor is left untouched, and so takes no RAM
 
@@ -27,6 +28,19 @@ def grow(tensor: Tensor, dimension: int, more: int) -> None:
         else:
             grown = torch.cat([tensor, tensor.narrow(dimension, -1, 1).expand(shape)], dimension)
         tensor.set_(grown)
+
+
+def own_host_arrays(item: Any, earlier: Any) -> list[Any]:
+    """Those in an item of a list that take RAM of their own: neither views, nor shared with an earlier item."""
+    shared = {id(each) for each in parts_of(earlier)}
+    return [each for each in parts_of(item) if id(each) not in shared and _owns_host_memory(each)]
+
+
+def _owns_host_memory(part: Any) -> bool:
+    if isinstance(part, Tensor):
+        return part.is_cpu and part.layout == torch.strided and part.untyped_storage().nbytes() == part.nbytes
+    is_an_array = type(part).__name__ == "ndarray"
+    return is_an_array and (part.base is None or getattr(part.base, "nbytes", 0) == part.nbytes)
 
 
 def is_plain_data(value: Any, depth: int = 0) -> bool:

@@ -18,6 +18,7 @@ Kind = Literal["head", "exit", "compare", "truth", "contains", "divide", "subscr
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _GOES = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
+_ROUNDS = ("int", "round", "floor", "ceil", "trunc")
 _GIVE_A_BOOL = ("COMPARE_OP", "CONTAINS_OP", "IS_OP", "TO_BOOL", "UNARY_NOT", "CHECK_EXC_MATCH")
 _OPERATORS = {  # as Python 3.10 names them
     "BINARY_MODULO": "%",
@@ -73,6 +74,8 @@ class _Graph:
         self.lines: dict[int, int] = {}
         for start, end, line in code.co_lines():
             self.lines |= dict.fromkeys(range(start, end, 2), line or 0)
+        rounding = (at for at, each in self.instructions.items() if each.opname in _LOADS and each.argval in _ROUNDS)
+        self.rounding_lines = {self.lines[at] for at in rounding}
         self.depths: dict[int, int] = {}  # of the stack, before each instruction that can be reached
         self.sources: defaultdict[int, list[int]] = defaultdict(list)
         self.targets: defaultdict[int, list[int]] = defaultdict(list)
@@ -187,7 +190,7 @@ def _watch_of(graph: _Graph, offset: int, top: int, previous: str) -> Watch | No
         return Watch("subscript", top)
     if each.opname == "BINARY_SLICE":
         return Watch("slice", top)
-    if symbol in ("%", "//", "/", "&"):
+    if symbol in ("%", "//", "&") or (symbol == "/" and graph.lines[offset] in graph.rounding_lines):
         names = [graph.instructions[later].opname for later in graph.after(offset, 6)]
         names = names[: next((index for index, name in enumerate(names) if name.startswith("STORE_")), None)]
         return Watch("divide", top, symbol, is_tested=any(name == "COMPARE_OP" or _tests_truth(name) for name in names))

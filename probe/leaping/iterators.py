@@ -14,13 +14,12 @@ from types import GeneratorType
 from typing import Any
 
 from .slots import field_of
-from .whose import is_followed, package_of
+from .whose import is_a_progress_bar, is_followed
 
 _OVER_A_RANGE = type(iter(range(0)))
 _OVER_A_SEQUENCE = ("list_iterator", "tuple_iterator", "iterator")  # the last is that of an array
 _PASS_ON = (enumerate, zip, map, itertools.islice, itertools.cycle, itertools.repeat, itertools.count)
 _NEXT, _STOP, _TAKEN = 1, 2, 4  # fields of islice
-_PROGRESS_BARS = ("tqdm", "rich")
 _DEEPEST = 12
 
 
@@ -124,8 +123,7 @@ def _is_known(iterator: Any) -> bool:
     if kind is GeneratorType:
         if not (frame := iterator.gi_frame):
             return True
-        is_a_bar = package_of(frame.f_globals.get("__name__")) in _PROGRESS_BARS
-        return is_a_bar or is_followed(frame.f_code.co_filename, frame.f_globals)
+        return is_a_progress_bar(frame.f_globals) or is_followed(frame.f_code.co_filename, frame.f_globals)
     if (code := getattr(getattr(kind, "__next__", None), "__code__", None)) and not cursor_of(iterator):
         return is_followed(code.co_filename, kind.__next__.__globals__)
     return cursor_of(iterator) is not None or (kind in _PASS_ON and kind is not itertools.count)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import bisect
 import math
-import os  # DEBUG
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass
 from types import FrameType
@@ -24,7 +23,6 @@ _MOST_WAITS = 4  # turns in a row, for numbers to settle
 _PILING_UP = 16 * AMOUNT  # work for which a loop without steps that keeps much is followed, to its OOM
 _SHARE_THAT_MATTERS = 0.01  # of what is live
 _ROOM_TAKEN = 0.9  # by one leap of growing tensors, so that it is the job's own request that finds the card full
-_FEW_SIZES = 3  # that have to be seen, to tell sizes that rise from sizes that vary
 
 
 @dataclass
@@ -108,9 +106,6 @@ class Leaper:
         if loop.obstacle or (not loop.has_steps and 0 < loop.cost * left < _LEAST_SAVED):
             return
         look = loop.state.look(frame, iterator, self._modules, loop.turn)
-        if os.environ.get("DBG"):  # DEBUG
-            tg = sorted((t, type(c).__name__[0], c.line) for c, t in loop.targets().items())[:3]  # DEBUG
-            print("\nDBG", loop.line, loop.turn, "steps", work.steps, work.leapt_steps, "news", loop.has_news, look.has_news, look.is_unsettled(), "ph", loop.may_have_begun_to_keep(), len(loop.elements), [c.line for c in loop.happened][:4], tg, [(c.left, t.rise) for _, c, t in look.cursors()], flush=True)  # DEBUG
         if self._is_ready(running, look) and (turns := self._turns_to_leap(running, look)):
             self._leap(running, look, turns)
 
@@ -139,8 +134,7 @@ class Leaper:
             return False
         if loop.has_steps and not self._work.is_steady():
             return False
-        sizes_are_open = 1 < len(loop.elements) < _FEW_SIZES and not loop.has_unknown_sizes
-        is_unsettled = loop.has_news or look.has_news or look.is_unsettled() or sizes_are_open
+        is_unsettled = loop.has_news or look.has_news or look.is_unsettled() or loop.sizes_are_open()
         is_unsettled |= loop.may_have_begun_to_keep()
         running.waits = running.waits + 1 if is_unsettled else 0
         if 0 < running.waits <= _MOST_WAITS:
@@ -155,6 +149,8 @@ class Leaper:
             end = min(end, (cursor.left - 1) // pace) if cursor.left < math.inf else end
             if (items := self._items_to_skip(cursor, loop.line)) >= 0:
                 wanted = min(wanted, items // pace)
+        if look.card_bytes_a_turn() or loop.kept_bytes_a_turn(0):
+            loop.meet_thresholds_again()
         targets = loop.targets()
         changes = [turn for each, turn in targets.items() if isinstance(each, Threshold) and not each.is_local]
         outer = next((each for each in reversed(self.running[:-1]) if each.loop.has_steps and loop.has_steps), None)
@@ -167,7 +163,7 @@ class Leaper:
         turns = self._within_memory(running, look, max(int(turns), 0))
         if turns < 1 or (not loop.has_steps and turns * loop.cost < _LEAST_SAVED):
             turns = 0
-        loop.aims = {each: turn for each, turn in loop.own_targets().items() if turn <= loop.turn + turns}
+        loop.take_aim(loop.turn + turns)
         if turns and turns == end and not outer and loop.inner and loop.has_steps:
             self._begin_phase(loop)  # the last epoch meets again what each epoch has
         return turns
@@ -190,7 +186,7 @@ class Leaper:
         kept_bytes = int(turns * loop.kept_bytes_a_turn(look.card_bytes_a_turn()))
         self.keeper = max(self.keeper, (kept_bytes, loop.line))
         periods = {each.turns_between for each in loop.recurrences()} | look.periods()
-        work.note_leap(loop.leap(turns), kept_bytes)
+        work.note_leap(loop.leap(turns), kept_bytes, look.repeated_on_host(turns, periods))
         look.move(turns, periods)
         if loop.has_steps:
             self.count_at_leap, self.steps_at_leap = work.count(), work.steps

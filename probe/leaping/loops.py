@@ -5,7 +5,8 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter, deque
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 from .conditions import Condition, Recurrence, Threshold
 from .state import State
@@ -15,7 +16,17 @@ from .work import Work
 LEAST_TURNS = 8  # a shorter loop is run in full, and its tests belong to the loop around it
 _MOST_VISITS = 4  # in a row, to learn the pace of what a recurrence leads to
 _MOST_MEETINGS = 2000  # of one recurrence, that are searched for one at which another falls too
+_FEW_SIZES = 6  # that seldom come in order by chance
 _SHARE_THAT_MATTERS = 0.02
+
+
+class _InnerAim(NamedTuple):
+    """A test in an inner loop, for which a turn of an outer one is run."""
+
+    condition: Condition
+    turn: int  # of the inner loop, in which it is expected
+    seen_in: int  # the turn in which it was last seen, and its outcomes by then
+    outcomes: int
 
 
 class Loop:
@@ -25,6 +36,7 @@ class Loop:
         self.line, self._work = line, work
         self.turn = 0  # that is under way, or comes next
         self.leapt = 0  # of those before it
+        self.has_leapt = False  # itself, and not only with a loop around it
         self.began = 0  # the turn at which its latest run began
         self.conditions: dict[Hashable, Condition] = {}
         self.sightings: Counter[Hashable] = Counter()  # of each place in this turn
@@ -37,12 +49,14 @@ class Loop:
         self.obstacle = ""  # to leaping, if there is one
         self.cost = 0  # of an ordinary turn, in work
         self.has_news = False  # in the latest turn
-        self.has_varied = False  # the latest turn looked up a row or a size of its own
+        self.has_varied = False  # the latest turn made a test, or looked up a row, of its own
         self.happened: list[Condition] = []  # that came out in a way of their own in the latest turn
         self.happened_before: list[Condition] = []
         self.aims: dict[Condition, int] = {}  # the turns that they were leapt to for
+        self._inner_aims: list[_InnerAim] = []
         self.elements: list[int] = []  # that ordinary turns of this phase made
         self.has_unknown_sizes = False
+        self._turns_compared = 0
         self._growths: deque[int] = deque(maxlen=3)  # of live bytes, in ordinary turns
         self._launches = self._count = self._steps = self._elements = self._live_bytes = self._missing_bytes = 0
         self._least_launches = self._end = math.inf
@@ -88,13 +102,15 @@ class Loop:
             if isinstance(each, Recurrence):
                 each.has_work |= launches > self._least_launches * (1 + _SHARE_THAT_MATTERS)
                 each.kept_bytes.append(growth)
-                each.is_owed |= each.visits < _MOST_VISITS and (self.has_news or (growth > 0 and each.visits < 2))
+                each.is_owed |= each.outcomes < _MOST_VISITS and (self.has_news or (growth > 0 and each.outcomes < 2))
+        if any(isinstance(each, Threshold) for each in self.happened) and self.kept_bytes_a_turn(0):
+            self.has_news = True  # it may have stopped keeping
         if not self.happened or not self._growths or self.inner:
             self._growths.append(growth)
             self.cost = work.count() - self._count
             self._least_launches = launches
-        is_ordinary &= not (self.happened or self.has_news or self.has_varied)
-        if is_ordinary and not any(each.leapt for each in self.inner):
+        is_ordinary &= not (self.happened or self.has_varied)
+        if is_ordinary and not any(each.has_leapt for each in self.inner):
             self._compare_sizes(work.elements() - self._elements)
 
     def end_run(self) -> None:
@@ -103,17 +119,23 @@ class Loop:
             self.end_turn(is_ordinary=False)
         self.is_short = self.turn - self.began < LEAST_TURNS
 
-    def had_more(self) -> bool:
-        """For one that has ended: whether it had turns left, or a threshold ahead."""
-        return self.turn + 1 < self._end < math.inf or any(isinstance(each, Threshold) for each in self.targets())
+    def has_more(self, ignored: Callable[[Condition], bool]) -> bool:
+        """For one that is ending: whether it has turns left, or a threshold further ahead than the next turn."""
+        ahead = (each for each, turn in self.targets().items() if turn > self.turn + 1 and not ignored(each))
+        return self.turn + 1 < self._end < math.inf or any(isinstance(each, Threshold) for each in ahead)
 
     def _compare_sizes(self, elements: int) -> None:
         """Sizes that only rise or only fall have their extreme in the last turn."""
         if self.turn - self.began < 3 or not elements:
             return
+        self._turns_compared += 1
         if not self.elements or abs(elements - self.elements[-1]) > _SHARE_THAT_MATTERS * elements:
             self.elements.append(elements)
         self.has_unknown_sizes |= self.elements not in (sorted(self.elements), sorted(self.elements, reverse=True))
+
+    def sizes_are_open(self) -> bool:
+        """Whether more turns are needed to tell sizes that are alike, that rise and that vary."""
+        return self._turns_compared == 1 or (1 < len(self.elements) < _FEW_SIZES and not self.has_unknown_sizes)
 
     def may_have_begun_to_keep(self) -> bool:
         return bool(self._growths) and self._growths[-1] > 0 and (len(self._growths) < 2 or min(self._growths) <= 0)
@@ -130,13 +152,34 @@ class Loop:
     def recurrences(self) -> list[Recurrence]:
         return [each for each in self.conditions.values() if isinstance(each, Recurrence) and each.is_regular]
 
+    def take_aim(self, last_turn: int) -> None:
+        """Notes the tests that are to come out in a new way by then."""
+        self.aims = {each: turn for each, turn in self.own_targets().items() if turn <= last_turn}
+        self._inner_aims = [
+            _InnerAim(each, turn, each.trend.turn, each.outcomes)
+            for loop, turns in self._moving_inner()
+            for each, turn in loop.own_targets(lasting=True).items()
+            if self._holding(turns, turn) <= last_turn
+        ]
+
     def pass_by_aims(self) -> bool:
         """Returns whether a threshold was passed that the job did not come to."""
-        missed = [each for each, turn in self.aims.items() if each.trend.turn < turn < self.turn]
-        for each in missed:
-            each.pass_by(self.aims[each])
-        self.aims = {}
+        missed = {each: turn for each, turn in self.aims.items() if each.trend.turn < turn < self.turn}
+        for each, turn, seen_in, outcomes in self._inner_aims:
+            if each.trend.turn == seen_in:
+                missed[each] = turn
+            else:
+                each.false_alarms = each.false_alarms + 1 if each.outcomes == outcomes else 0
+        for each, turn in missed.items():
+            each.pass_by(turn)
+        self.aims, self._inner_aims = {}, []
         return any(isinstance(each, Threshold) and each.is_news for each in missed)
+
+    def meet_thresholds_again(self) -> None:
+        """One of them may end the growth of a cache or a list, in each run of the loop."""
+        for each in self.conditions.values():
+            if isinstance(each, Threshold) and each.is_local:
+                each.begin_phase()
 
     def begin_phase(self) -> None:
         self.elements = []
@@ -160,7 +203,7 @@ class Loop:
 
     def own_targets(self, *, lasting: bool = False) -> dict[Condition, int]:
         """With `lasting`, only of the numbers that go on from one run of the loop to the next."""
-        moving = (each for each in self.conditions.values() if each.trend.rise and not (lasting and each.is_local))
+        moving = (each for each in self.conditions.values() if each.trend.rise and (not lasting or each.lasts))
         return {each: turn for each in moving if (turn := each.target(self.turn)) is not None}
 
     def _holding(self, turns: Trend, inner_turn: int) -> int:
@@ -171,7 +214,8 @@ class Loop:
         """In its own turns, also for the loops inside it."""
         found = self.own_targets()
         for loop, turns in self._moving_inner():
-            found |= {each: self._holding(turns, turn) for each, turn in loop.own_targets(lasting=True).items()}
+            for each, turn in loop.own_targets(lasting=True).items():
+                found[each] = self._holding(turns, loop.turn + int((turn - loop.turn) / each.haste))
         return found
 
     def inner_horizon(self, inner: Loop, horizon: float) -> float:
@@ -189,7 +233,7 @@ class Loop:
         return min(found)
 
     def _own_late_turn(self, horizon: float, *, lasting: bool) -> float:
-        working = [each for each in self.recurrences() if each.has_work and not (lasting and each.is_local)]
+        working = [each for each in self.recurrences() if each.has_work and (not lasting or each.lasts)]
         if horizon == math.inf:
             return math.inf
         turns = [each.last_turn(self.turn, int(horizon)) for each in working]
@@ -215,5 +259,5 @@ class Loop:
         if self.steps and self.steps.rise:
             steps = int(self.steps.at(turn) - self.steps.value)
             self.steps.see(turn, self.steps.value + steps)
-        self.turn, self.leapt = turn, self.leapt + turns
+        self.turn, self.leapt, self.has_leapt = turn, self.leapt + turns, True
         return steps

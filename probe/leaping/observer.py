@@ -80,7 +80,7 @@ class Observer:
         key = place, facts if kind is Recurrence else None
         if (condition := loop.conditions.get(key)) is None:
             loop.conditions[key] = kind(line_of(frame), loop.turn, value, loop.leapt, *facts, exact=exact)
-            loop.has_news = True
+            loop.has_news = loop.has_varied = True
             return
         if isinstance(condition, Threshold):
             (condition.marks,) = facts
@@ -206,7 +206,7 @@ class Observer:
             result = function(*args, **kwargs)
         if rows and loop and elements_in(rows[0]) > 1:
             table = self.tables.get((id(rows), type(rows))) or Table(rows, line_of(frame))
-            self.tables[id(rows), type(rows)] = table
+            self.tables[id(rows), type(rows)], table.is_drawn_from = table, True
             table.largest_met = max(table.largest_met, *map(elements_in, [result] if name == "choice" else result))
             loop.has_varied |= bool(table.sizes)
         return result

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from ..values.source_lines import is_users
-from .growing import grow, is_plain_data
+from .growing import grow, is_plain_data, own_host_arrays
 from .iterators import Cursor, cursor_of, inner_iterators
 from .numbers import number_in
 from .slots import Slots, variables_of
@@ -147,6 +147,10 @@ def _number_at(place: Place) -> float:
     return len(value) if type(value) in _SEQUENCES else number_in(value) or 0
 
 
+def _has_ended(value: Any) -> bool:
+    return isinstance(value, Cursor) and value.left <= 0
+
+
 @dataclass
 class _Range:
     """Of a number that goes round, such as the index of a ring."""
@@ -163,14 +167,19 @@ class State:
         self._numbers: dict[Hashable, float] = {}  # at the last head
         self._trends: dict[Hashable, Trend] = {}  # of those that have changed
         self._ranges: dict[Hashable, _Range] = {}
+        self._ended: set[Hashable] = set()  # the iterators that had nothing left at the last head
+        self._just_ended: set[Hashable] = set()
         self._turn = 0
         self.heads = 0  # that were seen since the loop began
 
     def look(self, frame: FrameType, iterator: Any, modules: Collection[dict[str, Any]], turn: int) -> Look:
         places = _places(frame, iterator, modules)
         numbers = {path: _number_at(place) for path, place in places.items()}
-        has_news, cursors = False, [places[path].value for path in self._trends.keys() & places.keys()]
-        is_at_an_end = any(isinstance(each, Cursor) and each.left <= 0 for each in cursors)  # a last batch may be short
+        ended = {path for path in self._trends.keys() & places.keys() if _has_ended(places[path].value)}
+        if any(path in ended or path not in places for path in self._just_ended):
+            self.heads = 0  # a wrapper was a batch ahead, and nothing shows any more that it is about to end
+        self._ended, self._just_ended = ended, ended - self._ended
+        has_news, is_at_an_end = False, bool(self._just_ended)  # a last batch may be short
         for path, number in numbers.items():
             trend = self._trends.get(path)
             if not self.heads or path not in self._numbers:
@@ -244,6 +253,14 @@ class Look:
             for _, place, trend in self.moving(())
             if place.dimension is not None and trend.rise > 0 and place.value.is_cuda and place.value.numel()
         )
+
+    def repeated_on_host(self, turns: int, periods: Collection[int]) -> Iterator[tuple[Any, int]]:
+        """The arrays that a leap will repeat in lists, each with how many like it the job would have made."""
+        for _, place, trend in self.moving(periods):
+            if type(rows := place.value) in _SEQUENCES and 0 < (rise := int(trend.rise)) <= len(rows) // 2:
+                for index in range(-rise, 0):
+                    for array in own_host_arrays(rows[index], rows[index - rise]):
+                        yield array, trend.rises_until(self.turn + turns)
 
     def move(self, turns: int, periods: Collection[int]) -> None:
         state, turn, cursors = self.state, self.turn + turns, {path for path, _, _ in self.cursors()}

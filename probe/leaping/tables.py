@@ -44,6 +44,7 @@ class Table:
         self.line, self.length = line, len(collection)
         self.sizes: list[int] = []  # of its rows, if they are data that varies
         self.largest_met = 0
+        self.is_drawn_from = False  # at random, so that another seed would meet other rows
         with _disable_current_modes():
             entries = _read(collection)
         self.is_read_whole = len(entries) == self.length

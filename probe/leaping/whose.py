@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import sysconfig
 from typing import Any
@@ -9,22 +10,24 @@ from typing import Any
 # These compute, load, store and report, and leave the decisions to their callers. Following them would only cost time,
 # and their counters, such as those of queues and files, must stay as they are.
 _SERVANTS = frozenset(
-    """alloclab torch triton numpy scipy pandas polars pyarrow sklearn sympy networkx einops PIL cv2 matplotlib seaborn
-    datasets fsspec huggingface_hub tokenizers safetensors kernels tqdm rich loguru wandb mlflow tensorboard
-    tensorboardX google yaml omegaconf pydantic jinja2 packaging typing_extensions psutil filelock requests urllib3
-    httpx regex lightning_utilities fontTools pyparsing""".split()
+    ["alloclab", "torch", "triton", "numpy", "scipy", "pandas", "polars", "pyarrow", "sklearn", "sympy", "networkx", "einops", "PIL", "cv2", "matplotlib", "seaborn", "datasets", "fsspec", "huggingface_hub", "tokenizers", "safetensors", "kernels", "tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "google", "yaml", "omegaconf", "pydantic", "jinja2", "packaging", "typing_extensions", "psutil", "filelock", "requests", "urllib3", "httpx", "regex", "lightning_utilities", "fontTools", "pyparsing", "sqlalchemy"]
 )
+_PROGRESS_BARS = re.compile(
+    r"(^|\.)tqdm(\.|$)|^rich\.|\.callbacks\.progress\."
+)  # also those that libraries bring along
 _GENERATED = ("<eval_with_key>", "<frozen ")
 
 
-def package_of(module: str | None) -> str:
-    return (module or "").partition(".")[0]
+def is_a_progress_bar(module_globals: dict[str, Any]) -> bool:
+    return bool(_PROGRESS_BARS.search(str(module_globals.get("__name__"))))
 
 
 def is_followed(file: str, module_globals: dict[str, Any]) -> bool:
-    if file.startswith(_GENERATED) or package_of(module_globals.get("__name__")) in _SERVANTS:
+    if file.startswith(_GENERATED) or str(module_globals.get("__name__")).partition(".")[0] in _SERVANTS:
         return False
-    return "-packages/" in file or not file.startswith(sysconfig.get_path("stdlib"))
+    if "-packages/" in file:
+        return not is_a_progress_bar(module_globals)
+    return not file.startswith(sysconfig.get_path("stdlib"))
 
 
 def is_followed_class(kind: type) -> bool:

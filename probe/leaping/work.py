@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from ..measurement import Measurement
 from ..values.host_values import host_values
 
 AMOUNT = 30_000  # in launches of kernels: a job with less to do is run in full
 _A_STEP, _A_BATCH, _A_SAVE = 100, 10, 5_000  # what these count for beside their launches
+_ELEMENTS_A_LAUNCH = 10_000  # of a batch, which take the host as long to make
 _LONGEST_S = 60  # for a job whose time goes to the host, where nothing is counted
 _LEAST_STEPS = 3  # the optimizer's state appears in the first step, and meets activations in the second
 _STEPS_TO_SHOW_GROWTH = 7
@@ -25,7 +27,8 @@ class Work:
         self._count_at_start = 0
         self._live_bytes: list[int] = []  # at the end of each of the first steps
         self._is_long = False
-        self.steps = self.batches = self.saves = 0  # that ran
+        self.steps = self.saves = 0  # that ran
+        self._loading = 0  # the work of making batches
         self.missing_bytes = self.most_missing_bytes = 0  # that the turns which were leapt over would have kept
 
     @property
@@ -56,7 +59,10 @@ class Work:
         return bool(self._values and self._values.read_backs)
 
     def count(self) -> int:
-        return self._counters.launches + _A_STEP * self.steps + _A_BATCH * self.batches + _A_SAVE * self.saves
+        return self._counters.launches + _A_STEP * self.steps + self._loading + _A_SAVE * self.saves
+
+    def note_batch(self, elements: int) -> None:
+        self._loading += _A_BATCH + elements // _ELEMENTS_A_LAUNCH
 
     def live_bytes(self) -> int:
         allocator = self._measurement.allocator
@@ -84,7 +90,9 @@ class Work:
         self._is_long |= is_slow or self.count() - self._count_at_start + ahead > AMOUNT
         return self._is_long
 
-    def note_leap(self, steps: int, kept_bytes: int) -> None:
+    def note_leap(self, steps: int, kept_bytes: int, repeated_on_host: Iterable[tuple[Any, int]]) -> None:
+        for array, copies in repeated_on_host:
+            self._measurement.host_ram.count_copies(array, copies)
         if self._measurement.settings.whole_job:
             self._measurement.capture.figures.setdefault("shortened_at", self.steps)
         self._measurement.leap_over(steps)

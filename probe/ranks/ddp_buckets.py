@@ -25,10 +25,15 @@ def _has_a_watchdog(group: Any) -> bool:
 def free_old_buckets_in_time() -> None:
     waits = itertools.count()
 
+    @torch._disable_dynamo  # which cannot look into a process group
+    def wait(group: Any) -> None:
+        if _has_a_watchdog(group) and next(waits) < _MOST_WAITS:
+            torch.cuda.synchronize()
+            group._wait_for_pending_works()
+
     @wrap("torch.nn.parallel.distributed:DistributedDataParallel._pre_forward")
     def wait_for_the_watchdog(pre_forward: Original, ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         may_rebuild = torch.is_grad_enabled() and ddp.require_forward_param_sync and not ddp._has_rebuilt_buckets
-        if may_rebuild and _has_a_watchdog(ddp.process_group) and next(waits) < _MOST_WAITS:
-            torch.cuda.synchronize()
-            ddp.process_group._wait_for_pending_works()
+        if may_rebuild and not getattr(ddp, "_use_python_reducer", False):
+            wait(ddp.process_group)
         return pre_forward(ddp, *args, **kwargs)

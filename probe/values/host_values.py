@@ -115,8 +115,11 @@ class HostValues(OperatorMode):
 
     def allocated(self, outputs: Any) -> Any:
         for each in outputs if type(outputs) is list else (outputs,):
-            if type(each) is Tensor and each.is_cpu and each.layout is torch.strided and not each.is_nested:
-                self.on_host_tensor(each)
+            if type(each) is Tensor and each.layout is torch.strided and not each.is_nested:
+                if each.is_cpu:
+                    self.on_host_tensor(each)
+                else:
+                    self.elements_made += each.numel()
         return outputs
 
     def call_after(self, operators: int, call: Callable[[], bool]) -> None:

@@ -103,7 +103,9 @@ class ValueRules:
         if certainty == Certainty.SPREAD and _compares_with_labels(call):
             certainty = Certainty.GUESSED
         of_a_mask = certainty == Certainty.EXACT and _makes_or_reads_a_mask(call)
-        small = all(self.store.is_small(tensor, certainty, of_a_mask=of_a_mask) for tensor in call.sources + call.targets)
+        small = all(
+            self.store.is_small(tensor, certainty, of_a_mask=of_a_mask) for tensor in call.sources + call.targets
+        )
         try:
             if (not small or certainty != Certainty.EXACT) and (constant := _constant_result(call)) is not None:
                 return self._fill(call.targets[0], constant, certainty)

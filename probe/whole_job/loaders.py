@@ -14,6 +14,7 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from ...devices.patching import Original, wrap
 from ..leaping.iterators import Cursor
+from ..leaping.sizes import elements_in
 from ..leaping.tables import Table
 from ..leaping.work import Work
 from ..training.phases import Phases
@@ -161,7 +162,7 @@ class Loaders:
             batch = data.next_worst(epoch.loader, epoch.left - 1)
             batch = pin_memory(batch) if iterator._pin_memory else batch
         data.note(batch, is_whole=not is_short)
-        work.batches += 1
+        work.note_batch(elements_in(batch))
         self._latest = data, work.launches(), work.steps, [] if data.table else ids_in(batch)[:_MOST_IDS]
         return batch
 

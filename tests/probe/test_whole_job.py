@@ -1,16 +1,13 @@
-"""`steps=auto` goes to meet a job's largest batch, its evaluation and its save."""
+"""`steps=auto` leaps to a job's end, on its worst batches and draws. What it cannot reach is a doubt."""
 
 import pytest
-import torch
-from torch.utils.data import DataLoader, DistributedSampler
 
 from alloclab.devices.units import GIB, MIB
-from alloclab.probe.whole_job.batches import read_ahead, sizes_of
 from alloclab.trials.conclusion import Conclusion
 
 slow = pytest.mark.slow
 START = """
-import torch
+import random, time, torch
 from torch.utils.data import DataLoader
 net = torch.nn.Linear(8, 8).cuda()
 optimizer = torch.optim.SGD(net.parameters(), 0.1)
@@ -28,9 +25,9 @@ def loader(count, long_one=None):
 
 @pytest.fixture
 def command(tmp_path, trials):
-    def run(program, line=""):
+    def run(program, line="", launcher="python"):
         (tmp_path / "job.py").write_text(START + program)
-        (result,) = trials(f"rerun_uncapped=false {line} -- python job.py")
+        (result,) = trials(f"rerun_uncapped=false device=rtx3060 {line} -- {launcher} job.py")
         return result
 
     return run
@@ -49,69 +46,131 @@ for epoch in range(1000):
 """
 
 
-def test_long_epochs_are_shortened_to_their_largest_batches_and_say_so(command):
+def test_long_epochs_are_leapt_to_their_end_through_their_largest_batches(command):
     result = command(EPOCHS)
-    assert (result["status"], result["doubt_codes"]) == ("ok", ["stopped_early"]), result.get("reason")
-    assert Conclusion.of(result).headline == "ok: fits for the first 4 steps"
-    assert (set(result["seen"]), result["peak_phase"]) == ({"largest_batch", "evaluation", "save"}, "evaluation")
+    assert Conclusion.of(result).headline == "ok: fits", result.get("doubts")
+    assert (set(result["seen"]), result["peak_phase"]) == ({"largest_batch", "evaluation", "save", "end"}, "evaluation")
     assert result["peak_live_bytes"] == pytest.approx(1800 * MIB, abs=20 * MIB)
-    assert result["steps"] < 100
+    assert result["steps"] < 100 and result["reached_step"] == 900_000
+
+
+@slow
+@pytest.mark.parametrize(("first", "status", "reached"), [(50_000, "oom", 50_000), (200_000, "ok", 100_000)])
+def test_late_work_is_met_at_its_step_and_only_if_the_job_comes_to_it(command, first, status, reached):
+    result = command(f"for number in range(100_000):\n  if number >= {first}: hold(20_000)\n  step()")
+    assert (result["status"], result["reached_step"], result.get("doubts")) == (status, reached, None)
+
+
+@slow
+def test_a_compiled_job_with_ranks_leaps(command):
+    program = """
+torch.distributed.init_process_group("nccl")
+model = torch.compile(torch.nn.parallel.DistributedDataParallel(net), backend="aot_eager")
+for number in range(100_000):
+    model(torch.ones(8, device="cuda")).sum().backward()
+    optimizer.step()
+    if number == 70_000: hold(3000)
+"""
+    result = command(program, launcher="torchrun --nproc_per_node=4")
+    assert (result["status"], result.get("doubts"), result["reached_step"]) == ("ok", None, 100_000)
+    assert result["peak_live_bytes"] == pytest.approx(3000 * MIB, abs=30 * MIB)
+
+
+PATIENCE = """
+best, waited = float("inf"), 0
+for epoch in range(100):
+    for batch in loader(300): step(batch)
+    loss = torch.rand(1 << 24, device="cuda").mean().item()
+    if loss < best - 1e-4: best, waited = loss, 0
+    else: waited += 1
+    if waited >= 10: break
+    if epoch == 50: hold(20_000)
+"""
+CLOCK = "began = time.time()\nfor _ in range(9000):\n  step()\n  if time.time() - began > 7200: hold(20_000)"
+FROM_A_FILE = "open('rows', 'w').write('a\\n' * 9000)\nfor row in open('rows'): step(row)"
 
 
 @slow
 @pytest.mark.parametrize(
-    ("program", "words"),
+    ("program", "code", "words"),
     [
-        ("while True: step()", "was stopped after step"),
-        ("batches = iter(loader(9000))\nfor _ in range(9000): step(next(batches))", "was stopped after step"),
-        ("for _ in range(2):\n  for batch in loader(60_000): step(batch)", "a later one may be larger"),
-        ("unread = loader(5)\nfor batch in loader(9000): step(batch)", "never read the loader"),
-        ("for _ in range(999):\n  for batch in loader(2): step(batch)", "was stopped after step"),
+        ("while True: step()", "stopped_early", "nothing shows when the loop at"),
+        (FROM_A_FILE, "stopped_early", "cannot be skipped through"),
+        (CLOCK, "out_of_reach", "job.py:18 tests a clock"),
+        (PATIENCE, "out_of_reach", "never improved"),
+        ("for n in range(9000): step(range(1 + hash((n, 7)) % 900))", "out_of_reach", "differ in size"),
+        ("for batch in loader(210_000): step(batch)", "long_loader", "200,000 of its samples"),
     ],
+    ids=["no end", "a file", "a clock", "patience", "unexplained sizes", "a long loader"],
 )
-def test_what_stays_unseen_is_the_doubt_stopped_early(command, program, words):
+def test_what_no_leap_reaches_is_a_doubt(command, program, code, words):
     result = command(program)
-    assert (result["status"], set(result["doubt_codes"])) == ("ok", {"stopped_early"}), result.get("reason")
-    assert words in result["doubts"][-1] and "end" not in result.get("seen", ())
+    assert (result["status"], result["doubt_codes"][0]) == ("ok", code), result.get("reason")
+    assert words in result["doubts"][0]
 
 
 @slow
-def test_a_failure_after_shortening_is_in_the_headline(command):
-    result = command("for n, batch in enumerate(loader(9000)): step(batch)\nassert n == 8999, 'miscounted'")
+def test_a_failure_after_a_leap_is_in_the_headline(command):
+    result = command("total = 0\nfor n in range(9000): step(); total += n\nassert total == 40495500, 'miscounted'")
     assert Conclusion.of(result).headline == "ok, with doubts: the job failed after we shortened it"
     assert result["doubt_codes"][0] == "failed_after_shortening" and "miscounted" in result["doubts"][0]
 
 
+ROWS = "rows = [torch.ones(900 if n == 7000 else 10) for n in range(9000)]\n"
+STREAM = "class Stream(torch.utils.data.IterableDataset):\n  def __iter__(self): return iter(rows)\n"
+
+
 @slow
 @pytest.mark.parametrize(
-    ("rows", "options", "work"),
+    "program",
     [
-        ("[torch.ones(3, 2, 2 + 9 * (n > 8000)) for n in range(9000)]", "", "step(batch)"),
-        ("[torch.ones(1 + n % 9) for n in range(9000)]", "4, shuffle=True, collate_fn=torch.cat", "step(batch)"),
-        ("torch.ones(9000, 2).cuda()", "", "step(batch)"),
-        ("range(9000)", "", "torch.ones(1 + int(batch), device='cuda'), step()"),
+        "for batch in DataLoader(rows, 4, shuffle=True, collate_fn=torch.nn.utils.rnn.pad_sequence): step(batch)",
+        "for batch in DataLoader(rows, None, num_workers=2): step(batch)",
+        "for batch in DataLoader([row.cuda() for row in rows], None): step(batch)",
+        "for ids in DataLoader(range(9000), shuffle=True): step(rows[int(ids)])",
+        STREAM + "for batch in DataLoader(Stream(), None): step(batch)",
+        "for row in rows: step(row)",
+        "for _ in range(9000): step(random.choice(rows))",
+        "for _ in range(20): step(range(random.randint(1, 900)))",
     ],
-    ids=["pictures", "packed by a shuffle", "on the card", "looked up by the loop"],
+    ids=["padded", "workers", "on the card", "looked up", "a stream", "a list", "a drawn row", "a drawn size"],
 )
-def test_the_largest_batch_is_not_claimed_where_another_may_be_larger(command, rows, options, work):
-    result = command(f"for batch in DataLoader({rows}, {options}): {work}")
-    assert (set(result["doubt_codes"]), result.get("seen")) == ({"stopped_early"}, None)
+def test_the_one_long_row_is_met_wherever_it_comes_from(command, program):
+    result = command(ROWS + program)
+    assert Conclusion.of(result).headline == "ok: fits", result.get("doubts")
+    assert result["peak_live_bytes"] == pytest.approx(900 * MIB, abs=40 * MIB)
+
+
+@slow
+def test_rows_that_a_short_job_samples_do_not_fit_by_the_luck_of_a_seed(command):
+    result = command(ROWS + "random.seed(0)\nfor _ in range(20): step(max(random.sample(rows, 2), key=len))")
+    assert result["doubt_codes"] == ["out_of_reach"] and "the largest was not among" in result["doubts"][0]
+
+
+@slow
+def test_a_shuffle_that_packs_two_long_rows_is_given_its_odds(command):
+    rows = "torch.manual_seed(0)\nrows = [torch.ones(7000 if n < 20 else 10) for n in range(2000)]\n"
+    result = command(rows + "for batch in DataLoader(rows, 2, shuffle=True, collate_fn=torch.cat): step(batch)")
+    assert (result["status"], result["doubt_codes"]) == ("ok", ["bad_luck"])
+    (luck,) = [each["data"] for each in result["findings"] if each["code"] == "bad_luck"]
+    assert luck["shapes"] == [[14_000]]
+    assert 0.03 < luck["chance"] < 0.25  # 1 - (1 - 20 * 19 / 2000 / 1999) ** 1000 is 0.09
 
 
 @slow
 def test_a_small_job_just_ends_and_an_evaluation_that_piles_up_is_followed_to_its_oom(command):
-    result = command("for _ in range(20): step()\nnet.eval()\nkept = [hold(2) for _ in loader(20_000)]")
+    result = command("for _ in range(20): step()\nnet.eval()\nkept = [hold(2).zero_() for _ in loader(20_000)]")
     assert (result["status"], result["steps"], result["oom"]["phase"]) == ("oom", 20, "evaluation")
     assert Conclusion.of(result).headline == "oom: does not fit"
 
 
 @slow
 @pytest.mark.parametrize(
-    ("kept", "codes"), [("kept.append(hold(4))", ["growth"]), ("kept += [hold(4)] * (len(kept) < 4)", [])]
+    ("kept", "codes"), [("kept.append(hold(4))", {"growth"}), ("kept += [hold(4)] * (len(kept) < 4)", set())]
 )
 def test_growth_is_a_doubt_only_if_it_goes_on(command, kept, codes):
     result = command(f"for _ in range(2):\n  kept = []\n  for batch in loader(9000):\n    {kept}\n    step(batch)")
-    assert result["doubt_codes"] == ["stopped_early", *codes]
+    assert set(result.get("doubt_codes", ())) == codes
 
 
 IN_BACKWARD = """
@@ -144,17 +203,8 @@ Trainer(Model(8, 8), arguments, train_dataset=rows, eval_dataset=rows[:16]).trai
 
 
 @slow
-def test_a_trainer_is_asked_for_an_evaluation_a_save_and_one_more_step(command):
+def test_a_trainer_leaps_through_its_evaluations_and_saves_to_its_end(command):
     result = command(TRAINER)
-    assert (result["status"], result["doubt_codes"]) == ("ok", ["stopped_early"]), result.get("reason")
-    assert set(result["seen"]) == {"largest_batch", "evaluation", "save"}
-    assert result["peak_live_bytes"] > 2 * GIB and result["steps"] < 20
-
-
-def test_reading_ahead_finds_the_largest_batch_of_any_rank_and_of_any_part():
-    rows = [{"source": torch.ones(50), "target": torch.ones(5)} for _ in range(100)]
-    rows[31], rows[77] = rows[0] | {"source": torch.ones(90)}, rows[0] | {"target": torch.ones(20)}
-    loader = DataLoader(rows, sampler=DistributedSampler(rows, num_replicas=2, rank=0, shuffle=False))
-    read = read_ahead(loader, sizes_of(next(iter(loader))))
-    assert sorted((each["source"].numel(), each["target"].numel()) for each in read.larger) == [(50, 20), (90, 5)]
-    assert read.unread_after is None
+    assert Conclusion.of(result).headline == "ok: fits", result.get("doubts")
+    assert set(result["seen"]) == {"largest_batch", "evaluation", "save", "end"}
+    assert result["peak_live_bytes"] > 2 * GIB and result["steps"] < 100 and result["reached_step"] == 7500

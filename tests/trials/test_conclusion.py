@@ -17,9 +17,9 @@ from alloclab.trials.findings.unseen import (
     CaughtOom,
     FailedAfterShortening,
     Growth,
+    NoEnd,
     OneStep,
     Refused,
-    Shortened,
     StoppedEarly,
 )
 from alloclab.trials.records.result_shape import is_result
@@ -47,6 +47,9 @@ def _no_process(monkeypatch):
     monkeypatch.delattr(subprocess, "Popen")
 
 
+NO_END = NoEnd("a.py:7", 500)
+
+
 def run(ending=FINISHED, *findings, gib=4, purpose=Purpose.MEASURED, guesses=(), suspect=None, **figures):
     figures = CARD | {"peak_live_bytes": int(gib * GIB)} | figures
     return Run(ending, figures, findings, tuple(guesses), suspect, purpose=purpose)
@@ -62,7 +65,7 @@ def of(*runs):
         (run(), "ok: fits", []),
         (run(FINISHED, RecurrentLayers()), "ok: fits", []),
         (run(FINISHED, StoppedEarly(3), steps=3), "ok: fits for the first 3 steps", ["stopped_early"]),
-        (run(FINISHED, Shortened(4), steps=9, shortened_at=4), "ok: fits for the first 4 steps", ["stopped_early"]),
+        (run(FINISHED, NO_END, steps=9, shortened_at=4), "ok: fits for the first 4 steps", ["stopped_early"]),
         (run(FINISHED, StoppedEarly(3)), "ok, with doubts: it may not fit", ["stopped_early"]),
         (
             run(FINISHED, OneStep(), StoppedEarly(1), steps=1),
@@ -101,9 +104,9 @@ def test_a_stored_doubt_without_a_code_is_still_a_doubt():
 
 
 def test_findings_are_stored_with_their_weight_and_data():
-    result = of(run(FINISHED, Shortened(4), Shortened(4), AssumedDtype(), Growth(MIB, "a.py:1"))).to_result()
+    result = of(run(FINISHED, NO_END, NO_END, AssumedDtype(), Growth(MIB, "a.py:1"))).to_result()
     assert result["findings"] == [
-        {"code": "stopped_early", "weight": "doubt", "data": {"step": 4, "kind": "shortened"}},
+        {"code": "stopped_early", "weight": "doubt", "data": {"line": "a.py:7", "step": 500, "kind": "no_end"}},
         {"code": "assumed_dtype", "weight": "inexact", "data": {}},
         {"code": "growth", "weight": "note", "data": {"step_bytes": MIB, "line": "a.py:1"}},
     ]

@@ -1,8 +1,10 @@
 """workload=transformers: batches, bitsandbytes, and the host RAM that its offloaded cache pins."""
 
 import json
+import re
 
 import pytest
+from command_line import alloclab
 from tiny import BASE
 
 from alloclab.devices.units import GIB
@@ -63,3 +65,23 @@ print("PINNED", torch.cuda.host_memory_stats()["allocated_bytes.peak"])
     pinned = int((result["folder"] / "trial.log").read_text().partition("PINNED ")[2].split()[0])
     assert pinned > 3 * 1100 * 8 * TOKEN_BYTES  # over three times the KV itself
     assert pinned <= expected <= pinned * 8 / 7  # one layer is always on the card, and its last copy may be reused
+
+
+@pytest.mark.slow
+def test_a_long_generation_leaps_to_the_kv_of_its_last_token(trials, line_for):
+    line = line_for(WIDE | {"max_position_embeddings": 1 << 17}, "workload.mode=plain tokens=16 new_tokens=2,100000")
+    short, long = trials("-m " + line)
+    assert (long["status"], long["new_tokens"], long.get("doubts")) == ("ok", 100_000, None)
+    kv_bytes = 100_000 * 2 * TOKEN_BYTES
+    assert kv_bytes < long["peak_live_bytes"] - short["peak_live_bytes"] < 4 * kv_bytes
+    assert long["est_decode_s_per_token"] > short["est_decode_s_per_token"]  # it reads a longer cache
+
+
+@pytest.mark.slow
+def test_fit_finds_the_longest_context_of_a_model_that_our_runtime_lacks(tmp_path, trials, line_for):
+    gpt2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 1024, "n_head": 8, "n_positions": 1 << 16}
+    fixed = line_for(gpt2, "workload.mode=plain new_tokens=2 device.memory=1500MiB")
+    done = alloclab(tmp_path, f"fit --longest {fixed}")
+    longest = int(re.search(r"The longest context that fits is ([\d,]+) tokens", done.out)[1].replace(",", ""))
+    results = trials(f"-m {fixed} rerun_uncapped=false tokens={longest},{longest + 256}")
+    assert [each["status"] for each in results] == ["ok", "oom"]

@@ -22,7 +22,7 @@ _STATUSES: dict[How, Status] = {
 
 
 def status_of(run: Run) -> Status:
-    """Shortening alters a job's state, so a failure after it is our doubt and not the user's error."""
+    """A leap alters a job's state, so a failure after it is our doubt and not the user's error."""
     if run.ending.how is How.FAILED and any(isinstance(each, FailedAfterShortening) for each in run.findings):
         return "ok"
     return _STATUSES[run.ending.how]

@@ -17,8 +17,8 @@ class Skipped(Doubt, abstract=True):
 
 
 class StoppedEarly(Skipped):
-    """`steps` stopped the job. If this code is the only doubt, the headline is "fits for the first N steps". Give
-    `steps=null` to run the job to its end."""
+    """`steps` stopped the job, or its loops could not be followed, as under a debugger. If this code is the only doubt,
+    the headline is "fits for the first N steps". Give `steps=null` to run the job to its end."""
 
     steps: int
     says = (
@@ -61,14 +61,15 @@ class TooEventful(Skipped, code="stopped_early"):
 
 
 class LongLoader(Skipped):
-    """A data loader was too long to read in search of its largest batch. Work out how large a sample can be."""
+    """A data loader was too long to read in search of its largest batch, or reading it ahead raised an error, which is
+    in `trial.log`. Work out how large a sample can be."""
 
     line: str
     batches: int  # or samples
     cuts_short = False
     says = (
-        "the loader at {line} is too long to read: {batches:,} of its samples or batches were measured, and another "
-        "may be larger"
+        "the loader at {line} was not read to its end: {batches:,} of its samples or batches were measured, and "
+        "another may be larger"
     )
 
 
@@ -79,8 +80,7 @@ class VllmStopped(Skipped, code="stopped_early"):
 
 
 class FailedAfterShortening(Doubt):
-    """The job failed after alloclab had shortened it, and the shortening may be the cause. Read the error, and give
-    `steps=null`."""
+    """The job failed after a leap, which may be the cause. Read the error, and give `steps=null`."""
 
     error: str
     cuts_short = True

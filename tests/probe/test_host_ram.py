@@ -1,0 +1,56 @@
+"""The RAM that a real run would take is estimated, and held to `host_memory`."""
+
+import pytest
+
+from alloclab.devices.host_memory import total_host_bytes
+from alloclab.devices.units import GIB
+
+START = """
+import torch
+net = torch.nn.Linear(8, 8).cuda()
+def gib(count):
+    return torch.empty(int(count * 2**30), dtype=torch.uint8, device="cuda")
+"""
+STEPS = """
+optimizer, kept, same = torch.optim.SGD(net.parameters(), 0.1), [], torch.ones(1 << 18)
+for _ in range(50_000):
+    net(torch.ones(8, device="cuda")).sum().backward()
+    optimizer.step()
+    kept.append({})
+"""
+
+
+@pytest.fixture
+def command(tmp_path, trials):
+    def run(program, line, launcher="python"):
+        (tmp_path / "job.py").write_text(START + program)
+        (result,) = trials(f"{line} -- {launcher} job.py")
+        return result
+
+    return run
+
+
+def test_copies_from_the_card_that_nobody_touched_are_an_oom_of_the_host(command):
+    result = command("kept = [gib(4).cpu() for _ in range(10)]", "host_memory=32GiB")
+    assert (result["status"], result["oom"]["verdict"]) == ("oom", "host")
+    assert 40 * GIB < result["host_bytes"] < 42 * GIB and result["peak_host_bytes"] < 2 * GIB
+
+
+@pytest.mark.slow
+def test_pinned_memory_counts_for_every_rank_of_a_machine_and_near_the_limit_is_a_doubt(command):
+    program = "torch.distributed.init_process_group('nccl')\nkept = torch.empty(3 << 28, pin_memory=True)"
+    result = command(program, "host_memory=38GiB", "torchrun --nproc_per_node=8")
+    assert (result["status"], result["doubt_codes"], result["machine_ranks"]) == ("ok", ["host_nearly_full"], 8)
+    assert result["host_bytes"] > 8 * 4 * GIB  # PyTorch rounds 3 GiB up
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("item", "kept_gib"), [("gib(2**-10).cpu()", 50_000 / 1024), ("same", 0), ("same[1:]", 0)])
+def test_what_the_steps_that_were_leapt_over_would_keep_counts(command, item, kept_gib):
+    result = command(STEPS.format(item), "")
+    assert result["steps"] < 100 and kept_gib * GIB < result["host_bytes"] < (kept_gib + 2) * GIB
+
+
+def test_only_a_virtual_card_has_no_limit_by_default(job):
+    assert job.spec("", "device=cpu").host_memory_bytes == total_host_bytes()
+    assert job.spec("", "device=t4").host_memory_bytes is None
