@@ -219,7 +219,8 @@ def generating(job, rng, mib):
     tokens = rng.randrange(400, 1500)
     window = rng.choice(["", "", f"[-{tokens // 4}:]"])
     job.after.append(
-        "class Layers(torch.nn.Module):\n    def forward(self, caches):\n        for index, cache in enumerate(caches):\n"
+        "class Layers(torch.nn.Module):\n    def forward(self, caches):\n"
+        "        for index, cache in enumerate(caches):\n"
         f"            caches[index] = torch.cat([cache, cache[-1:] * 2]){window}\n"
         f"caches = [torch.zeros(4, {(mib << 19) // tokens // 8}, dtype=torch.half, device='cuda') for _ in range(8)]\n"
         f"layers = Layers()\nfor _ in range({tokens}):\n    layers(caches)\ndel caches"

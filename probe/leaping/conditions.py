@@ -169,7 +169,9 @@ class Threshold(Condition):
 class Recurrence(Condition):
     """Something that happens every so often: `step % 500 == 0`, or `step // 500` going up."""
 
-    def __init__(self, line: str, turn: int, value: float, leapt: int, modulus: float, rest: float, *, exact: bool):
+    def __init__(
+        self, line: str, turn: int, value: float, leapt: int, modulus: float, rest: float, *, exact: bool
+    ) -> None:
         super().__init__(line, turn, value, leapt)
         self.modulus, self.rest, self._exact = modulus, rest, exact
         self.is_owed = True

@@ -19,9 +19,11 @@ from .numbers import number_in
 from .sizes import elements_in
 from .work import Work
 
-NAMES = frozenset(
-    ["random", "rand", "randint", "randrange", "integers", "uniform", "choice", "random_sample", "multinomial", "gauss", "normal", "normalvariate", "lognormal", "lognormvariate", "exponential", "expovariate", "poisson", "geometric", "triangular", "beta", "betavariate"]
-)
+NAMES = frozenset({
+    "random", "rand", "randint", "randrange", "integers", "uniform", "choice", "random_sample", "multinomial", "gauss",
+    "normal", "normalvariate", "lognormal", "lognormvariate", "exponential", "expovariate", "poisson", "geometric",
+    "triangular", "beta", "betavariate",
+})  # fmt: skip
 _SAMPLES, _LATER_SAMPLES, _LONGEST_S = 20_000, 256, 0.5  # the second for a draw whose arguments keep changing
 _MOST_ROWS = 2_000_000  # of a list that is chosen from; a longer one is sampled
 _MOST_CALLS = 64  # a turn; after that the draw is the job's own, so that a loop which rejects some of them ends

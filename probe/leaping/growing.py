@@ -27,7 +27,7 @@ def grow(tensor: Tensor, dimension: int, more: int) -> None:
             values.forget(grown)
         else:
             grown = torch.cat([tensor, tensor.narrow(dimension, -1, 1).expand(shape)], dimension)
-        tensor.set_(grown)
+        tensor.set_(grown)  # type: ignore[arg-type]
 
 
 def own_host_arrays(item: Any, earlier: Any) -> list[Any]:

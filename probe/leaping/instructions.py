@@ -5,6 +5,7 @@ from __future__ import annotations
 import bisect
 import dis
 import inspect
+import itertools
 import sys
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -70,7 +71,7 @@ class _Graph:
             if each.opname != "EXTENDED_ARG":
                 self.instructions[start], start = each, None
         offsets = list(self.instructions)
-        self.following = dict(zip(offsets, offsets[1:], strict=False))
+        self.following = dict(itertools.pairwise(offsets))
         self.lines: dict[int, int] = {}
         for start, end, line in code.co_lines():
             self.lines |= dict.fromkeys(range(start, end, 2), line or 0)

@@ -44,14 +44,15 @@ class Cursor:
 
 class _Consumed(Cursor):
     def __init__(self, iterator: Any) -> None:
-        self._iterator, self.left = iterator, operator.length_hint(iterator)
+        self._iterator: Any = iterator
+        self.left = operator.length_hint(iterator)
         self.position = -self.left
         if type(iterator) is not _OVER_A_RANGE and self.left:
             self.rows = iterator.__reduce__()[1][0]
             self.position += len(self.rows)
 
     def advance(self, count: int) -> None:
-        if type(self._iterator) is _OVER_A_RANGE:  # it may be too long to consume
+        if self.rows is None and self.left:  # a range may be too long to consume
             _, _, done = self._iterator.__reduce__()
             self._iterator.__setstate__((done or 0) + count)
         else:

@@ -14,7 +14,7 @@ import torch
 from ..values import value_store as values
 from ..values.source_lines import is_users, shortened
 from . import draws
-from .conditions import Condition, Recurrence, Threshold
+from .conditions import Recurrence, Threshold
 from .instructions import Watch
 from .iterators import has_begun, is_opaque
 from .leaper import Leaper
@@ -73,7 +73,7 @@ class Observer:
         return (site, count) if count <= _MOST_SIGHTINGS else None
 
     def _note(
-        self, loop: Loop, frame: FrameType, value: float, kind: type[Condition], *facts: Any, exact: bool
+        self, loop: Loop, frame: FrameType, value: float, kind: type[Threshold | Recurrence], *facts: Any, exact: bool
     ) -> None:
         if (place := self._place(loop, frame)) is None:
             return
@@ -226,8 +226,8 @@ class Observer:
         elif name in _READS:
             path = next((os.fspath(each) for each in args if isinstance(each, str | os.PathLike)), None)
             writes = any(isinstance(mode, str) and set(mode) & set("wax") for mode in (*args[2:3], kwargs.get("mode")))
-            if path and not writes and (place := self._place(loop, frame)):
-                if self._keys.setdefault(place, (0, path)) != (0, path):
-                    self.file_readers.add((loop, line_of(frame)))
+            place = path and not writes and self._place(loop, frame)
+            if place and self._keys.setdefault(place, (0, path)) != (0, path):
+                self.file_readers.add((loop, line_of(frame)))
         elif (value := next((each for each in args if number_in(each) is not None), None)) is not None:
             self._search(loop, frame, value, next((each for each in args if numbers_in(each)), None), exact=True)

@@ -9,12 +9,15 @@ from typing import Any
 
 # These compute, load, store and report, and leave the decisions to their callers. Following them would only cost time,
 # and their counters, such as those of queues and files, must stay as they are.
-_SERVANTS = frozenset(
-    ["alloclab", "torch", "triton", "numpy", "scipy", "pandas", "polars", "pyarrow", "sklearn", "sympy", "networkx", "einops", "PIL", "cv2", "matplotlib", "seaborn", "datasets", "fsspec", "huggingface_hub", "tokenizers", "safetensors", "kernels", "tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "google", "yaml", "omegaconf", "pydantic", "jinja2", "packaging", "typing_extensions", "psutil", "filelock", "requests", "urllib3", "httpx", "regex", "lightning_utilities", "fontTools", "pyparsing", "sqlalchemy"]
-)
-_PROGRESS_BARS = re.compile(
-    r"(^|\.)tqdm(\.|$)|^rich\.|\.callbacks\.progress\."
-)  # also those that libraries bring along
+_SERVANTS = frozenset({
+    "alloclab", "torch", "triton", "numpy", "scipy", "pandas", "polars", "pyarrow", "sklearn", "sympy", "networkx",
+    "einops", "PIL", "cv2", "matplotlib", "seaborn", "datasets", "fsspec", "huggingface_hub", "tokenizers",
+    "safetensors", "kernels", "tqdm", "rich", "loguru", "wandb", "mlflow", "tensorboard", "tensorboardX", "google",
+    "yaml", "omegaconf", "pydantic", "jinja2", "packaging", "typing_extensions", "psutil", "filelock", "requests",
+    "urllib3", "httpx", "regex", "lightning_utilities", "fontTools", "pyparsing", "sqlalchemy",
+})  # fmt: skip
+# Also those that libraries bring along.
+_PROGRESS_BARS = re.compile(r"(^|\.)tqdm(\.|$)|^rich\.|\.callbacks\.progress\.")
 _GENERATED = ("<eval_with_key>", "<frozen ")
 
 

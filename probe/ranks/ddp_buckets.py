@@ -11,6 +11,7 @@ import itertools
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 from ...devices.patching import Original, wrap
 
@@ -25,7 +26,7 @@ def _has_a_watchdog(group: Any) -> bool:
 def free_old_buckets_in_time() -> None:
     waits = itertools.count()
 
-    @torch._disable_dynamo  # which cannot look into a process group
+    @_disable_dynamo  # which cannot look into a process group
     def wait(group: Any) -> None:
         if _has_a_watchdog(group) and next(waits) < _MOST_WAITS:
             torch.cuda.synchronize()

@@ -81,9 +81,9 @@ class _WholeJob:
         for data in used:
             if data.unread_after is not None:
                 hooks.found("long_loader", line=data.line, batches=data.unread_after)
-        if training := [data for data in used if data.feeds_steps]:
-            if all(data.was_read and data.unread_after is None and data.served >= len(data.worst) for data in training):
-                self._phases.saw("largest_batch")
+        training = [data for data in used if data.feeds_steps]
+        if training and all(data.has_given_its_largest for data in training):
+            self._phases.saw("largest_batch")
         if varying := [data for data in used if data.varies and not data.table]:
             shapes = max(data.largest for data in varying)[1]
             largest = sorted(set(shapes), key=lambda shape: -math.prod(shape))[:_SHAPES_SHOWN]

@@ -51,7 +51,7 @@ def has_other_readers(loader: DataLoader[Any]) -> bool:
 
 
 def may_be_shuffled(loader: DataLoader[Any]) -> bool:
-    sampler = sampler_of(loader) or loader.sampler
+    sampler: Any = sampler_of(loader) or loader.sampler
     while hasattr(sampler, "sampler") and not isinstance(sampler, SequentialSampler):
         sampler = sampler.sampler
     return not isinstance(sampler, SequentialSampler | list | range) and getattr(sampler, "shuffle", True) is not False
@@ -82,7 +82,7 @@ def _scores(rows: Rows) -> list[Callable[[Indices], float]]:
 
     padded = [lambda batch, place=place: max(sizes(batch, place)) * len(batch) for place in _measures(rows)]
     packed = [lambda batch, place=place: sum(sizes(batch, place)) for place in _measures(rows)]
-    return padded + packed
+    return [*padded, *packed]
 
 
 def largest_places(rows: Rows, batches: list[Indices]) -> list[int]:

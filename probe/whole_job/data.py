@@ -51,6 +51,10 @@ class Data:
         return bool(self.worst or self.table) or len(self._kinds) > 1
 
     @property
+    def has_given_its_largest(self) -> bool:
+        return self.was_read and self.unread_after is None and self.served >= len(self.worst)
+
+    @property
     def is_settled(self) -> bool:
         """Whether the job has worked on the worst batch, if there is one."""
         return not self.worst or self.served >= len(self.worst) + _BATCHES_TO_SETTLE - 1

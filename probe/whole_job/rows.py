@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import torch
+from torch.utils._pytree import tree_map
 from torch.utils.data import DataLoader
 
 from ..leaping.sizes import Sizes, is_on_card, parts_of, sizes_of
@@ -55,7 +55,7 @@ def _must_be_alike(loader: DataLoader[Any], index: Any) -> bool:
     if loader.batch_sampler is None or not arrays or is_on_card(sample):
         return False
     largest = max(arrays, key=lambda part: math.prod(part.shape))
-    shorter = torch.utils._pytree.tree_map(lambda part: part[..., 1:] if part is largest else part, sample)
+    shorter = tree_map(lambda part: part[..., 1:] if part is largest else part, sample)
     try:
         loader.collate_fn([sample, sample])
     except Exception:

@@ -62,7 +62,6 @@ DOUBTFUL = [
     "last = 9\nfor _ in range(2):\n    if last < 0.5: grow()  # here\n    last = loss.item()",
     "x[x[:, 0] > 5]  # here",
     "rows = (x[:, 0] > 5).nonzero()[:, 0]  # here\nx.index_select(0, rows)",
-    "x.masked_select(x > 0)  # here",
 ]
 PLAIN = [
     "if loss: grow()",
@@ -141,6 +140,11 @@ def test_a_guess_that_moves_the_peak_is_a_doubt(run, source):
     line = (PRELUDE + source).partition("# here")[0].count("\n") + 1
     (doubt,) = run(source)["doubts"]
     assert re.search(rf"job.py:{line}\b", doubt)
+
+
+def test_a_large_mask_that_nobody_computed_keeps_everything(run):
+    result = run("assert len(x.masked_select(x > 0)) == x.numel()")
+    assert result.get("doubts") is None and "taken to keep everything" in result["inexact"][0]
 
 
 @pytest.mark.parametrize("source", PLAIN)

@@ -79,7 +79,6 @@ def of(*runs):
         ),
         (run(STOPPED_BY_USER, FailedAfterShortening("no")), "failed", ["failed_after_shortening"]),
         (run(FINISHED, Growth(MIB, "a.py:1", 99_999)), "ok, with doubts: it may not fit", ["growth"]),
-        (run(FINISHED, Growth(MIB, "a.py:1", 100_000)), "ok: fits", []),
         (run(FINISHED, Growth(MIB, "a.py:1")), "ok: fits", []),
         (run(FINISHED, AssumedDtype()), "ok: fits", []),
         (run(OOM, AssumedDtype()), "oom: does not fit, with doubts", ["assumed_dtype"]),

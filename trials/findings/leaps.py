@@ -56,7 +56,7 @@ class UnreadFiles(_OutOfReach, code="out_of_reach"):
 
 
 class Patience(_OutOfReach, code="out_of_reach"):
-    """The job stopped early, since a loss that is a placeholder never improves. Turn early stopping off for the trial."""
+    """The job stopped early, since a placeholder loss never improves. Turn early stopping off for the trial."""
 
     says = (
         "the job seems to have stopped at {line} because its loss, which nobody computed, never improved, so its "
