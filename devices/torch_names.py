@@ -28,6 +28,7 @@ READ = (
     "torch._C:DisableTorchFunction",
     "torch._C:DispatchKey.CompositeImplicitAutograd",
     "torch._C:_TorchDispatchModeKey",
+    "torch._C:_are_functorch_transforms_active",
     "torch._C:_autograd._disable_profiler",
     "torch._C:_autograd._enable_profiler",
     "torch._C:_autograd._get_sequence_nr",

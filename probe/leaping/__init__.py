@@ -72,9 +72,7 @@ class Leaping:
             "moving_number": [
                 each.line for loop in leapt for each in loop.conditions.values() if each.is_out_of_reach()
             ],
-            "unknown_sizes": [
-                loop.line for loop in leapt if loop.has_unknown_sizes and (loop.has_leapt or loop.has_steps)
-            ],
+            "unknown_sizes": [loop.line for loop in leapt if loop.has_unknown_sizes()],
             "unmet_rows": [table.line for table in tables if (leapt or table.is_drawn_from) and table.has_unmet_rows()],
             "unread_files": [line for loop, line in follower.observer.file_readers if loop.leapt],
         }

@@ -44,7 +44,7 @@ class Condition:
             self._was_jumped |= leap > 0 and self._jumps(before, value)
             trend.restart(turn, value)
         else:
-            if leap >= _LEAST_TELLING_LEAP * trend.period and trend.rise and not self.is_local:
+            if leap >= max(_LEAST_TELLING_LEAP, 2 * trend.period) and trend.rise and not self.is_local:
                 self._note_surprise(before, value, leap)
             elif leap and not trend.rise:
                 self._was_jumped |= self._jumps(before, value)

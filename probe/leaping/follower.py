@@ -24,14 +24,14 @@ from .work import Work
 
 Tracer = Callable[[FrameType, str, Any], Any]
 
-# Nothing under these is followed: an import, a compilation, and the making of a batch.
+# Nothing under these is followed: an import, a compilation, and our own draws.
 _ASIDE = {
     "_find_and_load": "importlib",
     "_compile": "torch._dynamo.convert_frame",
-    "_next_data": "torch.utils.data",
-    "next_worst": "alloclab.probe",
     "_sample": "alloclab.probe",
 }
+# Under these, which make a batch, only some of the user's comparisons are.
+_MAKE_A_BATCH = {"_next_data": "torch.utils.data", "next_worst": "alloclab.probe"}
 # No loop under these is leapt: one over layers, or over parameters.
 _ONE_PIECE = {"_call_impl": "torch.nn", "wrapper": "torch.optim", "_engine_run_backward": "torch.autograd"}
 _MOST_CALLS = {False: 8, True: 256}  # in one turn, of a function of a library's and of the user's
@@ -63,7 +63,7 @@ class Follower:
         self._functions: dict[int, _Function] = {}  # by the id of the code
         self._plans: dict[int, Plan] = {}
         self._modules: dict[int, dict[str, Any]] = {}  # the globals of the user's
-        self._is_aside = False
+        self._is_aside = self._makes_a_batch = False
         self._beat = 0  # counts the turns of all loops that can leap
         self.loops: dict[Hashable, Loop | None] = {}
         self.draws = Draws(work, worst=worst_luck)
@@ -102,15 +102,24 @@ class Follower:
             return None
         code = frame.f_code
         if self._files.get(code.co_filename) is not False and self._is_followed(frame):
-            return self._enter(frame)
+            return (
+                None if self._makes_a_batch and not is_users(code.co_filename, frame.f_globals) else self._enter(frame)
+            )
         if code.co_name in _ASIDE and _is_one_of(frame, _ASIDE):
             self._is_aside, frame.f_trace_lines = True, False
             return self._until_back
+        if code.co_name in _MAKE_A_BATCH and not self._makes_a_batch and _is_one_of(frame, _MAKE_A_BATCH):
+            self._makes_a_batch, frame.f_trace_lines = True, False
+            return self._until_made
         return None
 
     def _until_back(self, _frame: FrameType, event: str, _argument: Any) -> Tracer:
         self._is_aside &= event != "return"
         return self._until_back
+
+    def _until_made(self, _frame: FrameType, event: str, _argument: Any) -> Tracer:
+        self._makes_a_batch &= event != "return"
+        return self._until_made
 
     def _enter(self, frame: FrameType) -> Tracer | None:
         if (function := self._functions.get(id(frame.f_code))) is None:
@@ -118,7 +127,8 @@ class Follower:
         if function.beat != self._beat:
             function.beat, function.calls = self._beat, 0
         function.calls += 1
-        if function.tracer is None or function.calls > function.most_calls:
+        is_spent = function.calls > (1 if self._makes_a_batch else function.most_calls)
+        if function.tracer is None or is_spent or torch._C._are_functorch_transforms_active():  # no tensor is plain
             frame.f_trace = None  # a generator keeps the one that it had
             return None
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
@@ -142,7 +152,10 @@ class Follower:
     def _on_event(self, frame: FrameType, event: str, plan: Plan) -> None:
         """An error here would be raised in the job."""
         try:
-            if event == "return":
+            if self._makes_a_batch:
+                for watch in plan.watches[frame.f_lasti] if event == "opcode" else ():
+                    self.observer.see_in_a_dataset(frame, watch)
+            elif event == "return":
                 self._end_loops(frame, None)
             elif event == "line":
                 self._while_idle(frame)
@@ -215,5 +228,5 @@ def _iterator_of(frame: FrameType, code: LoopCode) -> Any:
     return None if code.iterator_slot is None else Slots(frame)[code.iterator_slot]
 
 
-for _each in (Follower._on_call, Follower._until_back):
+for _each in (Follower._on_call, Follower._until_back, Follower._until_made):
     hide_from_dynamo(_each)

@@ -116,13 +116,14 @@ class Leaper:
         turns = [turn for each, turn in loop.own_targets().items() if isinstance(each, Threshold)]
         return max(turns, default=loop.turn) - loop.turn
 
-    def _items_to_skip(self, cursor: Cursor, line: str) -> int:
+    def _items_to_skip(self, cursor: Cursor, loop: Loop) -> int:
         """Negative for any number. Going through a list is looking its rows up, one after the other."""
         if cursor.rows is None:
             return cursor.items_to_skip()
         if (key := (id(cursor.rows), len(cursor.rows))) not in self._lists:
-            self._lists[key] = Table(cursor.rows, line)
+            self._lists[key] = Table(cursor.rows, loop.line)
         table = self._lists[key]
+        loop.goes_through_rows |= bool(table.sizes)
         index = bisect.bisect_left(table.marks, cursor.position)
         if not table.is_read_whole:
             return 0
@@ -147,7 +148,7 @@ class Leaper:
         for _, cursor, trend in look.cursors():
             pace = trend.rise / trend.period
             end = min(end, (cursor.left - 1) // pace) if cursor.left < math.inf else end
-            if (items := self._items_to_skip(cursor, loop.line)) >= 0:
+            if (items := self._items_to_skip(cursor, loop)) >= 0:
                 wanted = min(wanted, items // pace)
         if look.card_bytes_a_turn() or loop.kept_bytes_a_turn(0):
             loop.meet_thresholds_again()

@@ -55,7 +55,8 @@ class Loop:
         self.aims: dict[Condition, int] = {}  # the turns that they were leapt to for
         self._inner_aims: list[_InnerAim] = []
         self.elements: list[int] = []  # that ordinary turns of this phase made
-        self.has_unknown_sizes = False
+        self.goes_through_rows = False  # of a list, whose sizes explain those of its turns
+        self._has_sizes_out_of_order = False
         self._turns_compared = 0
         self._growths: deque[int] = deque(maxlen=3)  # of live bytes, in ordinary turns
         self._launches = self._count = self._steps = self._elements = self._live_bytes = self._missing_bytes = 0
@@ -131,11 +132,18 @@ class Loop:
         self._turns_compared += 1
         if not self.elements or abs(elements - self.elements[-1]) > _SHARE_THAT_MATTERS * elements:
             self.elements.append(elements)
-        self.has_unknown_sizes |= self.elements not in (sorted(self.elements), sorted(self.elements, reverse=True))
+        self._has_sizes_out_of_order |= self.elements not in (
+            sorted(self.elements),
+            sorted(self.elements, reverse=True),
+        )
+
+    def has_unknown_sizes(self) -> bool:
+        """The sizes of a loop that only serves a step, and is always run in full, count in those of the step."""
+        return self._has_sizes_out_of_order and not self.goes_through_rows and (self.has_leapt or self.has_steps)
 
     def sizes_are_open(self) -> bool:
         """Whether more turns are needed to tell sizes that are alike, that rise and that vary."""
-        return self._turns_compared == 1 or (1 < len(self.elements) < _FEW_SIZES and not self.has_unknown_sizes)
+        return self._turns_compared == 1 or (1 < len(self.elements) < _FEW_SIZES and not self._has_sizes_out_of_order)
 
     def may_have_begun_to_keep(self) -> bool:
         return bool(self._growths) and self._growths[-1] > 0 and (len(self._growths) < 2 or min(self._growths) <= 0)

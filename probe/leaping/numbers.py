@@ -12,6 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..values import value_store as values
 
+_MOST_DIGITS = 12
+
 
 def number_in(value: Any) -> float | None:
     """An int or a float, also from NumPy, from a time, or from a tensor of one known element."""
@@ -29,6 +31,14 @@ def number_in(value: Any) -> float | None:
     if kind.__module__ == "numpy" and getattr(value, "shape", None) == ():
         return number_in(value.item())
     return None
+
+
+def key_in(value: Any) -> float | None:
+    """Also from text that ends in a number, as the keys of a schedule in JSON do."""
+    if type(value) is not str:
+        return number_in(value)
+    digits = value[len(value.rstrip("0123456789")) :]
+    return int(digits) if 0 < len(digits) <= _MOST_DIGITS else None
 
 
 def _known_number(tensor: Tensor) -> float | None:

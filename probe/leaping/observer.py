@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 import os
 import sys
 from collections.abc import Callable, Hashable, Sequence
@@ -19,7 +21,7 @@ from .instructions import Watch
 from .iterators import has_begun, is_opaque
 from .leaper import Leaper
 from .loops import Loop
-from .numbers import number_in
+from .numbers import key_in, number_in
 from .sizes import elements_in
 from .slots import Slots
 from .tables import Table, is_table, numbers_in
@@ -27,7 +29,10 @@ from .tables import Table, is_table, numbers_in
 _SEARCHES = ("get", "bisect", "bisect_left", "bisect_right", "interp", "searchsorted", "count", "digitize")
 _READS = ("open", "load", "load_file", "imread", "read_image", "read_csv", "read_parquet", "loadtxt", "read_text")
 _PICKS = ("choice", "choices", "sample")
-CALLED_NAMES = draws.NAMES | {*_SEARCHES, *_READS, *_PICKS, "divmod", "next"}
+_EXTREMES = {"sin": (math.pi / 2, 3 * math.pi / 2), "cos": (0, math.pi)}
+_TURNING = ("min", "max", "abs", *_EXTREMES)  # a size made with one of these may be largest halfway
+_POWERS_OF_TWO = [1 << each for each in range(40)]
+CALLED_NAMES = draws.NAMES | {*_SEARCHES, *_READS, *_PICKS, *_TURNING, "divmod", "next"}
 _MOST_SIGHTINGS = 64  # of one place in one turn
 _NEAR = 0.1  # a loss against the best so far, give or take the least improvement that counts
 
@@ -64,6 +69,17 @@ class Observer:
             self._search(loop, frame, slots[top - 2], slots[top - 1], exact=True)
         else:
             self._subscript(loop, frame, slots[top - 2], slots[top - 1])
+
+    def see_in_a_dataset(self, frame: FrameType, watch: Watch) -> None:
+        """Its samples may change with the epoch. Its other tests are mostly of the data itself, or of chance."""
+        if (
+            watch.kind == "compare"
+            and watch.symbol not in ("==", "!=")
+            and (loop := self._leaper.innermost(major=True))
+        ):
+            left, right = Slots(frame)[watch.top - 2], Slots(frame)[watch.top - 1]
+            if type(left) is type(right) is int:
+                self._compare(loop, frame, watch, left, right)
 
     def _place(self, loop: Loop, frame: FrameType) -> Hashable | None:
         """One function may serve several callers, and one caller several objects."""
@@ -105,6 +121,9 @@ class Observer:
     def _divide(self, loop: Loop, frame: FrameType, watch: Watch, left: Any, right: Any) -> None:
         if (a := number_in(left)) is None or (modulus := number_in(right)) is None:
             return
+        if watch.symbol == "&" and modulus == a - 1:
+            self._note(loop, frame, a, Threshold, _POWERS_OF_TWO, exact=True)
+            return
         if watch.symbol == "&":
             modulus += 1
         if modulus < 2 or (watch.symbol == "/" and type(a) is not int):
@@ -118,7 +137,7 @@ class Observer:
 
     def _search(self, loop: Loop, frame: FrameType, value: Any, collection: Any, *, exact: bool) -> None:
         remainder, self._remainder = self._remainder, None
-        if (number := number_in(value)) is None or not (marks := numbers_in(collection)):
+        if (number := key_in(value)) is None or not (marks := numbers_in(collection)):
             return
         if type(collection) is range and collection.step > 1 and len(collection) > len(marks):
             self._note(loop, frame, number, Recurrence, collection.step, collection.start, exact=True)
@@ -192,7 +211,7 @@ class Observer:
             return None
         if name == "get" and not numbers_in(owner if owner is not None else getattr(function, "__self__", None)):
             return None
-        if name in _READS and not is_users(frame.f_code.co_filename, frame.f_globals):
+        if name in _READS + _TURNING and not is_users(frame.f_code.co_filename, frame.f_globals):
             return None
         return functools.partial(self._call, function)
 
@@ -217,9 +236,19 @@ class Observer:
             self._note_call(loop, frame, name, (getattr(function, "__self__", None), *args), kwargs)
         return function(*args, **kwargs)
 
+    def _note_turning_point(self, loop: Loop, frame: FrameType, name: str, numbers: list[float]) -> None:
+        if not numbers or not all(map(math.isfinite, numbers)):
+            return
+        for angle in _EXTREMES.get(name, ()):
+            self._note(loop, frame, numbers[0], Recurrence, 2 * math.pi, angle, exact=False)
+        for one, other in [(numbers[0], 0)] if name == "abs" else itertools.combinations(numbers[:4], 2):
+            self._note(loop, frame, one - other, Threshold, (0,), exact=False)
+
     def _note_call(self, loop: Loop, frame: FrameType, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
         if name == "divmod" and len(args) == 3:
             self._divide(loop, frame, Watch("divide", symbol="%"), *args[1:])
+        elif name in _TURNING:
+            self._note_turning_point(loop, frame, name, [each for each in args if type(each) in (int, float)])
         elif name == "next":
             if is_users(frame.f_code.co_filename, frame.f_globals) and has_begun(args[1]) and is_opaque(args[1]):
                 loop.obstacle = "iterator"
@@ -229,5 +258,5 @@ class Observer:
             place = path and not writes and self._place(loop, frame)
             if place and self._keys.setdefault(place, (0, path)) != (0, path):
                 self.file_readers.add((loop, line_of(frame)))
-        elif (value := next((each for each in args if number_in(each) is not None), None)) is not None:
+        elif (value := next((each for each in args if key_in(each) is not None), None)) is not None:
             self._search(loop, frame, value, next((each for each in args if numbers_in(each)), None), exact=True)

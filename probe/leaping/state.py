@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler
 
 from ..values.source_lines import is_users
 from .growing import grow, is_plain_data, own_host_arrays
@@ -44,7 +43,7 @@ class Place(NamedTuple):
 
 @functools.cache
 def _has_state(kind: type) -> bool:
-    is_a_bag = issubclass(kind, argparse.Namespace | SimpleNamespace | LRScheduler | torch.nn.Module)
+    is_a_bag = issubclass(kind, argparse.Namespace | SimpleNamespace | torch.nn.Module)
     return is_a_bag or (is_followed_class(kind) and not issubclass(kind, torch.utils.data.Dataset))
 
 

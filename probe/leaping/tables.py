@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from .numbers import number_in
+from .numbers import key_in
 from .sizes import elements_in
 
 _MOST_ROWS, _LONGEST_S = 2_000_000, 10
@@ -32,9 +32,9 @@ def numbers_in(collection: Any) -> list[float] | None:
     is_array = type(collection).__module__ == "numpy" and getattr(collection, "ndim", 0) == 1
     if not (is_array or isinstance(collection, list | tuple | set | frozenset | dict)) or len(collection) > _SHORT:
         return None
-    if isinstance(collection, torch.Size) or number_in(next(iter(collection), None)) is None:
+    if isinstance(collection, torch.Size) or key_in(next(iter(collection), None)) is None:
         return None
-    return sorted({number for number in map(number_in, collection) if number is not None})
+    return sorted({number for number in map(key_in, collection) if number is not None})
 
 
 class Table:

@@ -18,6 +18,7 @@ _SERVANTS = frozenset({
 })  # fmt: skip
 # Also those that libraries bring along.
 _PROGRESS_BARS = re.compile(r"(^|\.)tqdm(\.|$)|^rich\.|\.callbacks\.progress\.")
+_SCHEDULERS = "torch.optim.lr_scheduler"  # a job may test its learning rate
 _GENERATED = ("<eval_with_key>", "<frozen ")
 
 
@@ -26,7 +27,8 @@ def is_a_progress_bar(module_globals: dict[str, Any]) -> bool:
 
 
 def is_followed(file: str, module_globals: dict[str, Any]) -> bool:
-    if file.startswith(_GENERATED) or str(module_globals.get("__name__")).partition(".")[0] in _SERVANTS:
+    module = str(module_globals.get("__name__"))
+    if file.startswith(_GENERATED) or (module.partition(".")[0] in _SERVANTS and module != _SCHEDULERS):
         return False
     if "-packages/" in file:
         return not is_a_progress_bar(module_globals)

@@ -21,7 +21,7 @@ _SHAPES_SHOWN = 3
 
 
 def install(hooks: Hooks, counter: StepCounter, phases: Phases) -> None:
-    if hooks.settings.whole_job:
+    if hooks.settings.whole_job and hooks.measurement.gpu:
         _WholeJob(hooks, counter, phases)
     elif hooks.settings.steps:
         counter.after_each.append(functools.partial(_stop_after_steps, hooks))

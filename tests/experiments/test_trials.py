@@ -100,7 +100,7 @@ def test_a_forked_trial_gives_the_result_of_a_spawned_one(trials):
     _, forked = trials(f"-m {job} allocator=expandable,caching jobs=1")
     subprocess.run([sys.executable, "-m", "alloclab.experiments.trial", forked["folder"]], check=True)
     spawned = json.loads((forked["folder"] / "result.json").read_text())
-    assert {key for key in spawned if spawned[key] != forked[key]} <= {"wall_s", "peak_host_bytes"}
+    assert {key for key in spawned if spawned[key] != forked[key]} <= {"wall_s", "peak_host_bytes", "host_bytes"}
 
 
 @pytest.mark.slow

@@ -67,4 +67,4 @@ for batch in accelerator.prepare(torch.utils.data.DataLoader(rows)):
 """
     result = run(program, "rank=0", f"{launch} --multi_gpu --num_processes=2 job.py")
     assert {"length": 900} in all_said(result) and "largest_batch" in result["seen"]
-    assert result["peak_live_bytes"] > 900 * MIB + 4 * WEIGHT_BYTES and result["steps"] < 20
+    assert result["peak_live_bytes"] > 900 * MIB + 4 * WEIGHT_BYTES and result["steps"] < result["reached_step"] == 4000

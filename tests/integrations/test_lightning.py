@@ -93,11 +93,11 @@ print("the script went on")
 
 
 @pytest.mark.parametrize("package", TRAINERS)
-def test_a_long_fit_is_led_to_its_largest_batch_a_validation_and_a_save(run, package):
+def test_a_long_fit_leaps_through_its_largest_batch_a_validation_and_a_save(run, package):
     result = run(with_model(package, LONG))
-    assert set(result["seen"]) == {"largest_batch", "evaluation", "save"}
+    assert set(result["seen"]) == {"largest_batch", "evaluation", "save", "end"}
     assert '"length": 900' in result["log"] and "the script went on" in result["log"]
-    assert result["steps"] < 20 and result["doubt_codes"] == ["stopped_early"]
+    assert (result["reached_step"], result.get("doubts")) == (250_000, None)
     assert result["peak_phase"] == "evaluation"
     assert 0 <= result["peak_live_bytes"] - 2 * GIB - 3 * WEIGHT_BYTES < 20 * MIB  # cuBLAS's workspaces
 

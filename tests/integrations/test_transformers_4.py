@@ -105,9 +105,9 @@ Trainer(model, arguments, train_dataset=rows, eval_dataset=[dict(input_ids=token
 """
 
 
-def test_a_shortened_trainer_under_levers_peaks_as_with_its_own_arguments_on_its_largest_batch(run, tmp_path):
+def test_a_leaping_trainer_under_levers_peaks_as_with_its_own_arguments_on_its_largest_batch(run, tmp_path):
     write_config(tmp_path / "model")
     by_levers = run(TRAINER, "levers=checkpointing+autocast")
     by_hand = run(TRAINER, "steps=null", "python job.py by_hand")
-    assert set(by_levers["seen"]) == {"largest_batch", "evaluation", "save"} and by_levers["steps"] < 20
+    assert set(by_levers["seen"]) == {"largest_batch", "evaluation", "save", "end"} and by_levers["steps"] < 100
     assert by_levers["peak_live_bytes"] == pytest.approx(by_hand["peak_live_bytes"], rel=0.01)

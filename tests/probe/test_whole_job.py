@@ -61,6 +61,53 @@ def test_late_work_is_met_at_its_step_and_only_if_the_job_comes_to_it(command, f
     assert (result["status"], result["reached_step"], result.get("doubts")) == (status, reached, None)
 
 
+CURRICULUM = """
+class Rows(torch.utils.data.Dataset):
+    def __len__(self): return 500
+    def __getitem__(self, _): return torch.ones(20_000 if 60 <= self.epoch < 70 else 8)
+rows = Rows()
+for rows.epoch in range(100):
+    for batch in DataLoader(rows, None): step(batch)
+"""
+EACH_STEP = """
+import math
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3000)
+for n in range(50_000):
+    step(); schedule.step()
+    hold(int({}))
+"""
+HALFWAY = {
+    "a dataset": CURRICULUM,
+    "a ramp up and down": EACH_STEP.format("max(0, min(n - 20_000, 30_000 - n)) * 4"),
+    "a wave": EACH_STEP.format("20_000 * math.sin(math.pi * n / 50_000) ** 8"),
+    "keys from JSON": EACH_STEP.format("{'37000': 20_000}.get(str(n), 1)"),
+    "a power of two": EACH_STEP.format("20_000 if n & (n - 1) == 0 and n > 10_000 else 1"),
+    "a learning rate": EACH_STEP.format("20_000 if 5e-4 < schedule.get_last_lr()[0] < 5e-3 else 1"),
+}
+
+
+@slow
+@pytest.mark.parametrize("name", HALFWAY)
+def test_work_that_is_largest_halfway_is_met(command, name):
+    assert command(HALFWAY[name])["status"] == "oom"
+
+
+@slow
+def test_accumulated_steps_are_counted_through_epochs_that_end_with_a_short_one(command):
+    program = """
+done = 0
+for epoch in range(500):
+    for index in range(833):
+        net(torch.ones(8, device="cuda")).sum().backward()
+        if index % 4 == 3 or index == 832:
+            optimizer.step()
+            done += 1
+            if done == 90_000: hold(20_000)
+"""
+    result = command(program)
+    assert (result["status"], result["reached_step"]) == ("oom", 90_000)
+
+
 @slow
 def test_a_compiled_job_with_ranks_leaps(command):
     program = """
