@@ -58,18 +58,27 @@ class HostRam:
         self._pinned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._workers_bytes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by their iterator
         self._unmade_bytes: dict[object, int] = {}
-        self._upper_bytes = 0  # the latest estimate, and all that was allocated since
+        self._followed_bytes = 0  # in `_storages`
+        self._others_bytes = 0  # beside those and pinned memory, in the latest estimate
         self._peak_bytes = 0
 
     def note(self, tensor: Any) -> None:
         """One on the host that an operator has returned."""
         storage = tensor.untyped_storage()
-        if storage.nbytes() >= _LEAST_BYTES and id(storage) not in self._storages and id(storage) not in self._pinned:
-            is_pinned = self._pinned_bytes() and tensor.is_pinned()
-            (self._pinned if is_pinned else self._storages)[id(storage)] = storage
-            self._upper_bytes += storage.nbytes() * (2 if is_pinned else 1)  # which is rounded up to a power of two
-            if self._upper_bytes > self._peak_bytes * (1 + _SHARE_THAT_MATTERS) + _LEAST_CHANGE_BYTES:
-                self.sample()
+        if storage.nbytes() < _LEAST_BYTES or id(storage) in self._storages or id(storage) in self._pinned:
+            return
+        if self._pinned_bytes() and tensor.is_pinned():
+            self._pinned[id(storage)] = storage
+        else:
+            self._storages[id(storage)] = storage
+            self._count(storage.nbytes())
+            weakref.finalize(storage, self._count, -storage.nbytes()).atexit = False
+        likely_bytes = self._others_bytes + self._followed_bytes + self._pinned_bytes()
+        if likely_bytes > self._peak_bytes * (1 + _SHARE_THAT_MATTERS) + _LEAST_CHANGE_BYTES:
+            self.sample()
+
+    def _count(self, more_bytes: int) -> None:
+        self._followed_bytes += more_bytes
 
     def count_copies(self, array: Any, copies: int) -> None:
         """That were never made, and would have lived as long as it does."""
@@ -97,8 +106,9 @@ class HostRam:
         for storage in self._pinned.values():
             untouched_bytes -= storage.nbytes() * _resident_share(storage.data_ptr(), storage.nbytes())
         resident_bytes = sum(_bytes_in("/proc/self/status", "RssAnon", "RssShmem")) - self._ours_bytes()
-        self._upper_bytes = int(resident_bytes + untouched_bytes + sum(self._workers_bytes.values()))
-        self._peak_bytes = max(self._peak_bytes, self._upper_bytes)
+        now_bytes = int(resident_bytes + untouched_bytes + sum(self._workers_bytes.values()))
+        self._others_bytes = now_bytes - self._followed_bytes - self._pinned_bytes()
+        self._peak_bytes = max(self._peak_bytes, now_bytes)
 
     def of_a_machine(self, ranks: int) -> int:
         """With so many ranks like this one. Linux's own peak has what came and went between two samples."""

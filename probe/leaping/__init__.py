@@ -61,7 +61,7 @@ class Leaping:
         leapt = [loop for loop in self._loops() if loop.leapt]
         if leapt and work.steps:
             figures["reached_step"] = work.steps + work.leapt_steps
-        for loop in sorted(leapt, key=lambda each: -each.leapt)[:_MOST_OF_A_KIND]:
+        for loop in sorted((each for each in leapt if each.has_leapt), key=lambda each: -each.leapt)[:_MOST_OF_A_KIND]:
             self._found("leapt", line=loop.line, turns=loop.turn, leapt=loop.leapt)
         if follower.error:
             self._found("leap_failed", error=follower.error)

@@ -19,6 +19,7 @@ from .trend import Trend
 from .work import AMOUNT, Work
 
 _LEAST_SAVED = 3000  # work; a loop without steps is not disturbed for less
+_LEAST_STEPS_SEEN = 2  # which show the pace of what counts steps, if a step takes several turns
 _MOST_WAITS = 4  # turns in a row, for numbers to settle
 _PILING_UP = 16 * AMOUNT  # work for which a loop without steps that keeps much is followed, to its OOM
 _SHARE_THAT_MATTERS = 0.01  # of what is live
@@ -45,6 +46,7 @@ class Leaper:
         self._work, self._draws, self._modules = work, draws, modules
         self.running: list[Running] = []  # outermost first
         self._lists: dict[Hashable, Table] = {}
+        self._steps_at_first_look: dict[Loop, int] = {}
         self.count_at_leap = self.steps_at_leap = 0
         self.inputs_are_settled: Callable[[], bool] = lambda: True
         self.keeper: tuple[float, str] = (0, "")  # the loop whose leaps left most out, and how much
@@ -131,9 +133,10 @@ class Leaper:
 
     def _is_ready(self, running: Running, look: Look) -> bool:
         loop = running.loop
+        steps_seen = self._work.steps - self._steps_at_first_look.setdefault(loop, self._work.steps)
         if loop.state.heads < (2 if loop.leapt else 3):
             return False
-        if loop.has_steps and not self._work.is_steady():
+        if loop.has_steps and not (self._work.is_steady() and steps_seen >= _LEAST_STEPS_SEEN):
             return False
         is_unsettled = loop.has_news or look.has_news or look.is_unsettled() or loop.sizes_are_open()
         is_unsettled |= loop.may_have_begun_to_keep()

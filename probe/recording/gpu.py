@@ -21,6 +21,7 @@ from ...devices.torch_names import current
 from ...traces.events import EVENT_BYTES, MOST_EVENTS, EventLog, Frame, Kind
 from ...traces.torch_history import EventReader, with_pool_ids
 from ..capture import Recording
+from ..untraced import untraced
 from .log import MarkedLog
 
 _SITE_BYTES = 64 << 10  # smaller requests to a pluggable allocator get no stack
@@ -145,7 +146,7 @@ class Recorder(MarkedLog):
         if self._stopped or not self._lock.acquire(blocking=False):
             return
         try:
-            self._events.drain()
+            untraced(self._events.drain)
             if then is not None:
                 self._log.add(then)
             if len(self._log) > MOST_EVENTS - 5_000_000:

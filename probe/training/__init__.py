@@ -4,6 +4,7 @@ from ...traces.events import STEP_PHASE
 from ..hooks import Hooks
 from ..leaping.sizes import parts_of
 from ..timing import step_time
+from ..untraced import untraced
 from . import backward_lines, signs
 from .census import Census
 from .phases import TRAINING
@@ -28,14 +29,14 @@ def install(hooks: Hooks, counter: StepCounter) -> None:
     def before_step(number: int) -> None:
         if number <= _STEPS_MARKED and measurement.recorder:
             if number <= _STEPS_SEARCHED:
-                census.search()
+                untraced(census.search)
             measurement.report(f"optimizer step {number + measurement.leapt_steps}")
-            measurement.label(census.kinds())
+            measurement.label(untraced(census.kinds))
 
     def after_step(number: int) -> None:
         if number <= _STEPS_MARKED and measurement.recorder:
             measurement.report(f"{STEP_PHASE} {number + measurement.leapt_steps + 1}")
-            measurement.label(census.kinds())
+            measurement.label(untraced(census.kinds))
         elif measurement.recorder and measurement.capture.phase != TRAINING:
             measurement.report(TRAINING)
 

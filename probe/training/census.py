@@ -30,7 +30,8 @@ def addresses_of(tensor: Any) -> Iterator[int]:
 
 def _is_abstract(tensor: torch.Tensor) -> bool:
     """The compiler's stand-ins for tensors have no memory."""
-    return tensor.is_meta or torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter)
+    return tensor.is_meta or (not is_plain and torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python))
 
 
 class Census:

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack, _pop_mode, _push_mode
 
 from ...devices.torch_names import current
+from ..untraced import untraced
 
 _BOOKKEEPING = {"record_stream", "is_pinned", "set_", "resize_", "_unsafe_view", "is_same_size", "lift_fresh"}
 _ALLOCATE = ("aten::empty", "aten::new_empty")
@@ -109,7 +110,7 @@ class OperatorMode(TorchDispatchMode):
             return NotImplemented  # a subclass such as DTensor goes first, and we see what it does to plain tensors
         route = getattr(func, "alloclab_route", None) or _route_of(func)
         if route == "run":
-            return self.run(func, args, kwargs)
+            return untraced(self.run, func, args, kwargs)
         if route == "view":
             return func._op(*args, **kwargs)
         if route == "allocate":

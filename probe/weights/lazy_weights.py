@@ -39,6 +39,7 @@ from .weight_recipes import (
 _IS_PARAMETER = "_alloclab_is_parameter"  # on a storage, since `weight.data` is a plain tensor
 _FACTORIES = ("randn", "rand", "normal", "zeros", "ones", "full")
 _OVERWRITES = ("normal_", "uniform_", "zero_", "fill_", "copy_")
+_COPY = torch.ops.aten.copy_.default
 _REARRANGES = ("cat", "stack", "_pin_memory")
 # Past these a tensor is being computed with, step after step, and gets its values.
 _MOST_WORK, _MOST_DEPTH = 4096, 16
@@ -70,7 +71,7 @@ class LazyWeights:
 
     def _run(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if args and isinstance(args[0], Tensor) and args[0].is_cuda:
-            if operator is torch.ops.aten.copy_.default and not any((*args[2:], *kwargs.values())):
+            if operator is _COPY and not any((*args[2:], *kwargs.values())):
                 args = (args[0], _already_converted(args[1], args[0].dtype))
             return self._run_now(operator, args, kwargs)
         inputs, device = tensors_in((args, kwargs)), getattr(kwargs.get("device"), "type", "cpu")

@@ -1,7 +1,8 @@
 """After an OOM that no allocator cures: the levers that make the job fit.
 
 Each set of levers runs without a cap, so that its peak is known even if it does not fit. A replay under the trial's
-cap then says whether it does. Where more than the trace bears on that, a whole trial has the last word.
+cap then says whether it does. Where more than the trace bears on that, a whole trial has the last word. If that is
+known beforehand, the trial comes first, since one that fits makes the rest needless.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from ..conclusion import Conclusion, conclude, status_of
 from ..records.cure import Cure
 from ..records.figures import LOST_UNDER_A_CAP
 from ..records.files import CURES, REPLAY, TRACE
+from ..records.result import Figures
 from ..records.spec import AllocatorSpec, TrialSpec
 from ..run import Purpose, Run
 from ..stages.context import Context, Steps
@@ -40,7 +42,10 @@ def try_levers(
     runs_a_cure = 1 if _is_settled_by_replay(uncapped, trace) else 2
     while runs.left >= runs_a_cure and (levers := choice.next_levers(is_last=runs.left == runs_a_cure)):
         context.log(f"trying levers={_joined(levers)}")
-        cures.append(cure := (yield from runs.try_set(levers)))
+        cure = (yield from runs.try_at_once(levers)) if runs_a_cure > 1 else None
+        if context.interrupted and not cure:
+            break
+        cures.append(cure := cure or (yield from runs.try_set(levers)))
         context.log(f"levers={cure['levers']} is {'' if cure['fits'] else 'not '}enough")
         if context.interrupted or (cure["fits"] and context.one_of_many):
             break
@@ -64,20 +69,24 @@ class _Runs:
     def folder_of(self, levers: Levers) -> Path:
         return self._context.folder / CURES / _joined(levers)
 
+    def try_at_once(self, levers: Levers) -> Steps[Cure | None]:
+        """None unless it fits as it is."""
+        trial = yield from self._trial_with(levers, None, self.folder_of(levers) / "trial")
+        if not trial.fits:
+            return None
+        self.left -= 2
+        return _as_used(levers, trial.figures) | _of_a_fitting(trial)
+
     def try_set(self, levers: Levers) -> Steps[Cure]:
         folder, spec = self.folder_of(levers), _with_levers(without_a_cap(self._context.spec), levers)
         self.left -= 1
         run = yield from run_shared(self._context.of(spec, folder), Purpose.LEVERS)
-        used = run.figures.get("levers", {})
-        changed = frozenset(name for name, use in used.items() if use.get("changed"))
-        cure = Cure(levers=_joined(changed or levers), fits=False, used=used)
-        has_side_effects = any(LEVERS[name].side_effect_of(use) for name, use in used.items())
-        cure["changes_results"] = has_side_effects or any(LEVERS[name].changes_results for name in changed)
+        cure = _as_used(levers, run.figures)
         conclusion = conclude(spec, [run])
         if not (conclusion.fits and run.trace):
             return cure | {"levers": _joined(levers), "reason": _ending("the run", conclusion)}
         cure.update(_figures_of(conclusion, run.least_peak_bytes))
-        if changed - self.own:
+        if _changed_in(run.figures) - self.own:
             cure.update((yield from self._replayed(run, run.trace)))
         if not cure["fits"] or _is_settled_by_replay(run, Trace.load(run.trace)):
             return cure | conclusion.to_cure()
@@ -104,21 +113,39 @@ class _Runs:
         return {"fragments": True}
 
     def _confirmed(self, cure: Cure, uncapped: Conclusion, folder: Path) -> Steps[Cure]:
-        """By the trial that `levers=` would give, on a virtual card."""
-        spec = _with_levers(self._context.spec.aside(trace=True), _levers_of(cure))
+        self.left -= 1
+        trial = yield from self._trial_with(_levers_of(cure), cure.get("allocator"), folder)
+        if trial.fits:
+            return cure | _of_a_fitting(trial)
+        cure = cure | uncapped.to_cure() | {"fits": False}
+        return cure if trial.is_decided else cure | {"reason": _ending("its trial", trial)}
+
+    def _trial_with(self, levers: Levers, allocator: str | None, folder: Path) -> Steps[Conclusion]:
+        """The one that `levers=` would give, on a virtual card."""
+        spec = _with_levers(self._context.spec.aside(trace=True), levers)
         if spec.device.kind != "virtual":
             budget_bytes = self._measured["cap_bytes"] + self._measured["outside_allocator_bytes"]
             device = replace(spec.device.unlimited(), total_bytes=spec.device.total_bytes)
             device = replace(device, context_bytes=spec.device.context_bytes, half_tflops=spec.device.half_tflops)
             spec = replace(spec, device=device, budget_bytes=min(budget_bytes, device.total_bytes))
-        if "allocator" in cure:
-            spec = replace(spec.with_job(own_allocator=False), allocator=AllocatorSpec.named(cure["allocator"]))
-        self.left -= 1
-        trial = yield from self._run_trial(self._context.of(spec, folder))
-        if trial.fits:
-            return cure | _figures_of(trial, trial.figures["peak_live_bytes"]) | trial.to_cure()
-        cure = cure | uncapped.to_cure() | {"fits": False}
-        return cure if trial.is_decided else cure | {"reason": _ending("its trial", trial)}
+        if allocator:
+            spec = replace(spec.with_job(own_allocator=False), allocator=AllocatorSpec.named(allocator))
+        return (yield from self._run_trial(self._context.of(spec, folder)))
+
+
+def _changed_in(figures: Figures) -> Levers:
+    return frozenset(name for name, use in figures.get("levers", {}).items() if use.get("changed"))
+
+
+def _as_used(levers: Levers, figures: Figures) -> Cure:
+    used, changed = figures.get("levers", {}), _changed_in(figures)
+    has_side_effects = any(LEVERS[name].side_effect_of(use) for name, use in used.items())
+    changes_results = has_side_effects or any(LEVERS[name].changes_results for name in changed)
+    return Cure(levers=_joined(changed or levers), fits=False, used=used, changes_results=changes_results)
+
+
+def _of_a_fitting(trial: Conclusion) -> Cure:
+    return _figures_of(trial, trial.figures["peak_live_bytes"]) | trial.to_cure() | {"fits": True}
 
 
 def _with_levers(spec: TrialSpec, levers: Levers) -> TrialSpec:
