@@ -195,7 +195,7 @@ def two_that_meet(job, rng, mib):
 
 @event("step")
 def a_leak(job, rng, mib):
-    name, period = f"leak{len(job.body)}", rng.choice([1, 1, 10])
+    name, period = f"leak{len(job.body)}", rng.choice([1, 1, 10, 170])
     size = f"torch.empty({(mib << 20) * period // job.steps}, dtype=torch.uint8, device='cuda')"
     job.before.append(f"{name} = []")
     job.body.append(f"{name}.append({size})" if period == 1 else f"if step % {period} == 0: {name}.append({size})")

@@ -40,7 +40,7 @@ class Condition:
         elif trend.turn < began and trend.rise * (value - before) < 0:
             self.is_local = True
             trend.restart(turn, value)
-        elif trend.turn < began and trend.hits and self._is_near_its_trend(turn, value):
+        elif (trend.turn < began or (leap and trend.period > 1)) and trend.hits and self._is_near_its_trend(turn, value):
             self._was_jumped |= leap > 0 and self._jumps(before, value)
             trend.restart(turn, value)
         else:
@@ -177,6 +177,9 @@ class Recurrence(Condition):
         self.is_owed = True
         self.has_work = False  # of its own on the card
         self.kept_bytes: list[int] = []  # by which each visit left the card fuller
+
+    def kept_bytes_a_turn(self) -> float:
+        return max(min(self.kept_bytes), 0) / self.turns_between if len(self.kept_bytes) > 1 else 0
 
     def _is_met_by(self, value: float) -> bool:
         past = (value - self.rest) % self.modulus

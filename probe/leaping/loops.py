@@ -16,6 +16,7 @@ from .work import Work
 LEAST_TURNS = 8  # a shorter loop is run in full, and its tests belong to the loop around it
 _MOST_VISITS = 4  # in a row, to learn the pace of what a recurrence leads to
 _MOST_MEETINGS = 2000  # of one recurrence, that are searched for one at which another falls too
+_LEAST_KEPT_BYTES = 64 << 10
 _FEW_SIZES = 6  # that seldom come in order by chance
 _SHARE_THAT_MATTERS = 0.02
 
@@ -70,6 +71,8 @@ class Loop:
         self.began, self.state.heads, self._end = self.turn, 0, self.turn + length
         if length < math.inf:
             self.is_short = length < LEAST_TURNS
+        for each in self.recurrences() if self.has_leapt else ():  # so that the loop around it sees what is kept
+            each.is_owed |= each.kept_bytes_a_turn() * each.turns_between > _LEAST_KEPT_BYTES
         self.begin_turn()
 
     def begin_turn(self) -> None:
@@ -151,10 +154,13 @@ class Loop:
     def kept_bytes_a_turn(self, grown_bytes: float) -> float:
         """Beside `grown_bytes`, which a leap adds itself. The allocator rounds those up."""
         kept = min(self._growths) if len(self._growths) > 1 else 0
-        kept = 0 if grown_bytes and kept < 1.1 * grown_bytes + (64 << 10) else max(kept - grown_bytes, 0)
+        kept = 0 if grown_bytes and kept < 1.1 * grown_bytes + _LEAST_KEPT_BYTES else max(kept - grown_bytes, 0)
         for each in self.recurrences():
             if len(each.kept_bytes) > 1 and not grown_bytes:
                 kept += max(min(each.kept_bytes) - kept, 0) / each.turns_between
+        for loop, turns in self._moving_inner():  # what is rarer than one of its own turns does not show in them
+            pace = turns.rise / turns.period
+            kept += sum(each.kept_bytes_a_turn() * pace for each in loop.recurrences() if each.turns_between > pace)
         return kept
 
     def recurrences(self) -> list[Recurrence]:
