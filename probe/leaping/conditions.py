@@ -40,7 +40,9 @@ class Condition:
         elif trend.turn < began and trend.rise * (value - before) < 0:
             self.is_local = True
             trend.restart(turn, value)
-        elif (trend.turn < began or (leap and trend.period > 1)) and trend.hits and self._is_near_its_trend(turn, value):
+        elif (
+            (trend.turn < began or (leap and trend.period > 1)) and trend.hits and self._is_near_its_trend(turn, value)
+        ):
             self._was_jumped |= leap > 0 and self._jumps(before, value)
             trend.restart(turn, value)
         else:

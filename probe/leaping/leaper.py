@@ -155,6 +155,8 @@ class Leaper:
                 wanted = min(wanted, items // pace)
         if look.card_bytes_a_turn() or loop.kept_bytes_a_turn(0):
             loop.meet_thresholds_again()
+        if loop.is_off_the_beat(loop.turn + end):
+            return 0
         targets = loop.targets()
         changes = [turn for each, turn in targets.items() if isinstance(each, Threshold) and not each.is_local]
         outer = next((each for each in reversed(self.running[:-1]) if each.loop.has_steps and loop.has_steps), None)

@@ -17,6 +17,7 @@ LEAST_TURNS = 8  # a shorter loop is run in full, and its tests belong to the lo
 _MOST_VISITS = 4  # in a row, to learn the pace of what a recurrence leads to
 _MOST_MEETINGS = 2000  # of one recurrence, that are searched for one at which another falls too
 _LEAST_KEPT_BYTES = 64 << 10
+_FEW_TURNS = 64
 _FEW_SIZES = 6  # that seldom come in order by chance
 _SHARE_THAT_MATTERS = 0.02
 
@@ -219,6 +220,15 @@ class Loop:
         """With `lasting`, only of the numbers that go on from one run of the loop to the next."""
         moving = (each for each in self.conditions.values() if each.trend.rise and (not lasting or each.lasts))
         return {each: turn for each in moving if (turn := each.target(self.turn)) is not None}
+
+    def is_off_the_beat(self, last_turn: float) -> bool:
+        """Whether a test that is made every few turns is due by then, and has yet to show its beat in this run."""
+        return any(
+            turn <= last_turn
+            and each.trend.turn < self.began
+            and self.turn - self.began < each.trend.period <= _FEW_TURNS
+            for each, turn in self.own_targets(lasting=True).items()
+        )
 
     def _holding(self, turns: Trend, inner_turn: int) -> int:
         """Its own turn in which an inner loop will have that one."""
