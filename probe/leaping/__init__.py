@@ -74,7 +74,7 @@ class Leaping:
             ],
             "unknown_sizes": [loop.line for loop in leapt if loop.has_unknown_sizes()],
             "unmet_rows": [table.line for table in tables if (leapt or table.is_drawn_from) and table.has_unmet_rows()],
-            "unread_files": [line for loop, line in follower.observer.file_readers if loop.leapt],
+            "unread_files": [line for loop, line in follower.calls.file_readers if loop.leapt],
         }
         for code, lines in unreached.items():
             for line in sorted(set(lines))[:_MOST_OF_A_KIND]:

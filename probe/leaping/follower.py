@@ -12,12 +12,13 @@ import torch
 
 from ..values.operators import hide_from_dynamo
 from ..values.source_lines import is_users, shortened
+from .calls import CALLED_NAMES, Calls
 from .draws import Draws
 from .instructions import LoopCode, Plan, plan_of
 from .iterators import items_left
 from .leaper import Leaper, Running
 from .loops import Loop
-from .observer import CALLED_NAMES, Observer
+from .observer import Observer
 from .slots import Slots
 from .whose import is_followed
 from .work import Work
@@ -68,7 +69,8 @@ class Follower:
         self.loops: dict[Hashable, Loop | None] = {}
         self.draws = Draws(work, worst=worst_luck)
         self.leaper = Leaper(work, self.draws, self._modules.values())
-        self.observer = Observer(self.leaper, self.draws)
+        self.observer = Observer(self.leaper)
+        self.calls = Calls(self.leaper, self.observer, self.draws)
         self.on_end_of_run: Callable[[Loop], None] = lambda _: None
         self.error = ""  # of our own, after which nothing is followed
         self.is_on = False
@@ -165,6 +167,8 @@ class Follower:
                         self._end_loops(frame, frame.f_lasti)
                     elif watch.kind == "head":
                         self._at_head(frame, plan.loops[frame.f_lasti])
+                    elif watch.kind == "callable":
+                        self.calls.see(frame, watch)
                     else:
                         self.observer.see(frame, watch)
         except torch.OutOfMemoryError:  # of a tensor that was grown: the job would have run out too

@@ -2,11 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
-import math
-import os
-import sys
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any
@@ -14,25 +9,16 @@ from typing import Any
 import torch
 
 from ..values import value_store as values
-from ..values.source_lines import is_users, shortened
-from . import draws
+from ..values.source_lines import shortened
 from .conditions import Recurrence, Threshold
 from .instructions import Watch
-from .iterators import has_begun, is_opaque
 from .leaper import Leaper
 from .loops import Loop
 from .numbers import key_in, number_in
-from .sizes import elements_in
 from .slots import Slots
 from .tables import Table, is_table, numbers_in
 
-_SEARCHES = ("get", "bisect", "bisect_left", "bisect_right", "interp", "searchsorted", "count", "digitize")
-_READS = ("open", "load", "load_file", "imread", "read_image", "read_csv", "read_parquet", "loadtxt", "read_text")
-_PICKS = ("choice", "choices", "sample")
-_EXTREMES = {"sin": (math.pi / 2, 3 * math.pi / 2), "cos": (0, math.pi)}
-_TURNING = ("min", "max", "abs", *_EXTREMES)  # a size made with one of these may be largest halfway
 _POWERS_OF_TWO = [1 << each for each in range(40)]
-CALLED_NAMES = draws.NAMES | {*_SEARCHES, *_READS, *_PICKS, *_TURNING, "divmod", "next"}
 _MOST_SIGHTINGS = 64  # of one place in one turn
 _NEAR = 0.1  # a loss against the best so far, give or take the least improvement that counts
 
@@ -42,31 +28,28 @@ def line_of(frame: FrameType) -> str:
 
 
 class Observer:
-    def __init__(self, leaper: Leaper, random_draws: draws.Draws) -> None:
-        self._leaper, self._draws = leaper, random_draws
+    def __init__(self, leaper: Leaper) -> None:
+        self._leaper = leaper
         self._remainder: tuple[int, Any, Any] | None = None  # the latest: its frame, and what was divided by what
         self._keys: dict[Hashable, tuple[int, Any]] = {}  # the collection and index that each place looked up last
         self.tables: dict[Hashable, Table] = {}
         self.on_lookup: Callable[[Table, int], bool] = lambda _table, _index: False  # whether a loader gave the index
-        self.file_readers: set[tuple[Loop, str]] = set()  # lines that read another file in each turn
         self.placeholder_tests: set[str] = set()  # lines that seem to ask whether a loss has improved
 
     def see(self, frame: FrameType, watch: Watch) -> None:
         slots, top = Slots(frame), watch.top
-        if watch.kind == "callable":
-            self._watch_call(frame, slots, watch)
-        elif (loop := self._leaper.innermost(major=True)) is None:
+        if (loop := self._leaper.innermost(major=True)) is None:
             return
-        elif watch.kind == "truth":
+        if watch.kind == "truth":
             self._compare(loop, frame, watch, slots[top - 1], 0)
         elif watch.kind == "slice":
             self._subscript(loop, frame, slots[top - 3], slice(slots[top - 2], slots[top - 1]))
         elif watch.kind == "compare":
             self._compare(loop, frame, watch, slots[top - 2], slots[top - 1])
         elif watch.kind == "divide":
-            self._divide(loop, frame, watch, slots[top - 2], slots[top - 1])
+            self.divide(loop, frame, watch, slots[top - 2], slots[top - 1])
         elif watch.kind == "contains":
-            self._search(loop, frame, slots[top - 2], slots[top - 1], exact=True)
+            self.search(loop, frame, slots[top - 2], slots[top - 1], exact=True)
         else:
             self._subscript(loop, frame, slots[top - 2], slots[top - 1])
 
@@ -81,17 +64,17 @@ class Observer:
             if type(left) is type(right) is int:
                 self._compare(loop, frame, watch, left, right)
 
-    def _place(self, loop: Loop, frame: FrameType) -> Hashable | None:
+    def place(self, loop: Loop, frame: FrameType) -> Hashable | None:
         """One function may serve several callers, and one caller several objects."""
         caller = frame.f_back
         site = id(frame.f_code), frame.f_lasti, caller and id(caller.f_code), caller and caller.f_lasti
         count = loop.sightings[site] = loop.sightings.get(site, 0) + 1
         return (site, count) if count <= _MOST_SIGHTINGS else None
 
-    def _note(
+    def note(
         self, loop: Loop, frame: FrameType, value: float, kind: type[Threshold | Recurrence], *facts: Any, exact: bool
     ) -> None:
-        if (place := self._place(loop, frame)) is None:
+        if (place := self.place(loop, frame)) is None:
             return
         key = place, facts if kind is Recurrence else None
         if (condition := loop.conditions.get(key)) is None:
@@ -114,15 +97,15 @@ class Observer:
         if not exact and type(a) is type(b) is float and abs(a - b) <= _NEAR * abs(a):
             self.placeholder_tests.add(line_of(frame))
         if remainder and remainder[0] == id(frame) and (rest := remainder[1] % remainder[2]) in (a, b):
-            self._note(loop, frame, remainder[1], Recurrence, remainder[2], b if rest == a else a, exact=exact)
+            self.note(loop, frame, remainder[1], Recurrence, remainder[2], b if rest == a else a, exact=exact)
         elif not watch.only_raises and not (exact and type(a - b) is float):
-            self._note(loop, frame, a - b, Threshold, (0,), exact=exact)
+            self.note(loop, frame, a - b, Threshold, (0,), exact=exact)
 
-    def _divide(self, loop: Loop, frame: FrameType, watch: Watch, left: Any, right: Any) -> None:
+    def divide(self, loop: Loop, frame: FrameType, watch: Watch, left: Any, right: Any) -> None:
         if (a := number_in(left)) is None or (modulus := number_in(right)) is None:
             return
         if watch.symbol == "&" and modulus == a - 1:
-            self._note(loop, frame, a, Threshold, _POWERS_OF_TWO, exact=True)
+            self.note(loop, frame, a, Threshold, _POWERS_OF_TWO, exact=True)
             return
         if watch.symbol == "&":
             modulus += 1
@@ -132,20 +115,20 @@ class Observer:
         if is_a_remainder and watch.is_tested:
             self._remainder = id(frame), a, modulus
         elif is_a_remainder:  # it may be a size, and is largest just before it starts again
-            self._note(loop, frame, a, Recurrence, modulus, modulus - 1, exact=False)
-        self._note(loop, frame, a, Recurrence, modulus, 0, exact=False)
+            self.note(loop, frame, a, Recurrence, modulus, modulus - 1, exact=False)
+        self.note(loop, frame, a, Recurrence, modulus, 0, exact=False)
 
-    def _search(self, loop: Loop, frame: FrameType, value: Any, collection: Any, *, exact: bool) -> None:
+    def search(self, loop: Loop, frame: FrameType, value: Any, collection: Any, *, exact: bool) -> None:
         remainder, self._remainder = self._remainder, None
         if (number := key_in(value)) is None or not (marks := numbers_in(collection)):
             return
         if type(collection) is range and collection.step > 1 and len(collection) > len(marks):
-            self._note(loop, frame, number, Recurrence, collection.step, collection.start, exact=True)
+            self.note(loop, frame, number, Recurrence, collection.step, collection.start, exact=True)
         if remainder and remainder[0] == id(frame) and remainder[1] % remainder[2] == number:
             for mark in marks:
-                self._note(loop, frame, remainder[1], Recurrence, remainder[2], mark, exact=exact)
+                self.note(loop, frame, remainder[1], Recurrence, remainder[2], mark, exact=exact)
         else:
-            self._note(loop, frame, number, Threshold, marks, exact=exact)
+            self.note(loop, frame, number, Threshold, marks, exact=exact)
 
     def _subscript(self, loop: Loop, frame: FrameType, collection: Any, key: Any) -> None:
         if type(key) is str:
@@ -158,7 +141,7 @@ class Observer:
                 self._look_up(loop, frame, collection, start, stop - start)
         elif type(index := number_in(key)) is int and index >= 0:
             if type(collection) is dict and len(collection) and numbers_in(collection):
-                self._search(loop, frame, index, collection, exact=True)
+                self.search(loop, frame, index, collection, exact=True)
             else:
                 self._look_up(loop, frame, collection, index, 0)
 
@@ -170,11 +153,11 @@ class Observer:
             if type(each) is slice and type(each.start) is int and each.start < -1 and each.stop is None:
                 dimension = index - len(keys) if any(before is ... for before in keys[:index]) else index
                 if isinstance(shape, tuple) and -len(shape) <= dimension < len(shape):
-                    self._note(loop, frame, shape[dimension] + each.start, Threshold, (0,), exact=False)
+                    self.note(loop, frame, shape[dimension] + each.start, Threshold, (0,), exact=False)
 
     def _look_up(self, loop: Loop, frame: FrameType, collection: Any, index: int, width: int) -> None:
         """A collection is read only once its index is seen to move from turn to turn."""
-        if not is_table(collection) or (place := self._place(loop, frame)) is None:
+        if not is_table(collection) or (place := self.place(loop, frame)) is None:
             return
         identity = id(collection), type(collection)
         before, self._keys[place] = self._keys.get(place), (hash(identity), index)
@@ -189,74 +172,4 @@ class Observer:
             return
         loop.has_varied |= bool(table.sizes or table.marks)
         if marks := table.marks_of_windows(index, width) if width else table.marks:
-            self._note(loop, frame, index, Threshold, marks, exact=True)
-
-    def _watch_call(self, frame: FrameType, slots: Slots, watch: Watch) -> None:
-        """It is on top of the stack, or under `self` or an empty slot. A function of ours takes its place."""
-        for index in (watch.top - 1, watch.top - 2):
-            function = slots[index]
-            name = getattr(function, "__name__", None) if callable(function) else None
-            if isinstance(name, str) and name.startswith(watch.symbol):  # `bisect` is named `bisect_right`
-                owner = slots[watch.top - 1] if index == watch.top - 2 else None
-                if stand_in := self._stand_in(frame, name, function, owner):
-                    slots[index] = stand_in
-                return
-
-    def _stand_in(self, frame: FrameType, name: str, function: Any, owner: Any) -> Callable[..., Any] | None:
-        if name not in CALLED_NAMES:
-            return None
-        if name in draws.NAMES | set(_PICKS) and draws.is_a_draw(function, owner):
-            return functools.partial(self._draw, function)
-        if self._leaper.innermost(major=True) is None or name in draws.NAMES | set(_PICKS):
-            return None
-        if name == "get" and not numbers_in(owner if owner is not None else getattr(function, "__self__", None)):
-            return None
-        if name in _READS + _TURNING and not is_users(frame.f_code.co_filename, frame.f_globals):
-            return None
-        return functools.partial(self._call, function)
-
-    def _draw(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        frame, name = sys._getframe(1), function.__name__
-        rows = next((each for each in args[:2] if isinstance(each, list | tuple)), None) if name in _PICKS else None
-        site, loop = (id(frame.f_code), frame.f_lasti), self._leaper.innermost(major=False)
-        if name in draws.NAMES:
-            result = self._draws.draw(site, line_of(frame), loop, function, args, kwargs)
-        else:
-            result = function(*args, **kwargs)
-        if rows and loop and elements_in(rows[0]) > 1:
-            table = self.tables.get((id(rows), type(rows))) or Table(rows, line_of(frame))
-            self.tables[id(rows), type(rows)], table.is_drawn_from = table, True
-            table.largest_met = max(table.largest_met, *map(elements_in, [result] if name == "choice" else result))
-            loop.has_varied |= bool(table.sizes)
-        return result
-
-    def _call(self, function: Any, *args: Any, **kwargs: Any) -> Any:
-        frame, name = sys._getframe(1), function.__name__
-        if loop := self._leaper.innermost(major=True):
-            self._note_call(loop, frame, name, (getattr(function, "__self__", None), *args), kwargs)
-        return function(*args, **kwargs)
-
-    def _note_turning_point(self, loop: Loop, frame: FrameType, name: str, numbers: list[float]) -> None:
-        if not numbers or not all(map(math.isfinite, numbers)):
-            return
-        for angle in _EXTREMES.get(name, ()):
-            self._note(loop, frame, numbers[0], Recurrence, 2 * math.pi, angle, exact=False)
-        for one, other in [(numbers[0], 0)] if name == "abs" else itertools.combinations(numbers[:4], 2):
-            self._note(loop, frame, one - other, Threshold, (0,), exact=False)
-
-    def _note_call(self, loop: Loop, frame: FrameType, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        if name == "divmod" and len(args) == 3:
-            self._divide(loop, frame, Watch("divide", symbol="%"), *args[1:])
-        elif name in _TURNING:
-            self._note_turning_point(loop, frame, name, [each for each in args if type(each) in (int, float)])
-        elif name == "next":
-            if is_users(frame.f_code.co_filename, frame.f_globals) and has_begun(args[1]) and is_opaque(args[1]):
-                loop.obstacle = "iterator"
-        elif name in _READS:
-            path = next((os.fspath(each) for each in args if isinstance(each, str | os.PathLike)), None)
-            writes = any(isinstance(mode, str) and set(mode) & set("wax") for mode in (*args[2:3], kwargs.get("mode")))
-            place = path and not writes and self._place(loop, frame)
-            if place and self._keys.setdefault(place, (0, path)) != (0, path):
-                self.file_readers.add((loop, line_of(frame)))
-        elif (value := next((each for each in args if key_in(each) is not None), None)) is not None:
-            self._search(loop, frame, value, next((each for each in args if numbers_in(each)), None), exact=True)
+            self.note(loop, frame, index, Threshold, marks, exact=True)
