@@ -103,10 +103,9 @@ class Calls:
         elif name in _READS:
             path = next((os.fspath(each) for each in args if isinstance(each, str | os.PathLike)), None)
             writes = any(isinstance(mode, str) and set(mode) & set("wax") for mode in (*args[2:3], kwargs.get("mode")))
-            place = path and not writes and self._observer.place(loop, frame)
-            if place and self._paths.setdefault(place, path) != path:
+            place = None if writes else self._observer.place(loop, frame)
+            if path and place and self._paths.setdefault(place, path) != path:
                 self.file_readers.add((loop, line_of(frame)))
         elif (value := next((each for each in args if key_in(each) is not None), None)) is not None:
-            self._observer.search(
-                loop, frame, value, next((each for each in args if numbers_in(each)), None), exact=True
-            )
+            collection = next((each for each in args if numbers_in(each)), None)
+            self._observer.search(loop, frame, value, collection, exact=True)

@@ -22,7 +22,7 @@ class Condition:
         self.is_fresh = True  # it was seen only once, or has just changed its pace
         self.outcomes = 0  # that it was waiting for, and has had
         self.false_alarms = 0  # turns of an outer loop that were run for its sake, in vain
-        self.haste = 1.0  # how much faster than its trend it went from one run of the loop to the next
+        self.haste = 1.0  # its pace from one run of the loop to the next, as a multiple of its trend's
         self._first = turn, value  # sighting in the latest run
         self._leapt = leapt  # the turns that the loop had leapt over when it was last seen
         self._stuck = 0  # leaps that left its number behind
@@ -58,7 +58,7 @@ class Condition:
         trend, (first_turn, first_value) = self.trend, self._first
         self.is_local |= trend.value != value == first_value
         if trend.rise and trend.period > 1:
-            self.haste = max((value - first_value) / (turn - first_turn) * trend.period / trend.rise, 1)
+            self.haste = (value - first_value) * trend.period / ((turn - first_turn) * trend.rise)
         self._first = turn, value
 
     def _is_near_its_trend(self, turn: int, value: float) -> bool:

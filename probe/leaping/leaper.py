@@ -108,6 +108,7 @@ class Leaper:
         if loop.obstacle or (not loop.has_steps and 0 < loop.cost * left < _LEAST_SAVED):
             return
         look = loop.state.look(frame, iterator, self._modules, loop.turn)
+        loop.has_explained_sizes |= not loop.has_steps and look.card_bytes_a_turn() > 0
         if self._is_ready(running, look) and (turns := self._turns_to_leap(running, look)):
             self._leap(running, look, turns)
 
@@ -125,7 +126,7 @@ class Leaper:
         if (key := (id(cursor.rows), len(cursor.rows))) not in self._lists:
             self._lists[key] = Table(cursor.rows, loop.line)
         table = self._lists[key]
-        loop.goes_through_rows |= bool(table.sizes)
+        loop.has_explained_sizes |= bool(table.sizes)
         index = bisect.bisect_left(table.marks, cursor.position)
         if not table.is_read_whole:
             return 0

@@ -57,7 +57,7 @@ class Loop:
         self.aims: dict[Condition, int] = {}  # the turns that they were leapt to for
         self._inner_aims: list[_InnerAim] = []
         self.elements: list[int] = []  # that ordinary turns of this phase made
-        self.goes_through_rows = False  # of a list, whose sizes explain those of its turns
+        self.has_explained_sizes = False  # by the rows of a list that it goes through, or by a cache that grows
         self._has_sizes_out_of_order = False
         self._turns_compared = 0
         self._growths: deque[int] = deque(maxlen=3)  # of live bytes, in ordinary turns
@@ -143,11 +143,12 @@ class Loop:
 
     def has_unknown_sizes(self) -> bool:
         """The sizes of a loop that only serves a step, and is always run in full, count in those of the step."""
-        return self._has_sizes_out_of_order and not self.goes_through_rows and (self.has_leapt or self.has_steps)
+        return self._has_sizes_out_of_order and not self.has_explained_sizes and (self.has_leapt or self.has_steps)
 
     def sizes_are_open(self) -> bool:
         """Whether more turns are needed to tell sizes that are alike, that rise and that vary."""
-        return self._turns_compared == 1 or (1 < len(self.elements) < _FEW_SIZES and not self._has_sizes_out_of_order)
+        are_few = 1 < len(self.elements) < _FEW_SIZES and not self._has_sizes_out_of_order
+        return (self._turns_compared == 1 or are_few) and not self.has_explained_sizes
 
     def may_have_begun_to_keep(self) -> bool:
         return bool(self._growths) and self._growths[-1] > 0 and (len(self._growths) < 2 or min(self._growths) <= 0)
@@ -222,13 +223,10 @@ class Loop:
         return {each: turn for each in moving if (turn := each.target(self.turn)) is not None}
 
     def is_off_the_beat(self, last_turn: float) -> bool:
-        """Whether a test that is made every few turns is due by then, and has yet to show its beat in this run."""
-        return any(
-            turn <= last_turn
-            and each.trend.turn < self.began
-            and self.turn - self.began < each.trend.period <= _FEW_TURNS
-            for each, turn in self.own_targets(lasting=True).items()
-        )
+        """Whether a test is due by then whose beat shifts with each run, and has yet to be seen in this one."""
+        due = (each for each, turn in self.own_targets(lasting=True).items() if turn <= last_turn)
+        unseen = (each for each in due if each.haste != 1 and each.trend.turn < self.began)
+        return any(self.turn - self.began < each.trend.period <= _FEW_TURNS for each in unseen)
 
     def _holding(self, turns: Trend, inner_turn: int) -> int:
         """Its own turn in which an inner loop will have that one."""
@@ -239,7 +237,7 @@ class Loop:
         found = self.own_targets()
         for loop, turns in self._moving_inner():
             for each, turn in loop.own_targets(lasting=True).items():
-                found[each] = self._holding(turns, loop.turn + int((turn - loop.turn) / each.haste))
+                found[each] = self._holding(turns, loop.turn + int((turn - loop.turn) / max(each.haste, 1)))
         return found
 
     def inner_horizon(self, inner: Loop, horizon: float) -> float:
