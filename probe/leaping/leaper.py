@@ -163,7 +163,8 @@ class Leaper:
         outer = next((each for each in reversed(self.running[:-1]) if each.loop.has_steps and loop.has_steps), None)
         last = self._last_turn_inside(outer, loop) if outer else loop.turn + end
         running.horizon = min([last, *changes])
-        turns = min([end, wanted, *(turn - loop.turn for turn in (*targets.values(), loop.late_turn(running.horizon)))])
+        stops = [*targets.values(), loop.late_turn(running.horizon), *loop.eves(loop.turn + end)]
+        turns = min([end, wanted, *(turn - loop.turn for turn in stops)])
         running.is_endless = turns == math.inf and not any(cursor.give_up() for _, cursor, _ in look.cursors())
         if turns == math.inf:
             return 0

@@ -222,6 +222,13 @@ class Loop:
         moving = (each for each in self.conditions.values() if each.trend.rise and (not lasting or each.lasts))
         return {each: turn for each in moving if (turn := each.target(self.turn)) is not None}
 
+    def eves(self, last_turn: float) -> list[int]:
+        """The turn before each threshold, which may end the loop or some work that grows. Counted epochs are spared."""
+        if last_turn < math.inf and any(each.has_steps and each.is_major for each in self.inner):
+            return []
+        targets = self.own_targets().items()
+        return [turn - 1 for each, turn in targets if isinstance(each, Threshold) and self.turn < turn < last_turn]
+
     def is_off_the_beat(self, last_turn: float) -> bool:
         """Whether a test is due by then whose beat shifts with each run, and has yet to be seen in this one."""
         due = (each for each, turn in self.own_targets(lasting=True).items() if turn <= last_turn)

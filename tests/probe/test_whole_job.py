@@ -78,6 +78,8 @@ for n in range(50_000):
 """
 HALFWAY = {
     "a dataset": CURRICULUM,
+    "a ramp that ends": EACH_STEP.format("n if n < 20_000 else 1"),
+    "a ramp up to a break": "for n in range(10**9):\n  if n >= 20_000: break\n  step(range(n))",
     "a ramp up and down": EACH_STEP.format("max(0, min(n - 20_000, 30_000 - n)) * 4"),
     "a wave": EACH_STEP.format("20_000 * math.sin(math.pi * n / 50_000) ** 8"),
     "keys from JSON": EACH_STEP.format("{'37000': 20_000}.get(str(n), 1)"),
