@@ -44,6 +44,11 @@ def _resident_share(address: int, size_bytes: int) -> float:
     return resident / _PAGES_PROBED
 
 
+def _alive_in(storages: weakref.WeakValueDictionary[int, Any]) -> list[Any]:
+    """Another thread may be adding one."""
+    return [each for reference in storages.valuerefs() if (each := reference()) is not None]
+
+
 def ranks_of_a_machine(world_size: int, cards: int) -> int:
     named = (os.environ.get(name, "") for name in _RANKS_OF_A_MACHINE)
     return min(next((int(each) for each in named if each.isdigit()), cards), world_size) or 1
@@ -56,7 +61,7 @@ class HostRam:
         self._pinned_bytes, self._ours_bytes = pinned_bytes, ours_bytes
         self._storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._pinned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        self._workers_bytes: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by their iterator
+        self._workers_bytes: dict[int, int] = {}  # by the id of their iterator
         self._unmade_bytes: dict[object, int] = {}
         self._followed_bytes = 0  # in `_storages`
         self._others_bytes = 0  # beside those and pinned memory, in the latest estimate
@@ -94,19 +99,21 @@ class HostRam:
             if iterator._num_yielded < _BATCHES_PROBED:
                 own = (_bytes_in(f"/proc/{each.pid}/smaps_rollup", "Private_Dirty")[0] for each in iterator._workers)
                 waiting_bytes = iterator._prefetch_factor * iterator._num_workers * bytes_of(batch)
-                self._workers_bytes[iterator] = max(self._workers_bytes.get(iterator, 0), sum(own) + waiting_bytes)
+                if (key := id(iterator)) not in self._workers_bytes:
+                    weakref.finalize(iterator, self._workers_bytes.pop, key).atexit = False
+                self._workers_bytes[key] = max(self._workers_bytes.get(key, 0), sum(own) + waiting_bytes)
                 self.sample()
             return batch
 
     def sample(self) -> None:
         """Counts what is this process's own. The pages of files, such as libraries, are shared."""
         untouched_bytes = float(self._pinned_bytes() + sum(self._unmade_bytes.copy().values()))
-        for storage in self._storages.values():
+        for storage in _alive_in(self._storages):
             untouched_bytes += storage.nbytes() * (1 - _resident_share(storage.data_ptr(), storage.nbytes()))
-        for storage in self._pinned.values():
+        for storage in _alive_in(self._pinned):
             untouched_bytes -= storage.nbytes() * _resident_share(storage.data_ptr(), storage.nbytes())
         resident_bytes = sum(_bytes_in("/proc/self/status", "RssAnon", "RssShmem")) - self._ours_bytes()
-        now_bytes = int(resident_bytes + untouched_bytes + sum(self._workers_bytes.values()))
+        now_bytes = int(resident_bytes + untouched_bytes + sum(self._workers_bytes.copy().values()))
         self._others_bytes = now_bytes - self._followed_bytes - self._pinned_bytes()
         self._peak_bytes = max(self._peak_bytes, now_bytes)
 

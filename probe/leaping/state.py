@@ -61,7 +61,7 @@ def _parts_of(value: Any) -> Iterator[tuple[Any, Any, Any]]:
             yield from ((value, key, each) for key, each in list(dict.items(value)) if type(key) in (str, int))
     elif kind in _SEQUENCES:
         if len(value) <= _WIDEST:
-            yield from ((value if kind is list else None, index, each) for index, each in enumerate(value))
+            yield from ((value if kind is list else None, index, each) for index, each in enumerate(list(value)))
     elif kind is CellType:
         if value != CellType():
             yield value, "cell_contents", value.cell_contents

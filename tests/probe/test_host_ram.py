@@ -51,6 +51,17 @@ def test_what_the_steps_that_were_leapt_over_would_keep_counts(command, item, ke
     assert result["steps"] < 100 and kept_gib * GIB < result["host_bytes"] < (kept_gib + 2) * GIB
 
 
+@pytest.mark.slow
+def test_threads_may_copy_to_the_host_at_once(command):
+    program = """
+from concurrent.futures import ThreadPoolExecutor
+with ThreadPoolExecutor(4) as pool:
+    kept = list(pool.map(lambda _: gib(2**-8).cpu(), range(2048)))
+"""
+    result = command(program, "")
+    assert (result["status"], result.get("doubts")) == ("ok", None) and 8 * GIB < result["host_bytes"] < 10 * GIB
+
+
 def test_only_a_virtual_card_has_no_limit_by_default(job):
     assert job.spec("", "device=cpu").host_memory_bytes == total_host_bytes()
     assert job.spec("", "device=t4").host_memory_bytes is None
