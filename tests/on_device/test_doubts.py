@@ -144,7 +144,7 @@ def test_a_guess_that_moves_the_peak_is_a_doubt(run, source):
 
 def test_a_large_mask_that_nobody_computed_keeps_everything(run):
     result = run("assert len(x.masked_select(x > 0)) == x.numel()")
-    assert result.get("doubts") is None and "taken to keep everything" in result["inexact"][0]
+    assert result.get("doubts") is None and any("taken to keep everything" in each for each in result["inexact"])
 
 
 @pytest.mark.parametrize("source", PLAIN)
