@@ -72,6 +72,10 @@ class Condition:
             self._stuck, self._direction = self._stuck + 1, trend.rise
         self._was_jumped |= self._jumps(before, value)
 
+    def earliest(self, target: int) -> int:
+        """The turn in which it may come to its target, at its pace from run to run."""
+        return self.trend.turn + int((target - self.trend.turn) / max(self.haste, 1))
+
     @property
     def lasts(self) -> bool:
         """Whether its number goes on from one run of the loop to the next, so that outer loops must heed it."""

@@ -231,7 +231,7 @@ class Loop:
 
     def is_off_the_beat(self, last_turn: float) -> bool:
         """Whether a test is due by then whose beat shifts with each run, and has yet to be seen in this one."""
-        due = (each for each, turn in self.own_targets(lasting=True).items() if turn <= last_turn)
+        due = (each for each, turn in self.own_targets(lasting=True).items() if each.earliest(turn) <= last_turn)
         unseen = (each for each in due if each.haste != 1 and each.trend.turn < self.began)
         return any(self.turn - self.began < each.trend.period <= _FEW_TURNS for each in unseen)
 
@@ -244,7 +244,7 @@ class Loop:
         found = self.own_targets()
         for loop, turns in self._moving_inner():
             for each, turn in loop.own_targets(lasting=True).items():
-                found[each] = self._holding(turns, loop.turn + int((turn - loop.turn) / max(each.haste, 1)))
+                found[each] = self._holding(turns, max(each.earliest(turn), loop.turn))
         return found
 
     def inner_horizon(self, inner: Loop, horizon: float) -> float:
