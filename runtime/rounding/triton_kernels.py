@@ -60,7 +60,8 @@ def attend(q: Tensor, keys: Rounded, values: Rounded) -> tuple[Tensor, Tensor]:
         _attend_split,
         (splits, kv_heads),
         *(q.contiguous(), split_out, split_lse, tokens, split_keys),
-        *(keys.codes, keys.scales, values.codes, values.scales, keys.codes.stride(0), keys.scales.stride(0)),
+        *(keys.codes, keys.scales, keys.codes.stride(0), keys.scales.stride(0)),
+        *(values.codes, values.scales, values.codes.stride(0), values.scales.stride(0)),
         KEY_BITS=keys.rounding.bits,
         KEY_ZERO=keys.rounding.zero,
         VALUE_BITS=values.rounding.bits,
@@ -178,7 +179,8 @@ def _product(
 @triton.jit(do_not_specialize=["tokens"])
 def _attend_split(
     q, split_out, split_lse, tokens, split_keys,
-    key_codes, key_scales, value_codes, value_scales, code_stride, scale_stride,
+    key_codes, key_scales, key_code_stride, key_scale_stride,
+    value_codes, value_scales, value_code_stride, value_scale_stride,
     KEY_BITS: tl.constexpr, KEY_ZERO: tl.constexpr, VALUE_BITS: tl.constexpr, VALUE_ZERO: tl.constexpr,
     GROUP: tl.constexpr, QUERIES: tl.constexpr, PADDED_QUERIES: tl.constexpr,
     SIZE: tl.constexpr, PADDED_SIZE: tl.constexpr, KEYS: tl.constexpr,
@@ -200,11 +202,11 @@ def _attend_split(
         token = first + tl.arange(0, KEYS)
         has_token = token < tokens
         keys = _tile(
-            key_codes, key_scales, None, code_stride, scale_stride, token, has_token, 0,
+            key_codes, key_scales, None, key_code_stride, key_scale_stride, token, has_token, 0,
             KEY_BITS, KEY_ZERO, GROUP, GROUP, SIZE, PADDED_SIZE,
         )
         values = _tile(
-            value_codes, value_scales, None, code_stride, scale_stride, token, has_token, 0,
+            value_codes, value_scales, None, value_code_stride, value_scale_stride, token, has_token, 0,
             VALUE_BITS, VALUE_ZERO, GROUP, GROUP, SIZE, PADDED_SIZE,
         )
         scores = tl.dot(queries, tl.trans(keys.to(queries.dtype)), input_precision="ieee") * SIZE**-0.5

@@ -42,8 +42,8 @@ def with_weights(kernels, rounding, rows, columns, dtype):
 
 def with_kv(kernels, kv_format, tokens, heads, kv_heads, size, dtype):
     torch.manual_seed(0)
-    stored, results = torch.empty(tokens, 1 << 13, dtype=torch.uint8), []
-    for part, rounding in zip(stored.chunk(2, 1), kv_roundings(kv_format, size), strict=True):
+    stored, results = [torch.empty(tokens, row_bytes, dtype=torch.uint8) for row_bytes in (4096, 4160)], []
+    for part, rounding in zip(stored, kv_roundings(kv_format, size), strict=True):
         code_bytes, scale_bytes, _ = rounding.row_bytes(kv_heads * size, dtype.itemsize)
         matrix = Rounded(rounding, kernels, part[:, :code_bytes], part[:, -scale_bytes:].view(dtype))
         numbers = torch.randn(tokens, 2, kv_heads * size).to(dtype)[:, 1]
