@@ -142,10 +142,16 @@ ACCEPT(cublasSetPointerMode_v2)
 ACCEPT(cublasSetSmCountTarget)
 ACCEPT(cublasSetWorkspace_v2)
 
-EACH_TYPE(LAUNCH, gelsBatched)
-EACH_TYPE(LAUNCH, geqrfBatched)
+// These tell the host, through `info`, which of their arguments was bad.
+#define NONE_BAD(call, ...) \
+  int call(__VA_ARGS__, int* info) { return *info = 0, time_kernel(nullptr, 0, false, 0), launched(); }
+#define GELS(call) NONE_BAD(call, P, int, int, int, int, P, int, P, int)
+#define GEQRF(call) NONE_BAD(call, P, int, int, P, int, P)
+#define GETRS(call) NONE_BAD(call, P, int, int, int, P, int, P, P, int)
+EACH_TYPE(GELS, gelsBatched)
+EACH_TYPE(GEQRF, geqrfBatched)
+EACH_TYPE(GETRS, getrsBatched)
 EACH_TYPE(LAUNCH, getrfBatched)
-EACH_TYPE(LAUNCH, getrsBatched)
 EACH_TYPE(LAUNCH, trsm_v2)
 EACH_TYPE(LAUNCH, trsmBatched)
 
