@@ -80,15 +80,16 @@ class HostValues(OperatorMode):
         inputs = tensors_in((args, kwargs))
         if not (any(tensor.is_cuda for tensor in inputs) or getattr(kwargs.get("device"), "type", "") == "cuda"):
             return self.allocated(operator(*args, **kwargs))
-        self.operators.add(name := operator._schema.name)
+        name = operator._schema.name
         if name in _PRODUCTS and any(tensor.layout != torch.strided for tensor in inputs):
-            self.operators.add("aten::sparse_mm")
+            name = "aten::sparse_mm"
+        self.operators.add(name)
+        if any(tensor.is_nested for tensor in inputs):  # their sizes are on the host, and they get no values
+            return operator(*args, **kwargs)
         for observe in self.before.get(name, ()):
             observe(operator, args, kwargs)
         if _is_arithmetic(operator) and name not in self.before:
             self._arithmetic[id(operator)] = operator
-        if any(tensor.is_nested for tensor in inputs):  # their sizes are on the host, and they get no values
-            return operator(*args, **kwargs)
         if name == _NMS:
             return self._suppress_no_boxes(operator, args, kwargs)
         if traits_of(operator).returns_python_value:

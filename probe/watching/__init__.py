@@ -19,6 +19,7 @@ from . import fft_plans
 from .cycles import CycleWatch
 from .stand_ins import stand_in_for_cudnn
 from .thread_modes import follow_threads
+from .workspaces import Workspaces
 
 
 @contextmanager
@@ -37,9 +38,11 @@ def watching(gpu: VirtualGPU, settings: Settings, capture: Capture, stats: Calla
     plans = fft_plans.FftPlans()
     for name in fft_plans.OPERATORS:
         values.before[name].append(plans.observe)
+    workspaces = Workspaces()
+    workspaces.watch(values)
     try:
         with ExitStack() as stack:
-            stand_in_for_cudnn(capture.found, until=stack)
+            stand_in_for_cudnn(capture.found, workspaces, until=stack)
             cycles.watch(until=stack)
             if not settings.real_numbers:
                 stack.enter_context(values)
@@ -49,6 +52,8 @@ def watching(gpu: VirtualGPU, settings: Settings, capture: Capture, stats: Calla
         _record_values(values, capture)
         if plans.most_kept:
             capture.found("fft_plans", plans=plans.most_kept, size_bytes=plans.most_bytes())
+        if workspaces.most_bytes:
+            capture.found("workspace", operator=workspaces.operator, size_bytes=workspaces.most_bytes)
         if cycles.freed_bytes:
             capture.found("cycles", lines=_by_line(cycles.freed_bytes))
         if calls := gpu.counters.unknown_calls:

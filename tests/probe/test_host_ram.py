@@ -45,6 +45,14 @@ def test_pinned_memory_counts_for_every_rank_of_a_machine_and_near_the_limit_is_
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("limit", "codes"), [("8GiB", ["host_nearly_full"]), ("16GiB", None)])
+def test_each_rank_needs_room_for_cudas_own_use(command, limit, codes):
+    program = "torch.distributed.init_process_group('nccl')\ngib(1)"
+    result = command(program, f"host_memory={limit}", "torchrun --nproc_per_node=8")
+    assert result["host_bytes"] < 0.85 * 8 * GIB and result.get("doubt_codes") == codes
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("item", "kept_gib"), [("gib(2**-10).cpu()", 50_000 / 1024), ("same", 0), ("same[1:]", 0)])
 def test_what_the_steps_that_were_leapt_over_would_keep_counts(command, item, kept_gib):
     result = command(STEPS.format(item), "")

@@ -65,9 +65,9 @@ class UnknownCalls(Inexact):
 
 
 class RecurrentLayers(Inexact):
-    """LSTM, GRU and RNN layers ran without cuDNN, which needs other workspaces."""
+    """LSTM, GRU and RNN layers ran without cuDNN, which may take more memory or less."""
 
-    says = "recurrent layers ran on PyTorch's own kernels; a real card would use cuDNN's"
+    says = "recurrent layers ran on PyTorch's own kernels; a card uses cuDNN's, which may take more or less"
 
 
 class AutotuneUntimed(Inexact):

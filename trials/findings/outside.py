@@ -49,6 +49,17 @@ class UnknownWorkspaces(Inexact, reads="operators"):
                 yield cls(library)
 
 
+class Workspace(_NeedsRoom):
+    """An operator takes [scratch memory](../design/trust.md#workspaces-that-are-not-counted) on a card that the virtual
+    GPU does not count, and too little is left for an upper estimate of it. Leave that much room."""
+
+    operator: str
+    says = (
+        "on a card, {operator} takes a workspace that was not counted: it may be up to {size_bytes:bytes}, and "
+        "{spare_bytes:bytes} is spare"
+    )
+
+
 class CudnnUnknown(Inexact, reads="operators"):
     """The job has convolutions, and under its release of torch cuDNN does not tell its workspaces."""
 
@@ -189,8 +200,8 @@ class ManagedMemory(_NeedsRoom):
 
 
 class HostNearlyFull(Doubt):
-    """The job's RAM is estimated at over 85% of `host_memory`. The estimate leaves out the operating system and
-    NVIDIA's driver."""
+    """The job's RAM is estimated at over 85% of `host_memory`, or leaves under 1 GiB for each rank. The estimate
+    leaves out the operating system, NVIDIA's driver and the kernels that CUDA loads."""
 
     host_bytes: int
     limit_bytes: int
