@@ -1,7 +1,7 @@
 kind: virtual
 name: b200
 memory: 178.35GiB  # as CUDA reports it
-context: 720MiB  # an estimate
+context: 820MiB  # an estimate
 capability: "10.0"
 sms: 148
 threads_per_sm: 2048

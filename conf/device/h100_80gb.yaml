@@ -1,7 +1,7 @@
 kind: virtual
 name: h100_80gb
 memory: 79.10GiB  # as CUDA reports it
-context: 688MiB
+context: 786MiB  # measured while training
 capability: "9.0"
 sms: 132
 threads_per_sm: 2048

@@ -1,7 +1,7 @@
 kind: virtual
 name: h200
 memory: 139.80GiB  # as CUDA reports it
-context: 680MiB  # worked out from an OOM message of a real card
+context: 786MiB  # measured while training
 capability: "9.0"
 sms: 132
 threads_per_sm: 2048
