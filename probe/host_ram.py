@@ -9,8 +9,9 @@ from __future__ import annotations
 import ctypes
 import mmap
 import os
+import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -62,7 +63,7 @@ class HostRam:
         self._storages: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._pinned: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._workers_bytes: dict[int, int] = {}  # by the id of their iterator
-        self._unmade_bytes: dict[object, int] = {}
+        self._unmade: dict[int, list[Any]] = {}  # a witness and a size, by the witness's id
         self._followed_bytes = 0  # in `_storages`
         self._others_bytes = 0  # beside those and pinned memory, in the latest estimate
         self._peak_bytes = 0
@@ -85,12 +86,16 @@ class HostRam:
     def _count(self, more_bytes: int) -> None:
         self._followed_bytes += more_bytes
 
-    def count_copies(self, array: Any, copies: int) -> None:
-        """That were never made, and would have lived as long as it does."""
-        key = object()
-        self._unmade_bytes[key] = array.nbytes * copies
-        weakref.finalize(array, self._unmade_bytes.pop, key).atexit = False
+    def count_unmade(self, sizes: Iterable[tuple[Any, int]]) -> None:
+        """Memory that was never taken, each after an object on the host that lives as long as it would have."""
+        for witness, size_bytes in sizes:
+            self._unmade.setdefault(id(witness), [witness, 0])[1] += size_bytes
         self.sample()
+
+    def _unmade_bytes(self) -> int:
+        """Lists and strings cannot be referred to weakly. One that only we still hold has two references."""
+        self._unmade = {key: each for key, each in self._unmade.copy().items() if sys.getrefcount(each[0]) > 2}
+        return sum(size_bytes for _, size_bytes in self._unmade.values())
 
     def watch_loaders(self, bytes_of: Callable[[Any], int]) -> None:
         @wrap("torch.utils.data.dataloader:_MultiProcessingDataLoaderIter._next_data")
@@ -107,7 +112,7 @@ class HostRam:
 
     def sample(self) -> None:
         """Counts what is this process's own. The pages of files, such as libraries, are shared."""
-        untouched_bytes = float(self._pinned_bytes() + sum(self._unmade_bytes.copy().values()))
+        untouched_bytes = float(self._pinned_bytes() + self._unmade_bytes())
         for storage in _alive_in(self._storages):
             untouched_bytes += storage.nbytes() * (1 - _resident_share(storage.data_ptr(), storage.nbytes()))
         for storage in _alive_in(self._pinned):

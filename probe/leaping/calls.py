@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any
 
-from ..values.source_lines import is_users
 from . import draws
 from .conditions import Recurrence, Threshold
 from .instructions import Watch
@@ -19,7 +18,7 @@ from .iterators import has_begun, is_opaque
 from .leaper import Leaper
 from .loops import Loop
 from .numbers import key_in
-from .observer import Observer, line_of
+from .observer import Observer, is_in_users_code, line_of
 from .sizes import elements_in
 from .slots import Slots
 from .tables import Table, numbers_in
@@ -59,7 +58,7 @@ class Calls:
             return None
         if name == "get" and not numbers_in(owner if owner is not None else getattr(function, "__self__", None)):
             return None
-        if name in _READS + _TURNING and not is_users(frame.f_code.co_filename, frame.f_globals):
+        if name in _READS + _TURNING and not is_in_users_code(frame):
             return None
         return functools.partial(self._call, function)
 
@@ -98,7 +97,7 @@ class Calls:
         elif name in _TURNING:
             self._note_turning_point(loop, frame, name, [each for each in args if type(each) in (int, float)])
         elif name == "next":
-            if is_users(frame.f_code.co_filename, frame.f_globals) and has_begun(args[1]) and is_opaque(args[1]):
+            if is_in_users_code(frame) and has_begun(args[1]) and is_opaque(args[1]):
                 loop.obstacle = "iterator"
         elif name in _READS:
             path = next((os.fspath(each) for each in args if isinstance(each, str | os.PathLike)), None)

@@ -17,15 +17,16 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .loops import Loop
 from .numbers import number_in
 from .sizes import elements_in
+from .tables import MOST_ROWS
 from .work import Work
 
-NAMES = frozenset({
-    "random", "rand", "randint", "randrange", "integers", "uniform", "choice", "random_sample", "multinomial", "gauss",
-    "normal", "normalvariate", "lognormal", "lognormvariate", "exponential", "expovariate", "poisson", "geometric",
-    "triangular", "beta", "betavariate",
-})  # fmt: skip
+_BOUNDED = ("random", "rand", "randint", "randrange", "integers", "uniform", "choice", "random_sample", "multinomial")
+_BOUNDED += ("triangular", "beta", "betavariate")
+_UNBOUNDED = ("gauss", "normal", "normalvariate", "exponential", "expovariate", "poisson", "geometric", "gamma")
+_UNBOUNDED += ("gammavariate", "randn", "standard_normal", "weibull", "weibullvariate")
+_HEAVY_TAILED = ("lognormal", "lognormvariate", "pareto", "paretovariate", "zipf")
+NAMES = frozenset(_BOUNDED + _UNBOUNDED + _HEAVY_TAILED)
 _SAMPLES, _LATER_SAMPLES, _LONGEST_S = 20_000, 256, 0.5  # the second for a draw whose arguments keep changing
-_MOST_ROWS = 2_000_000  # of a list that is chosen from; a longer one is sampled
 _MOST_CALLS = 64  # a turn; after that the draw is the job's own, so that a loop which rejects some of them ends
 _FEW_CHOICES = 16
 _LEAST_CHANCES, _SURE = 20, 5  # what is expected five times comes with a chance of over 99%
@@ -37,7 +38,7 @@ def is_a_draw(function: Any, owner: Any) -> bool:
     for each in (getattr(function, "__self__", None), owner):
         if isinstance(each, random.Random) or type(each).__module__.startswith("numpy.random"):
             return True
-    return function in (torch.rand, torch.randint, torch.multinomial)
+    return function in (torch.rand, torch.randn, torch.randint, torch.multinomial)
 
 
 @dataclass
@@ -100,7 +101,7 @@ class Draws:
 
     def _samples(self, site: _Site, function: Any, args: Any, kwargs: Any, result: Any) -> list[Any]:
         key = tuple(each if type(each) in (int, float, str) else _likeness(each) for each in (*args, *kwargs.values()))
-        if _picks_evenly(function) and args and len(rows := args[-1]) <= _MOST_ROWS:
+        if _picks_evenly(function) and args and len(rows := args[-1]) <= MOST_ROWS:  # a longer one is sampled
             if (key, len(rows)) not in site.samples:
                 site.samples[key, len(rows)] = _some_places_in_order(rows)
             return [rows[index] for index in site.samples[key, len(rows)]]
@@ -176,6 +177,8 @@ def _options(samples: list[Any], share: float, name: str) -> list[Any]:
     """`share` of the samples are left out at each end."""
     cut = min(int(share * len(samples)), len(samples) // 2)
     high, low = samples[-1 - cut], samples[cut]
+    if not share and name in _UNBOUNDED + _HEAVY_TAILED:
+        return [_beyond(samples[::-1], name), _beyond(samples, name)]
     if type(high) in (int, float, bool):
         is_a_chance = name in ("random", "rand", "random_sample") and not share and 0 <= low <= high < 1
         return [1 - 2**-24, _TINY] if is_a_chance else [high, low]
@@ -183,6 +186,16 @@ def _options(samples: list[Any], share: float, name: str) -> list[Any]:
     if len(distinct) > _FEW_CHOICES:
         return [high]
     return [each for each in distinct if sum(other is each for other in samples) >= share * len(samples)] or [high]
+
+
+def _beyond(samples: list[float], name: str) -> float:
+    """The first sample is the extreme. A long job would draw one further out, so the tail is continued: three times as
+    far again as from its last hundredth, which is past one draw in a billion. It keeps its sign."""
+    extreme, inner = samples[0], samples[len(samples) // 100]
+    if name in _HEAVY_TAILED and inner:
+        return type(extreme)(extreme * (extreme / inner) ** 3)
+    further = extreme + 3 * (extreme - inner)
+    return further if further * extreme > 0 else extreme
 
 
 def _like(result: Any, value: Any) -> Any:

@@ -32,7 +32,7 @@ _ASIDE = {
     "_sample": "alloclab.probe",
 }
 # Under these, which make a batch, only some of the user's comparisons are.
-_MAKE_A_BATCH = {"_next_data": "torch.utils.data", "next_worst": "alloclab.probe"}
+_MAKE_A_BATCH = {"_next_data": "torch.utils.data", "next_worst": "alloclab.probe", "_first_sample": "alloclab.probe"}
 # No loop under these is leapt: one over layers, or over parameters.
 _ONE_PIECE = {"_call_impl": "torch.nn", "wrapper": "torch.optim", "_engine_run_backward": "torch.autograd"}
 _MOST_CALLS = {False: 8, True: 256}  # in one turn, of a function of a library's and of the user's
@@ -112,16 +112,15 @@ class Follower:
             return self._until_back
         if code.co_name in _MAKE_A_BATCH and not self._makes_a_batch and _is_one_of(frame, _MAKE_A_BATCH):
             self._makes_a_batch, frame.f_trace_lines = True, False
-            return self._until_made
+            return self._until_back
         return None
 
     def _until_back(self, _frame: FrameType, event: str, _argument: Any) -> Tracer:
-        self._is_aside &= event != "return"
+        """A batch may be the cause of something that is aside, and never the other way round."""
+        if event == "return":
+            self._makes_a_batch &= self._is_aside
+            self._is_aside = False
         return self._until_back
-
-    def _until_made(self, _frame: FrameType, event: str, _argument: Any) -> Tracer:
-        self._makes_a_batch &= event != "return"
-        return self._until_made
 
     def _enter(self, frame: FrameType) -> Tracer | None:
         if (function := self._functions.get(id(frame.f_code))) is None:
@@ -232,5 +231,5 @@ def _iterator_of(frame: FrameType, code: LoopCode) -> Any:
     return None if code.iterator_slot is None else Slots(frame)[code.iterator_slot]
 
 
-for _each in (Follower._on_call, Follower._until_back, Follower._until_made):
+for _each in (Follower._on_call, Follower._until_back):
     hide_from_dynamo(_each)

@@ -1,7 +1,9 @@
-"""Brings a tensor that grows with each turn of a loop, such as a KV cache, to the size that it would have later."""
+"""Brings what grows with each turn of a loop, such as a KV cache, to the size that it would have later."""
 
 from __future__ import annotations
 
+import itertools
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from ..values import value_store as values
 from .sizes import parts_of
+from .whose import is_followed_class
 
 _MOST_COPIED = 1 << 22  # elements on the host; a larger tensor is left untouched, and so takes no RAM
 
@@ -30,17 +33,37 @@ def grow(tensor: Tensor, dimension: int, more: int) -> None:
         tensor.set_(grown)  # type: ignore[arg-type]
 
 
-def own_host_arrays(item: Any, earlier: Any) -> list[Any]:
-    """Those in an item of a list that take RAM of their own: neither views, nor shared with an earlier item."""
-    shared = {id(each) for each in parts_of(earlier)}
-    return [each for each in parts_of(item) if id(each) not in shared and _owns_host_memory(each)]
+def add_entries(entries: dict[Any, Any], count: int) -> None:
+    """They repeat the last value, under keys that go on from the last one."""
+    last, before = itertools.islice(reversed(entries), 2)
+    for number in range(1, count + 1):
+        if type(last) is type(before) is int:
+            key: Any = last + number * (last - before)
+        else:
+            key = f"{last}{number}" if isinstance(last, str) else (last, number)
+        entries.setdefault(key, entries[last])
 
 
-def _owns_host_memory(part: Any) -> bool:
+def own_host_parts(item: Any, earlier: Any) -> list[tuple[int, Any]]:
+    """The parts of an item that take RAM of their own, each after its size: neither views, nor shared with an earlier
+    item."""
+    shared = {id(each) for each in _parts(earlier)}
+    return [(size, each) for each in _parts(item) if id(each) not in shared and (size := _host_bytes(each))]
+
+
+def _parts(item: Any) -> list[Any]:
+    is_an_object = is_followed_class(type(item)) and hasattr(item, "__dict__")
+    return list(parts_of(vars(item) if is_an_object else item))
+
+
+def _host_bytes(part: Any) -> int:
     if isinstance(part, Tensor):
-        return part.is_cpu and part.layout == torch.strided and part.untyped_storage().nbytes() == part.nbytes
-    is_an_array = type(part).__name__ == "ndarray"
-    return is_an_array and (part.base is None or getattr(part.base, "nbytes", 0) == part.nbytes)
+        is_own = part.is_cpu and part.layout == torch.strided and part.untyped_storage().nbytes() == part.nbytes
+        return part.nbytes if is_own else 0
+    if type(part).__name__ == "ndarray":
+        return part.nbytes if part.base is None or getattr(part.base, "nbytes", 0) == part.nbytes else 0
+    numbers_bytes = len(part) * sys.getsizeof(part[0]) if type(part) is list and type(part[0]) is float else 0
+    return sys.getsizeof(part) + numbers_bytes
 
 
 def is_plain_data(value: Any, depth: int = 0) -> bool:

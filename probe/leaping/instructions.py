@@ -14,12 +14,15 @@ from typing import Literal
 
 from .slots import variables_of
 
-Kind = Literal["head", "exit", "compare", "truth", "contains", "divide", "subscript", "slice", "callable"]
+Kind = Literal[
+    "head", "exit", "compare", "truth", "contains", "divide", "power", "round", "subscript", "slice", "callable"
+]
 
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _GOES = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
 _ROUNDS = ("int", "round", "floor", "ceil", "trunc")
+_CALLS = ("CALL",) if sys.version_info >= (3, 12) else ("PRECALL", "CALL_FUNCTION", "CALL_METHOD")
 _GIVE_A_BOOL = ("COMPARE_OP", "CONTAINS_OP", "IS_OP", "TO_BOOL", "UNARY_NOT", "CHECK_EXC_MATCH")
 _OPERATORS = {  # as Python 3.10 names them
     "BINARY_MODULO": "%",
@@ -27,6 +30,7 @@ _OPERATORS = {  # as Python 3.10 names them
     "BINARY_FLOOR_DIVIDE": "//",
     "BINARY_TRUE_DIVIDE": "/",
     "BINARY_AND": "&",
+    "BINARY_POWER": "**",
     "BINARY_SUBSCR": "[]",
 }
 
@@ -189,6 +193,10 @@ def _watch_of(graph: _Graph, offset: int, top: int, previous: str) -> Watch | No
         return Watch("contains", top)
     if symbol == "[]":
         return Watch("subscript", top)
+    if each.opname in _CALLS and each.arg == 1 and graph.lines[offset] in graph.rounding_lines:
+        return Watch("round", top)
+    if symbol == "**":
+        return Watch("power", top)
     if each.opname == "BINARY_SLICE":
         return Watch("slice", top)
     if symbol in ("%", "//", "&") or (symbol == "/" and graph.lines[offset] in graph.rounding_lines):

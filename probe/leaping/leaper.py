@@ -72,6 +72,11 @@ class Leaper:
                 return each.loop
         return None
 
+    def note_sample(self, elements: int) -> None:
+        """The size that a dataset's first sample has in this epoch."""
+        if loop := self.innermost(major=True):
+            loop.sample_sizes.see(elements)
+
     def end_turn(self, running: Running) -> None:
         loop, was_costly = running.loop, running.loop.is_costly
         tries_more = self._draws.end_turn(loop)
@@ -164,6 +169,7 @@ class Leaper:
         last = self._last_turn_inside(outer, loop) if outer else loop.turn + end
         running.horizon = min([last, *changes])
         stops = [*targets.values(), loop.late_turn(running.horizon), *loop.eves(loop.turn + end)]
+        stops.append(loop.turn_to_measure(loop.turn + end if end < math.inf else max(changes, default=math.inf)))
         turns = min([end, wanted, *(turn - loop.turn for turn in stops)])
         running.is_endless = turns == math.inf and not any(cursor.give_up() for _, cursor, _ in look.cursors())
         if turns == math.inf:

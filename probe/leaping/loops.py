@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple
 
 from .conditions import Condition, Recurrence, Threshold
+from .course import Course
 from .state import State
 from .trend import Trend
 from .work import Work
@@ -18,7 +19,7 @@ _MOST_VISITS = 4  # in a row, to learn the pace of what a recurrence leads to
 _MOST_MEETINGS = 2000  # of one recurrence, that are searched for one at which another falls too
 _LEAST_KEPT_BYTES = 64 << 10
 _FEW_TURNS = 64
-_FEW_SIZES = 6  # that seldom come in order by chance
+_STRETCHES = 8  # into which a run is cut, if its sizes may move
 _SHARE_THAT_MATTERS = 0.02
 
 
@@ -56,10 +57,11 @@ class Loop:
         self.happened_before: list[Condition] = []
         self.aims: dict[Condition, int] = {}  # the turns that they were leapt to for
         self._inner_aims: list[_InnerAim] = []
-        self.elements: list[int] = []  # that ordinary turns of this phase made
+        self.sizes = Course()  # the elements that ordinary turns make
+        self.sample_sizes = Course()  # those of a dataset's first sample, from run to run
+        self.rounds_a_curve = False  # to a whole number, which may become a size however alike the first turns are
         self.has_explained_sizes = False  # by the rows of a list that it goes through, or by a cache that grows
-        self._has_sizes_out_of_order = False
-        self._turns_compared = 0
+        self._last_compared = 0  # the turn after the latest whose size was seen
         self._growths: deque[int] = deque(maxlen=3)  # of live bytes, in ordinary turns
         self._launches = self._count = self._steps = self._elements = self._live_bytes = self._missing_bytes = 0
         self._least_launches = self._end = math.inf
@@ -115,8 +117,10 @@ class Loop:
             self.cost = work.count() - self._count
             self._least_launches = launches
         is_ordinary &= not (self.happened or self.has_varied)
-        if is_ordinary and not any(each.has_leapt for each in self.inner):
-            self._compare_sizes(work.elements() - self._elements)
+        is_ordinary &= self.turn - self.began >= 3 and not any(each.has_leapt for each in self.inner)
+        if is_ordinary and (elements := work.elements() - self._elements):
+            self.sizes.see(elements)
+            self._last_compared = self.turn
 
     def end_run(self) -> None:
         """The last turn of a `for` only finds that nothing is left."""
@@ -129,26 +133,29 @@ class Loop:
         ahead = (each for each, turn in self.targets().items() if turn > self.turn + 1 and not ignored(each))
         return self.turn + 1 < self._end < math.inf or any(isinstance(each, Threshold) for each in ahead)
 
-    def _compare_sizes(self, elements: int) -> None:
-        """Sizes that only rise or only fall have their extreme in the last turn."""
-        if self.turn - self.began < 3 or not elements:
-            return
-        self._turns_compared += 1
-        if not self.elements or abs(elements - self.elements[-1]) > _SHARE_THAT_MATTERS * elements:
-            self.elements.append(elements)
-        self._has_sizes_out_of_order |= self.elements not in (
-            sorted(self.elements),
-            sorted(self.elements, reverse=True),
-        )
-
     def has_unknown_sizes(self) -> bool:
         """The sizes of a loop that only serves a step, and is always run in full, count in those of the step."""
-        return self._has_sizes_out_of_order and not self.has_explained_sizes and (self.has_leapt or self.has_steps)
+        is_unexplained = self.sizes.is_out_of_order and not self.has_explained_sizes
+        return (is_unexplained or self.sample_sizes.is_out_of_order) and (self.has_leapt or self.has_steps)
 
     def sizes_are_open(self) -> bool:
-        """Whether more turns are needed to tell sizes that are alike, that rise and that vary."""
-        are_few = 1 < len(self.elements) < _FEW_SIZES and not self._has_sizes_out_of_order
-        return (self._turns_compared == 1 or are_few) and not self.has_explained_sizes
+        return self.sizes.is_open() and not self.has_explained_sizes
+
+    def sizes_may_move(self) -> bool:
+        """By arithmetic, which no test gives away. Those of the loops inside it count too."""
+        return any(
+            each.rounds_a_curve or each.sample_sizes.moves or (each.sizes.moves and not each.has_explained_sizes)
+            for each in (self, *self.inner)
+            if each.is_major
+        )
+
+    def turn_to_measure(self, last_turn: float) -> float:
+        """Sizes that move may be largest halfway, so turns are run at even distances through its first run."""
+        if self.began or last_turn == math.inf or not self.sizes_may_move():
+            return math.inf
+        stretch = math.ceil(last_turn / _STRETCHES)
+        was_not_ordinary = self.turn % stretch == 1 and self._last_compared < self.turn and not self.inner
+        return self.turn if was_not_ordinary else math.ceil(self.turn / stretch) * stretch
 
     def may_have_begun_to_keep(self) -> bool:
         return bool(self._growths) and self._growths[-1] > 0 and (len(self._growths) < 2 or min(self._growths) <= 0)
@@ -198,7 +205,8 @@ class Loop:
                 each.begin_phase()
 
     def begin_phase(self) -> None:
-        self.elements = []
+        self.sizes.begin_phase()
+        self.sample_sizes.begin_phase()
         self.state.begin_phase()
         for each in self.conditions.values():
             each.begin_phase()
@@ -223,8 +231,10 @@ class Loop:
         return {each: turn for each in moving if (turn := each.target(self.turn)) is not None}
 
     def eves(self, last_turn: float) -> list[int]:
-        """The turn before each threshold, which may end the loop or some work that grows. Counted epochs are spared."""
-        if last_turn < math.inf and any(each.has_steps and each.is_major for each in self.inner):
+        """The turn before each threshold, which may end the loop or some work that grows. Counted epochs whose work
+        stays the same are spared."""
+        has_epochs = last_turn < math.inf and any(each.has_steps and each.is_major for each in self.inner)
+        if has_epochs and not self.sizes_may_move():
             return []
         targets = self.own_targets().items()
         return [turn - 1 for each, turn in targets if isinstance(each, Threshold) and self.turn < turn < last_turn]

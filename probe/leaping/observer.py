@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from types import FrameType
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ..values import value_store as values
-from ..values.source_lines import shortened
+from ..values.source_lines import is_users, shortened
 from .conditions import Recurrence, Threshold
 from .instructions import Watch
 from .leaper import Leaper
@@ -17,6 +18,7 @@ from .loops import Loop
 from .numbers import key_in, number_in
 from .slots import Slots
 from .tables import Table, is_table, numbers_in
+from .trend import Trend
 
 _POWERS_OF_TWO = [1 << each for each in range(40)]
 _MOST_SIGHTINGS = 64  # of one place in one turn
@@ -27,11 +29,16 @@ def line_of(frame: FrameType) -> str:
     return shortened(f"{frame.f_code.co_filename}:{frame.f_lineno}")
 
 
+def is_in_users_code(frame: FrameType) -> bool:
+    return is_users(frame.f_code.co_filename, frame.f_globals)
+
+
 class Observer:
     def __init__(self, leaper: Leaper) -> None:
         self._leaper = leaper
         self._remainder: tuple[int, Any, Any] | None = None  # the latest: its frame, and what was divided by what
         self._keys: dict[Hashable, tuple[int, Any]] = {}  # the collection and index that each place looked up last
+        self._rounded: dict[Hashable, Trend] = {}  # by place
         self.tables: dict[Hashable, Table] = {}
         self.on_lookup: Callable[[Table, int], bool] = lambda _table, _index: False  # whether a loader gave the index
         self.placeholder_tests: set[str] = set()  # lines that seem to ask whether a loss has improved
@@ -48,6 +55,12 @@ class Observer:
             self._compare(loop, frame, watch, slots[top - 2], slots[top - 1])
         elif watch.kind == "divide":
             self.divide(loop, frame, watch, slots[top - 2], slots[top - 1])
+        elif watch.kind == "power":  # a square turns at 0
+            if type(base := slots[top - 2]) in (int, float) and is_in_users_code(frame):
+                self.note(loop, frame, base, Threshold, (0,), exact=False)
+        elif watch.kind == "round":
+            if isinstance(value := slots[top - 1], float) and math.isfinite(value):
+                self._round(loop, frame, value)
         elif watch.kind == "contains":
             self.search(loop, frame, slots[top - 2], slots[top - 1], exact=True)
         else:
@@ -104,6 +117,8 @@ class Observer:
     def divide(self, loop: Loop, frame: FrameType, watch: Watch, left: Any, right: Any) -> None:
         if (a := number_in(left)) is None or (modulus := number_in(right)) is None:
             return
+        if watch.symbol == "//":
+            self._round(loop, frame, a)
         if watch.symbol == "&" and modulus == a - 1:
             self.note(loop, frame, a, Threshold, _POWERS_OF_TWO, exact=True)
             return
@@ -117,6 +132,16 @@ class Observer:
         elif is_a_remainder:  # it may be a size, and is largest just before it starts again
             self.note(loop, frame, a, Recurrence, modulus, modulus - 1, exact=False)
         self.note(loop, frame, a, Recurrence, modulus, 0, exact=False)
+
+    def _round(self, loop: Loop, frame: FrameType, value: float) -> None:
+        """The job makes a whole number of it. A float that moves may rise and then fall, and so may an integer that
+        moves at an uneven pace."""
+        if is_in_users_code(frame) and (place := self.place(loop, frame)):
+            trend = self._rounded.setdefault((loop, place), Trend(loop.turn, value))
+            if trend.turn < loop.began and (value - trend.value) * trend.rise < 0:
+                trend.restart(loop.turn, value)
+            trend.see(loop.turn, value)
+            loop.rounds_a_curve |= trend.misses > (0 if isinstance(value, float) else 1)
 
     def search(self, loop: Loop, frame: FrameType, value: Any, collection: Any, *, exact: bool) -> None:
         remainder, self._remainder = self._remainder, None

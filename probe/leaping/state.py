@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import collections
 import functools
+import itertools
 import math
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
@@ -19,16 +20,19 @@ import torch
 from torch import Tensor
 
 from ..values.source_lines import is_users
-from .growing import grow, is_plain_data, own_host_arrays
+from .growing import add_entries, grow, is_plain_data, own_host_parts
 from .iterators import Cursor, cursor_of, inner_iterators
 from .numbers import number_in
+from .sizes import elements_in
 from .slots import Slots, variables_of
 from .trend import Trend
 from .whose import is_followed, is_followed_class
 
 _DEEPEST, _MOST_OBJECTS, _WIDEST = 12, 50_000, 300
-_LONGEST_LIST = 5_000_000
+_LONGEST_LIST, _MOST_ITEMS_MEASURED = 5_000_000, 1000
 _SEQUENCES = (list, tuple, collections.deque)
+_DICTS = (dict, collections.OrderedDict, collections.defaultdict)
+_LEAST_ELEMENTS = 256  # of each value, in a dict that is made longer. One of smaller values may be a cache of a few
 _TORCHS_OWN = ("_parameters", "state")  # of a module and of an optimizer: many tensors, and no counter
 
 
@@ -122,11 +126,16 @@ def _places(frame: FrameType, iterator: Any, modules: Collection[dict[str, Any]]
                 continue
             if cursor := cursor_of(value):
                 found[path] = Place(None, None, cursor)
-            elif kind in _SEQUENCES:
+            elif kind in _SEQUENCES or (kind in _DICTS and _collects_outputs(value)):
                 found[path] = Place(holder, key, value)
             if depth < _DEEPEST and not issubclass(kind, Tensor):
                 waiting += [(hash((path, part[1])), *part, depth + 1) for part in _parts_of(value)]
     return found
+
+
+def _collects_outputs(entries: dict[Any, Any]) -> bool:
+    last = next(reversed(entries.values()), None)
+    return is_plain_data(last) and elements_in(last) >= _LEAST_ELEMENTS
 
 
 def _of_tensor(path: Hashable, tensor: Tensor) -> dict[Hashable, Place]:
@@ -143,7 +152,7 @@ def _number_at(place: Place) -> float:
         return value.shape[place.dimension]
     if isinstance(value, Cursor):
         return value.position
-    return len(value) if type(value) in _SEQUENCES else number_in(value) or 0
+    return len(value) if type(value) in _SEQUENCES + _DICTS else number_in(value) or 0
 
 
 def _has_ended(value: Any) -> bool:
@@ -254,12 +263,16 @@ class Look:
         )
 
     def repeated_on_host(self, turns: int, periods: Collection[int]) -> Iterator[tuple[Any, int]]:
-        """The arrays that a leap will repeat in lists, each with how many like it the job would have made."""
+        """A part of each item that a leap will repeat in a list or dict, with the RAM that its copies would take."""
         for _, place, trend in self.moving(periods):
-            if type(rows := place.value) in _SEQUENCES and 0 < (rise := int(trend.rise)) <= len(rows) // 2:
-                for index in range(-rise, 0):
-                    for array in own_host_arrays(rows[index], rows[index - rise]):
-                        yield array, trend.rises_until(self.turn + turns)
+            rows, rise = place.value, int(trend.rise)
+            if type(rows) in _SEQUENCES + _DICTS and 0 < rise <= len(rows) // 2:
+                latest = list(itertools.islice(reversed(rows.values() if type(rows) in _DICTS else rows), 2 * rise))
+                stride = rise // _MOST_ITEMS_MEASURED + 1
+                copies = trend.rises_until(self.turn + turns) * stride
+                for index in range(0, rise, stride):
+                    if parts := own_host_parts(latest[index], latest[index + rise]):
+                        yield max(parts, key=lambda each: each[0])[1], copies * sum(size for size, _ in parts)
 
     def move(self, turns: int, periods: Collection[int]) -> None:
         state, turn, cursors = self.state, self.turn + turns, {path for path, _, _ in self.cursors()}
@@ -293,6 +306,9 @@ def _change(place: Place, change: Any, rise: Any) -> None:
     elif isinstance(value, Tensor):
         with torch.inference_mode(value.is_inference()):
             value.add_(change)
+    elif type(value) in _DICTS:
+        if len(value) > 1 and 0 < change <= _LONGEST_LIST:
+            add_entries(value, change)
     elif type(value) not in _SEQUENCES:
         _put(holder, key, value + change)
     elif change > 0 and len(value) + change <= _LONGEST_LIST:

@@ -13,14 +13,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 from .numbers import key_in
 from .sizes import elements_in
 
-_MOST_ROWS, _LONGEST_S = 2_000_000, 10
+MOST_ROWS, _LONGEST_S = 2_000_000, 10
 _FEW_VALUES, _SHORT = 16, 300
 
 
 def is_table(value: Any) -> bool:
     """The rows of an array are all alike, so only one of single numbers counts, and only on the host."""
     if isinstance(value, torch.Tensor) or type(value).__module__ == "numpy":
-        return getattr(value, "ndim", 0) == 1 and not getattr(value, "is_cuda", False) and len(value) <= _MOST_ROWS
+        return getattr(value, "ndim", 0) == 1 and not getattr(value, "is_cuda", False) and len(value) <= MOST_ROWS
     is_a_sequence = hasattr(type(value), "__len__") and not hasattr(type(value), "keys")
     return is_a_sequence and not isinstance(value, str | bytes | range | torch.Size)
 
@@ -87,7 +87,7 @@ def _read(collection: Any) -> list[Any]:
     if hasattr(collection, "tolist"):
         collection = collection.tolist()
     entries, deadline = [], time.monotonic() + _LONGEST_S
-    for index in range(min(len(collection), _MOST_ROWS)):
+    for index in range(min(len(collection), MOST_ROWS)):
         if time.monotonic() > deadline:
             break
         if type(entry := collection[index]) not in (int, float, bool):

@@ -91,8 +91,7 @@ class Work:
         return self._is_long
 
     def note_leap(self, steps: int, kept_bytes: int, repeated_on_host: Iterable[tuple[Any, int]]) -> None:
-        for array, copies in repeated_on_host:
-            self._measurement.host_ram.count_copies(array, copies)
+        self._measurement.host_ram.count_unmade(repeated_on_host)
         if self._measurement.settings.whole_job:
             self._measurement.capture.figures.setdefault("shortened_at", self.steps)
         self._measurement.leap_over(steps)

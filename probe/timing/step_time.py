@@ -22,6 +22,7 @@ class _StepTimer:
         self._timeline: Timeline | None = None
         self._durations: list[float] = []
         self._last_step, self._last_end_s = 0, 0.0
+        self._leapt_steps, self._leapt_s = 0, 0.0  # each is taken to last as long as the faster step beside its leap
         self._replays_graphs = False
 
     def step_over(self, step: int) -> None:
@@ -29,11 +30,18 @@ class _StepTimer:
             self._timeline = Timeline(self._gpu, training=True)
             wrap("torch.cuda:CUDAGraph.replay")(self._give_up_then_replay)
         elif not self._replays_graphs and len(self._durations) < _TIMED_STEPS and self._counts():
-            self._durations.append((self._timeline.seconds() - self._last_end_s) / (step - self._last_step))
-            # Not the mean: an evaluation or a second compilation may fall between two steps.
-            if typical_s := statistics.median_low(self._durations):
-                self._figures["est_step_s"] = typical_s
+            self._note((self._timeline.seconds() - self._last_end_s) / (step - self._last_step))
         self._last_step, self._last_end_s = step, self._timeline.seconds()
+
+    def _note(self, step_s: float) -> None:
+        """An evaluation or a second compilation may fall between two steps, so those that ran count as their median."""
+        if leapt := self._measurement.leapt_steps - self._leapt_steps:
+            self._leapt_s += leapt * min([*self._durations[-1:], step_s])
+            self._leapt_steps += leapt
+        self._durations.append(step_s)
+        ran_s = statistics.median_low(self._durations) * len(self._durations)
+        if typical_s := (ran_s + self._leapt_s) / (len(self._durations) + self._leapt_steps):
+            self._figures["est_step_s"] = typical_s
 
     def _counts(self) -> bool:
         return self._measurement.is_typical() or not self._durations

@@ -41,6 +41,7 @@ class _WholeJob:
         self._work, self._follower = self._leaping.work, self._leaping.follower
         self._loaders = Loaders(self._work, phases, worst_luck=hooks.settings.worst_luck)
         self._follower.leaper.inputs_are_settled = self._loaders.are_settled
+        self._loaders.on_sample = self._follower.leaper.note_sample
         self._follower.observer.on_lookup = self._loaders.has_given
         hooks.measurement.is_typical = lambda: (
             not any(data.in_play for data in self._loaders.datasets.values() if data.feeds_steps)

@@ -16,6 +16,7 @@ from .batches import Batch, draw_epoch, may_be_shuffled, read_stream, worst_batc
 from .rows import Indices, Rows, batch_of, read_rows
 
 _COLLATIONS = 64  # of one batch, if the dataset or the collate function draws a size
+_TRIES = 3  # that show whether a size is drawn
 _BATCHES_TO_SETTLE = 2  # a wrapper of the loader may be a batch ahead
 
 
@@ -36,15 +37,18 @@ class Data:
         self.worst: list[Batch] = []
         self.served = 0  # of the worst, of which the last is then given again and again
         self.largest: tuple[int, list[Shape]] = (0, [])  # that the job got: its elements and its shapes
+        self._first_index: Any = None
         self._kinds: set[Sizes] = set()  # of the whole batches that the job got
 
-    def note(self, batch: Any, *, is_whole: bool) -> None:
+    def note(self, batch: Any, *, is_whole: bool) -> int:
+        """Returns its elements."""
         self.given += 1
         sizes = sizes_of(batch)
         if is_whole and len(self._kinds) < 2:
             self._kinds.add(sizes)
         if sizes[0] > self.largest[0]:
             self.largest = sizes[0], shapes_of(batch)
+        return sizes[0]
 
     @property
     def varies(self) -> bool:
@@ -92,9 +96,22 @@ class Data:
         last = self.worst[-1] if self.worst else Batch(epoch[0])
         if rows.are_alike and len({len(batch) for batch in epoch[:-1]}) <= 1:
             self.worst = []
-        if (self.worst or self.varies) and len({sizes_of(batch_of(loader, last.indices)) for _ in range(3)}) > 1:
+        if (self.worst or self.varies) and len({sizes_of(batch_of(loader, last.indices)) for _ in range(_TRIES)}) > 1:
             last.made = max((batch_of(loader, last.indices) for _ in range(_COLLATIONS)), key=elements_in)
             self.worst = self.worst or [last]
+
+    def first_sample_elements(self, loader: DataLoader[Any], index: Any) -> int | None:
+        """It is made in this process, where the dataset's tests of the epoch are seen. None if its size is random."""
+        if self._first_index is None:
+            self._first_index = index
+        try:
+            sizes = {elements_in(self._first_sample(loader)) for _ in range(_TRIES)}
+        except Exception:  # the job's own dataset, which may run only in a worker
+            return None
+        return sizes.pop() if len(sizes) == 1 else None
+
+    def _first_sample(self, loader: DataLoader[Any]) -> Any:
+        return next(iter(self.dataset)) if self.is_a_stream else batch_of(loader, [self._first_index])
 
     def next_worst(self, loader: DataLoader[Any], left: float) -> Any:
         """`left` batches follow it in this epoch, which may be the job's last."""

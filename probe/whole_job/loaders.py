@@ -14,7 +14,6 @@ from torch.utils.data._utils.pin_memory import pin_memory
 
 from ...devices.patching import Original, wrap
 from ..leaping.iterators import Cursor
-from ..leaping.sizes import elements_in
 from ..leaping.tables import Table
 from ..leaping.work import Work
 from ..training.phases import Phases
@@ -121,6 +120,7 @@ class Loaders:
     def __init__(self, work: Work, phases: Phases, *, worst_luck: bool) -> None:
         self._work, self._phases, self._worst_luck = work, phases, worst_luck
         self.datasets: dict[int, Data] = {}
+        self.on_sample: Callable[[int], None] = lambda _: None
         self._is_reading_ahead = False
         self._latest: tuple[Data, int, int, list[int]] | None = None  # the latest batch: launches, steps and ids
         wrap("torch.utils.data:DataLoader.__init__")(self._construct_then_note)
@@ -151,6 +151,8 @@ class Loaders:
             raise StopIteration
         if work.steps and not data.feeds_steps and not torch.is_grad_enabled():
             self._phases.begin_evaluation()
+        if epoch.position == 1 and data.feeds_the_card:  # by now the loop over the loader is known
+            self._see_a_sample(epoch, iterator._num_workers)
         batch = fetch(iterator)
         epoch.position += 1
         is_last = epoch.left == 0 and epoch.loader.batch_sampler is not None and not data.is_a_stream
@@ -161,10 +163,17 @@ class Loaders:
             del batch  # it may be on the card
             batch = data.next_worst(epoch.loader, epoch.left - 1)
             batch = pin_memory(batch) if iterator._pin_memory else batch
-        data.note(batch, is_whole=not is_short)
-        work.note_batch(elements_in(batch))
+        work.note_batch(data.note(batch, is_whole=not is_short))
         self._latest = data, work.launches(), work.steps, [] if data.table else ids_in(batch)[:_MOST_IDS]
         return batch
+
+    def _see_a_sample(self, epoch: _Epoch, workers: int) -> None:
+        """Samples may change with the epoch. A stream is begun anew only where the job reads copies of it."""
+        if epoch.order or workers:
+            first = epoch.order and epoch.order.drawn[0]
+            index = first[0] if first and epoch.loader.batch_sampler is not None else first
+            if elements := epoch.data.first_sample_elements(epoch.loader, index):
+                self.on_sample(elements)
 
     def _note_use_of_latest(self) -> None:
         if self._latest:

@@ -60,6 +60,36 @@ def test_what_the_steps_that_were_leapt_over_would_keep_counts(command, item, ke
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "keeping",
+    [
+        "by_key[_] = gib(2**-10).cpu()",
+        "by_key[f'picture_{_}'] = {'scores': gib(2**-10).cpu().numpy()}",
+        "kept.append(torch.rand(1 << 15).tolist())",
+        "kept.append(Output(gib(2**-10).cpu()))",
+    ],
+)
+def test_so_does_what_they_would_keep_in_a_dict_or_as_python_objects(command, keeping):
+    start = "by_key = {}\nclass Output:\n  def __init__(self, scores): self.scores = scores"
+    result = command(start + STEPS.replace("kept.append({})", keeping), "")
+    assert result["host_bytes"] == pytest.approx(50_000 << 20, rel=0.03) and result["steps"] < 100
+
+
+@pytest.mark.slow
+def test_a_list_that_is_dropped_after_each_epoch_counts_once(command):
+    program = """
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+for epoch in range(50):
+    kept = []
+    for _ in range(10_240):
+        net(torch.ones(8, device="cuda")).sum().backward()
+        optimizer.step()
+        kept.append(gib(2**-10).cpu())
+"""
+    assert 10 * GIB < command(program, "")["host_bytes"] < 11 * GIB
+
+
+@pytest.mark.slow
 def test_threads_may_copy_to_the_host_at_once(command):
     program = """
 from concurrent.futures import ThreadPoolExecutor

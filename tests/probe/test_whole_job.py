@@ -76,8 +76,22 @@ for n in range(50_000):
     step(); schedule.step()
     hold(int({}))
 """
+IN_EPOCHS = """
+for epoch in range(200):
+    rows = {}
+    for _ in range(500): step(range(rows))
+"""
 HALFWAY = {
     "a dataset": CURRICULUM,
+    "a dataset in workers": CURRICULUM.replace("rows, None", "rows, None, num_workers=1"),
+    "a dataset's curve": CURRICULUM.replace(
+        "20_000 if 60 <= self.epoch < 70 else 8", "8 + self.epoch * (99 - self.epoch) * 8"
+    ),
+    "a parabola": "for n in range(50_000): step(range(n * (49_999 - n) // 30_000))",
+    "a parabola over epochs": IN_EPOCHS.format("epoch * (199 - epoch) * 2"),
+    "a ramp up to an epoch": IN_EPOCHS.format("100 * epoch if epoch < 130 else 1"),
+    "a curve that starts flat": EACH_STEP.format("20_000 * (n * (50_000 - n) * 1.6e-9) ** 8"),
+    "a narrow bell": EACH_STEP.format("20_000 * math.exp(-((n - 18_000) * 0.01) ** 2)"),
     "a ramp that ends": EACH_STEP.format("n if n < 20_000 else 1"),
     "a ramp up to a break": "for n in range(10**9):\n  if n >= 20_000: break\n  step(range(n))",
     "a ramp up and down": EACH_STEP.format("max(0, min(n - 20_000, 30_000 - n)) * 4"),
@@ -92,6 +106,43 @@ HALFWAY = {
 @pytest.mark.parametrize("name", HALFWAY)
 def test_work_that_is_largest_halfway_is_met(command, name):
     assert command(HALFWAY[name])["status"] == "oom"
+
+
+@slow
+def test_a_curve_whose_top_was_not_surely_met_is_a_doubt(command):
+    result = command("for n in range(50_000): step(range(n * (49_999 - n) // 300_000))")
+    assert (result["status"], result["doubt_codes"]) == ("ok", ["out_of_reach"])
+
+
+@slow
+def test_outputs_that_a_dict_collects_are_all_there_after_the_loop(command):
+    program = """
+outputs = {}
+for n in range(20_000):
+    step()
+    outputs[n] = torch.ones(1 << 18)
+torch.empty(len(outputs), 1 << 18, device="cuda")
+"""
+    assert command(program)["oom"]["requested_bytes"] == pytest.approx(20_000 * MIB, abs=2 * MIB)
+
+
+@slow
+@pytest.mark.parametrize("draw", ["random.expovariate(1 / 800)", "random.lognormvariate(4.4, 1)"])
+def test_a_draw_without_bounds_goes_as_far_as_a_long_job_would_take_it(command, draw):
+    """About one draw in a million is too large for the card."""
+    result = command(f"import random\nfor _ in range(10**8): step(range(int({draw})))")
+    assert result["status"] == "oom" or result["doubt_codes"] == ["bad_luck"]
+
+
+@slow
+def test_a_steps_time_is_the_mean_over_the_steps_that_were_leapt_too(command):
+    program = """
+for n in range(100_000):
+    if n >= {}: (wide := torch.ones(8192, 8192, device="cuda")) @ wide
+    step()
+"""
+    always, half = (command(program.format(first))["est_step_s"] for first in (0, 50_000))
+    assert half == pytest.approx(always / 2, rel=0.02)
 
 
 @slow
