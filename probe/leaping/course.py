@@ -6,27 +6,36 @@ _FEW_SIZES = 6  # that seldom come in order by chance
 _SHARE_THAT_MATTERS = 0.02
 
 
+def _are_in_order(sizes: list[int]) -> bool:
+    return sizes in (sorted(sizes), sorted(sizes, reverse=True))
+
+
 class Course:
     """Sizes that only rise or only fall have their extreme in the first turn or the last."""
 
     def __init__(self) -> None:
-        self.moves = False  # within a phase, if only by a little
+        self.moves = False  # within a phase: it has risen much, or begun to creep one way
         self.is_out_of_order = False
         self._sizes: list[int] = []  # of this phase, each well apart from the one before
-        self._latest = 0
+        self._first_sizes: list[int] = []  # of this phase: up to three, each other than the one before
+        self._has_just_changed = False
         self._seen = 0
 
     def see(self, size: int) -> None:
         self._seen += 1
-        self.moves |= bool(self._sizes) and size != self._latest
-        self._latest = size
+        self._has_just_changed = len(self._first_sizes) < 3 and self._first_sizes[-1:] != [size]
+        if self._has_just_changed:
+            self._first_sizes.append(size)
+            self.moves |= len(self._first_sizes) == 3 and _are_in_order(self._first_sizes)
         if not self._sizes or abs(size - self._sizes[-1]) > _SHARE_THAT_MATTERS * size:
             self._sizes.append(size)
-        self.is_out_of_order |= self._sizes not in (sorted(self._sizes), sorted(self._sizes, reverse=True))
+            self.moves |= size > self._sizes[0]
+            self.is_out_of_order |= not _are_in_order(self._sizes)
 
     def is_open(self) -> bool:
         """Whether more turns are needed to tell sizes that are alike, that rise and that vary."""
-        return self._seen == 1 or (1 < len(self._sizes) < _FEW_SIZES and not self.is_out_of_order)
+        may_creep = self._has_just_changed and len(self._first_sizes) == 2
+        return self._seen == 1 or may_creep or (1 < len(self._sizes) < _FEW_SIZES and not self.is_out_of_order)
 
     def begin_phase(self) -> None:
-        self._sizes = []
+        self._sizes, self._first_sizes = [], []

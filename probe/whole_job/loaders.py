@@ -121,7 +121,7 @@ class Loaders:
         self._work, self._phases, self._worst_luck = work, phases, worst_luck
         self.datasets: dict[int, Data] = {}
         self.on_sample: Callable[[int], None] = lambda _: None
-        self._is_reading_ahead = False
+        self._is_reading_ahead = self._latest_is_short = False
         self._latest: tuple[Data, int, int, list[int]] | None = None  # the latest batch: launches, steps and ids
         wrap("torch.utils.data:DataLoader.__init__")(self._construct_then_note)
         # Persistent workers have one iterator for all epochs, and reset it.
@@ -147,6 +147,7 @@ class Loaders:
             return fetch(iterator)
         data, work = epoch.data, self._work
         self._note_use_of_latest()
+        self._latest_is_short = False
         if epoch.is_cut_short and epoch.left <= 0:
             raise StopIteration
         if work.steps and not data.feeds_steps and not torch.is_grad_enabled():
@@ -157,6 +158,7 @@ class Loaders:
         epoch.position += 1
         is_last = epoch.left == 0 and epoch.loader.batch_sampler is not None and not data.is_a_stream
         is_short = is_last and len(epoch.order.drawn[epoch.position - 1]) < len(epoch.order.drawn[0])
+        self._latest_is_short = is_short
         if self._is_time_for_the_worst(epoch):
             self.read_ahead(epoch)
         if self.gives_the_worst(data) and not is_short:
@@ -205,6 +207,8 @@ class Loaders:
     def are_settled(self) -> bool:
         """Whether each turn of a loop gets a batch of the same size."""
         data = self._latest and self._latest[0]
+        if self._latest_is_short:
+            return False
         return not data or (data.served > len(data.worst) + 2 if self.gives_the_worst(data) else not data.varies)
 
     def has_given(self, table: Table, index: int) -> bool:
