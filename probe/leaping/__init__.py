@@ -63,6 +63,8 @@ class Leaping:
             figures["reached_step"] = work.steps + work.leapt_steps
         for loop in sorted((each for each in leapt if each.has_leapt), key=lambda each: -each.leapt)[:_MOST_OF_A_KIND]:
             self._found("leapt", line=loop.line, turns=loop.turn, leapt=loop.leapt)
+        if rising := next((loop for loop in leapt if loop.sizes.moves and not loop.has_explained_sizes), None):
+            self._found("moving_sizes", line=rising.line)
         if follower.error:
             self._found("leap_failed", error=follower.error)
         if work.most_missing_bytes:

@@ -113,7 +113,7 @@ class Leaper:
         if loop.obstacle or (not loop.has_steps and 0 < loop.cost * left < _LEAST_SAVED):
             return
         look = loop.state.look(frame, iterator, self._modules, loop.turn)
-        loop.has_explained_sizes |= not loop.has_steps and look.card_bytes_a_turn() > 0
+        loop.has_explained_sizes |= not loop.has_steps and look.card_bytes_a_turn > 0
         if self._is_ready(running, look) and (turns := self._turns_to_leap(running, look)):
             self._leap(running, look, turns)
 
@@ -159,7 +159,7 @@ class Leaper:
             end = min(end, (cursor.left - 1) // pace) if cursor.left < math.inf else end
             if (items := self._items_to_skip(cursor, loop)) >= 0:
                 wanted = min(wanted, items // pace)
-        if look.card_bytes_a_turn() or loop.kept_bytes_a_turn(0):
+        if look.card_bytes_a_turn or loop.kept_bytes_a_turn(0):
             loop.meet_thresholds_again()
         if loop.is_off_the_beat(loop.turn + end):
             return 0
@@ -187,7 +187,7 @@ class Leaper:
         return outer.loop.inner_horizon(loop, outer.horizon) if outer.loop.is_major else math.inf
 
     def _within_memory(self, running: Running, look: Look, turns: int) -> int:
-        loop, work, grown_bytes = running.loop, self._work, look.card_bytes_a_turn()
+        loop, work, grown_bytes = running.loop, self._work, look.card_bytes_a_turn
         keeps_much = loop.kept_bytes_a_turn(grown_bytes) * turns > _SHARE_THAT_MATTERS * work.live_bytes()
         if keeps_much and not loop.has_steps and work.count() - running.count_at_start < _PILING_UP:
             return 0
@@ -197,7 +197,7 @@ class Leaper:
 
     def _leap(self, running: Running, look: Look, turns: int) -> None:
         loop, work = running.loop, self._work
-        kept_bytes = int(turns * loop.kept_bytes_a_turn(look.card_bytes_a_turn()))
+        kept_bytes = int(turns * loop.kept_bytes_a_turn(look.card_bytes_a_turn))
         self.keeper = max(self.keeper, (kept_bytes, loop.line))
         periods = {each.turns_between for each in loop.recurrences()} | look.periods()
         work.note_leap(loop.leap(turns), kept_bytes, look.repeated_on_host(turns, periods))

@@ -108,8 +108,10 @@ class Loop:
         for each in self.happened:
             if isinstance(each, Recurrence):
                 each.has_work |= launches > self._least_launches * (1 + _SHARE_THAT_MATTERS)
-                each.kept_bytes.append(growth)
-                each.is_owed |= each.outcomes < _MOST_VISITS and (self.has_news or (growth > 0 and each.outcomes < 2))
+                if self.turn - self.began > 1:  # a run's first turn fills the loop's variables
+                    each.kept_bytes.append(growth)
+                may_keep = growth > 0 and len(each.kept_bytes) < 2
+                each.is_owed |= may_keep or (self.has_news and each.outcomes < _MOST_VISITS)
         if any(isinstance(each, Threshold) for each in self.happened) and self.kept_bytes_a_turn(0):
             self.has_news = True  # it may have stopped keeping
         if not self.happened or not self._growths or self.inner:

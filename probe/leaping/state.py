@@ -254,6 +254,7 @@ class Look:
         grown = (place.value for _, place, trend in self.moving(()) if trend.rise > 0)
         return any(type(each) in _SEQUENCES and each and not is_plain_data(each[-1]) for each in grown)
 
+    @functools.cached_property
     def card_bytes_a_turn(self) -> float:
         """By which the tensors grow that a leap will enlarge."""
         return sum(

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import copy
+import random
+import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
+import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.data import DataLoader, IterableDataset
 
@@ -105,7 +109,8 @@ class Data:
         if self._first_index is None:
             self._first_index = index
         try:
-            sizes = {elements_in(self._first_sample(loader)) for _ in range(_TRIES)}
+            with _same_luck():
+                sizes = {elements_in(self._first_sample(loader)) for _ in range(_TRIES)}
         except Exception:  # the job's own dataset, which may run only in a worker
             return None
         return sizes.pop() if len(sizes) == 1 else None
@@ -125,6 +130,20 @@ class Data:
     @property
     def in_play(self) -> Batch | None:
         return self.worst[min(self.served, len(self.worst)) - 1] if self.served and self.worst else None
+
+
+@contextmanager
+def _same_luck() -> Iterator[None]:
+    """Each time, so that what changes is not chance. The job's own draws go on as if nothing had happened."""
+    with ExitStack() as stack:
+        stack.callback(torch.set_rng_state, torch.get_rng_state())
+        torch.default_generator.manual_seed(0)
+        stack.callback(random.setstate, random.getstate())
+        random.seed(0)
+        if numpys := sys.modules.get("numpy.random"):
+            stack.callback(numpys.set_state, numpys.get_state())
+            numpys.seed(0)
+        yield
 
 
 def _either_way(rows: Rows, indices: Indices) -> Sizes:

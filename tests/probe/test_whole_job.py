@@ -115,6 +115,22 @@ def test_a_curve_whose_top_was_not_surely_met_is_a_doubt(command):
 
 
 @slow
+def test_an_oom_on_a_ramp_says_that_it_may_come_sooner(command):
+    result = command("for n in range(50_000): step(range(n))")
+    assert result["status"] == "oom" and any("may run out sooner" in each for each in result["inexact"])
+
+
+@slow
+def test_a_short_last_batch_is_no_doubt(command):
+    program = """
+for epoch in range(100):
+    for batch in DataLoader(torch.ones(10_010, 4), 64): step(batch)
+"""
+    result = command(program)
+    assert (Conclusion.of(result).headline, result["reached_step"]) == ("ok: fits", 15_700)
+
+
+@slow
 def test_outputs_that_a_dict_collects_are_all_there_after_the_loop(command):
     program = """
 outputs = {}

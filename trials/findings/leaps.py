@@ -23,6 +23,16 @@ class Leapt(Note):
         return f"the loop at {self.line} came to turn {self.turns:,}, and {self.leapt:,} of its turns were leapt over"
 
 
+class MovingSizes(Note):
+    """The job ran out of memory after a leap over turns whose sizes change, so it may do so at an earlier step."""
+
+    line: str
+    says = "sizes change from turn to turn at {line}, so the job may run out sooner, in a step that was leapt over"
+
+    def weigh(self, status: Status) -> Weight | None:
+        return "inexact" if status == "oom" else None
+
+
 class _OutOfReach(Skipped, abstract=True):
     line: str
     cuts_short = False
