@@ -241,7 +241,7 @@ def test_nvml_describes_the_virtual_card():
 
 @pytest.mark.parametrize(("backend", "real_gib"), [("nccl", 1.56), ("nccl2", 5.16)])
 def test_a_barrier_holds_what_it_did_on_eight_h200s(tmp_path, trials, monkeypatch, backend, real_gib):
-    """The figures are those of Stas Bekman's ML Engineering."""
+    """The figures are those of Stas Bekman's ML Engineering. A rank that has not trained has the smaller context."""
     monkeypatch.setenv("TORCH_DIST_USE_NCCL2", "0")
     if backend == "nccl" and release_of(torch_build()[0]) >= (2, 16):
         pytest.skip("this release has only nccl2")
@@ -249,6 +249,6 @@ def test_a_barrier_holds_what_it_did_on_eight_h200s(tmp_path, trials, monkeypatc
         "import torch, torch.distributed as dist\ntorch.ones(1, device=0)\n"
         f"dist.init_process_group({backend!r}, device_id=torch.device(0))\ndist.barrier()"
     )
-    (result,) = trials("device=h200 rank=0 -- torchrun --nproc_per_node=8 job.py")
+    (result,) = trials("device=h200 device.context=690MiB rank=0 -- torchrun --nproc_per_node=8 job.py")
     assert result["status"] == "ok", (result["folder"] / "trial.log").read_text()
     assert result["outside_allocator_bytes"] == pytest.approx(real_gib * GIB, rel=0.01)

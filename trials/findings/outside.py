@@ -29,7 +29,7 @@ class _NeedsRoom(Doubt, abstract=True):
 
     @classmethod
     def read(cls, room: Room, *_: Any, **data: Any) -> Iterator[Finding]:
-        if not room.has_failed:
+        if room.cap_bytes and not room.has_failed:
             yield cls(spare_bytes=room.spare_bytes, **data)
 
     def weigh(self, status: Status) -> Weight | None:
