@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import random
 import sys
 from collections.abc import Callable
 from functools import partial
@@ -139,6 +140,7 @@ UNKNOWN: Cases = {
     "sparse product, narrow": partial(sparse_product, 10**5, 8 * 10**6, 4),
     "sparse product, wide": partial(sparse_product, 10**5, 10**5, 1024),
     "RNN, training, long": partial(recur, "RNN", FLOAT, True, 512, 1024, 64, 256, 1),
+    "GRU, training, wide inputs": partial(recur, "GRU", FLOAT, True, 256, 512, 4096, 32, 1),
     "eig 1024x1024": partial(solve, "eig", 1024, 1024),
     "eigh 2048x2048, fp64": partial(solve, "eigh", 2048, 2048, dtype=torch.float64),
 }
@@ -177,9 +179,20 @@ HELD_OUT: Cases = {
     "RNN, training, long, fp16": partial(recur, "RNN", HALF, True, 2048, 512, 128, 512, 2, nonlinearity="relu"),
     "RNN, inference, long": partial(recur, "RNN", FLOAT, False, 512, 1024, 64, 256, 1),
     "LSTM, training, projected": partial(recur, "LSTM", FLOAT, True, 256, 256, 512, 2048, 2, proj_size=256),
-    "GRU, training, wide inputs": partial(recur, "GRU", FLOAT, True, 256, 512, 4096, 32, 1),
     "RNN, training, deep": partial(recur, "RNN", FLOAT, True, 256, 256, 512, 512, 8, dropout=0.2),
 }
+_pick = random.Random(0).choice
+for _ in range(40):
+    kind, dtype, trains = _pick(("LSTM", "GRU", "RNN")), _pick((FLOAT, HALF)), _pick((True, False))
+    sizes = [_pick(each) for each in ((4, 48, 300), (3, 100, 700), (8, 300, 3000), (16, 200, 1000), (1, 2, 3))]
+    both_ways = _pick((True, False))
+    name = f"{kind}, {'training' if trains else 'inference'}, {'x'.join(map(str, sizes))}, {dtype}, {both_ways=}"
+    HELD_OUT[name] = partial(recur, kind, dtype, trains, *sizes, bidirectional=both_ways)
+for _ in range(30):
+    solver, dtype = _pick(("svd", "eigh", "qr", "inv_ex", "solve_ex", "pinv")), _pick((FLOAT, torch.complex128))
+    batch, side = _pick(((1, 1500), (10, 400), (300, 70), (2000, 30), (5000, 5)))
+    shape = batch, side * (_pick((1, 10)) if solver in ("svd", "qr", "pinv") else 1), side
+    HELD_OUT[f"{solver} {'x'.join(map(str, shape))}, {dtype}"] = partial(solve, solver, *shape, dtype=dtype)
 CASES = COMMON | UNKNOWN | HELD_OUT
 
 

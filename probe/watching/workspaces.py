@@ -85,13 +85,13 @@ class Workspaces:
         self._note(name.strip("_2"), _ESTIMATES[name](*args))
 
     def observe_recurrent(self, args: Any, outputs: tuple[Tensor, ...]) -> None:
-        """cuDNN copies the weights into one block, and takes several states for each step and direction."""
+        """cuDNN copies the weights and the inputs, and takes several states for each step and direction."""
         sequence, last_state, widest_state = outputs[0], outputs[1], outputs[-1]
         weight_bytes = sum(each.nbytes for each in tensors_in([each for each in args if isinstance(each, list)]))
         directions = sequence.shape[-1] // last_state.shape[-1]
         states_bytes = math.prod(sequence.shape[:-1]) * widest_state.shape[-1] * sequence.element_size()
         copies = 16 * directions + len(last_state)
-        self._note("a recurrent layer", _RECURRENT_BYTES + weight_bytes + copies * states_bytes)
+        self._note("a recurrent layer", _RECURRENT_BYTES + weight_bytes + 3 * args[0].nbytes + copies * states_bytes)
 
     def _note(self, operator: str, size_bytes: int) -> None:
         if size_bytes > self.most_bytes:
