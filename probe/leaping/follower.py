@@ -83,8 +83,7 @@ class Follower:
         sys._getframe().f_trace_opcodes = True  # or Python 3.12 would report none
         sys.settrace(self._on_call)
         for frame in reversed(frames):
-            if self._is_followed(frame) and (tracer := self._enter(frame)):
-                frame.f_trace = tracer
+            if self._is_followed(frame) and self._enter(frame):
                 for code in self._plans[id(frame.f_code)].loops_around(frame.f_lasti):
                     self._begin_loop(frame, code, is_under_way=True)
 
@@ -132,6 +131,7 @@ class Follower:
         if function.tracer is None or is_spent or torch._C._are_functorch_transforms_active():  # no tensor is plain
             frame.f_trace = None  # a generator keeps the one that it had
             return None
+        frame.f_trace = function.tracer  # first, or Python 3.13 may report none of this call's instructions
         frame.f_trace_lines, frame.f_trace_opcodes = False, True
         return function.tracer
 

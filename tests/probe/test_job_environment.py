@@ -52,6 +52,20 @@ schedule, x = ScheduleInterleaved1F1B(stages, 4, loss_fn=torch.nn.functional.mse
 schedule.step(*[x] * (rank == 0), target=x if rank == 1 else None)
 assert all(part.weight.grad is not None for part in parts)
 """
+LATE_SAMPLES = """
+import torch
+net = torch.nn.Linear(8, 8).cuda()
+optimizer = torch.optim.SGD(net.parameters(), 0.1)
+class Rows(torch.utils.data.Dataset):
+    def __len__(self): return 500
+    def __getitem__(self, _): return torch.ones(20_000 if 60 <= self.epoch < 70 else 8)
+rows = Rows()
+for rows.epoch in range(100):
+    for batch in torch.utils.data.DataLoader(rows, None, num_workers=1):
+        torch.empty(len(batch) << 20, dtype=torch.uint8, device="cuda")
+        net(torch.ones(8, device="cuda")).sum().backward()
+        optimizer.step()
+"""
 TOO_MUCH = """
 import torch
 kept = torch.empty(20 << 30, dtype=torch.uint8, device="cuda")
@@ -211,3 +225,8 @@ def test_a_note_says_when_replays_used_another_torch(run, versions):
     notes = " ".join(run(program, "budget=2GiB")["notes"])
     is_another = release_of(versions["torch"]) != release_of(torch_build()[0])
     assert ("replays used the allocator of alloclab's own torch" in notes) == is_another
+
+
+def test_its_python_leaps_to_a_test_in_a_function_that_is_followed_only_now_and_then(run):
+    result = run(LATE_SAMPLES, "budget=12GiB rerun_uncapped=false")
+    assert (result["status"], result["reached_step"]) == ("oom", 60 * 500)
