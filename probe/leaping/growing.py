@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from ..values import value_store as values
-from .sizes import parts_of
+from .sizes import elements_in, parts_of
 from .whose import is_followed_class
 
 _MOST_COPIED = 1 << 22  # elements on the host; a larger tensor is left untouched, and so takes no RAM
+_PARTS_LOOKED_AT = 32
+_LEAST_ELEMENTS = 256  # of each value, in a dict that is made longer. One of smaller values may be a cache of a few
 
 
 def grow(tensor: Tensor, dimension: int, more: int) -> None:
@@ -31,6 +33,12 @@ def grow(tensor: Tensor, dimension: int, more: int) -> None:
         else:
             grown = torch.cat([tensor, tensor.narrow(dimension, -1, 1).expand(shape)], dimension)
         tensor.set_(grown)  # type: ignore[arg-type]
+
+
+def collects_outputs(entries: dict[Any, Any]) -> bool:
+    last = next(reversed(entries.values()), None)
+    first_parts = list(itertools.islice(parts_of(last), _PARTS_LOOKED_AT)) if is_plain_data(last) else []
+    return elements_in(first_parts) >= _LEAST_ELEMENTS
 
 
 def add_entries(entries: dict[Any, Any], count: int) -> None:
@@ -71,5 +79,6 @@ def is_plain_data(value: Any, depth: int = 0) -> bool:
     if isinstance(value, Tensor):
         return not value.requires_grad
     if isinstance(value, Mapping | list | tuple) and depth < 4:
-        return all(is_plain_data(each, depth + 1) for each in (value.values() if isinstance(value, Mapping) else value))
+        first = itertools.islice(value.values() if isinstance(value, Mapping) else value, _PARTS_LOOKED_AT)
+        return all(is_plain_data(each, depth + 1) for each in first)
     return value is None or isinstance(value, int | float | str | bytes) or type(value).__module__ == "numpy"

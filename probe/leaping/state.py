@@ -20,10 +20,9 @@ import torch
 from torch import Tensor
 
 from ..values.source_lines import is_users
-from .growing import add_entries, grow, is_plain_data, own_host_parts
+from .growing import add_entries, collects_outputs, grow, is_plain_data, own_host_parts
 from .iterators import Cursor, cursor_of, inner_iterators
 from .numbers import number_in
-from .sizes import elements_in
 from .slots import Slots, variables_of
 from .trend import Trend
 from .whose import is_followed, is_followed_class
@@ -32,7 +31,6 @@ _DEEPEST, _MOST_OBJECTS, _WIDEST = 12, 50_000, 300
 _LONGEST_LIST, _MOST_ITEMS_MEASURED = 5_000_000, 1000
 _SEQUENCES = (list, tuple, collections.deque)
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
-_LEAST_ELEMENTS = 256  # of each value, in a dict that is made longer. One of smaller values may be a cache of a few
 _TORCHS_OWN = ("_parameters", "state")  # of a module and of an optimizer: many tensors, and no counter
 
 
@@ -126,16 +124,11 @@ def _places(frame: FrameType, iterator: Any, modules: Collection[dict[str, Any]]
                 continue
             if cursor := cursor_of(value):
                 found[path] = Place(None, None, cursor)
-            elif kind in _SEQUENCES or (kind in _DICTS and _collects_outputs(value)):
+            elif kind in _SEQUENCES or (kind in _DICTS and collects_outputs(value)):
                 found[path] = Place(holder, key, value)
             if depth < _DEEPEST and not issubclass(kind, Tensor):
                 waiting += [(hash((path, part[1])), *part, depth + 1) for part in _parts_of(value)]
     return found
-
-
-def _collects_outputs(entries: dict[Any, Any]) -> bool:
-    last = next(reversed(entries.values()), None)
-    return is_plain_data(last) and elements_in(last) >= _LEAST_ELEMENTS
 
 
 def _of_tensor(path: Hashable, tensor: Tensor) -> dict[Hashable, Place]:
