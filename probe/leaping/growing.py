@@ -15,7 +15,7 @@ from .sizes import elements_in, parts_of
 from .whose import is_followed_class
 
 _MOST_COPIED = 1 << 22  # elements on the host; a larger tensor is left untouched, and so takes no RAM
-_PARTS_LOOKED_AT = 32
+_PARTS_LOOKED_AT = 32  # of a dict's last value, which may be a whole dataset
 _LEAST_ELEMENTS = 256  # of each value, in a dict that is made longer. One of smaller values may be a cache of a few
 
 
@@ -37,8 +37,9 @@ def grow(tensor: Tensor, dimension: int, more: int) -> None:
 
 def collects_outputs(entries: dict[Any, Any]) -> bool:
     last = next(reversed(entries.values()), None)
-    first_parts = list(itertools.islice(parts_of(last), _PARTS_LOOKED_AT)) if is_plain_data(last) else []
-    return elements_in(first_parts) >= _LEAST_ELEMENTS
+    if not is_plain_data(last, most_parts=_PARTS_LOOKED_AT):
+        return False
+    return elements_in(list(itertools.islice(parts_of(last), _PARTS_LOOKED_AT))) >= _LEAST_ELEMENTS
 
 
 def add_entries(entries: dict[Any, Any], count: int) -> None:
@@ -74,11 +75,11 @@ def _host_bytes(part: Any) -> int:
     return sys.getsizeof(part) + numbers_bytes
 
 
-def is_plain_data(value: Any, depth: int = 0) -> bool:
+def is_plain_data(value: Any, depth: int = 0, *, most_parts: int | None = None) -> bool:
     """Numbers, text, arrays and tensors without a graph, and small collections of them."""
     if isinstance(value, Tensor):
         return not value.requires_grad
     if isinstance(value, Mapping | list | tuple) and depth < 4:
-        first = itertools.islice(value.values() if isinstance(value, Mapping) else value, _PARTS_LOOKED_AT)
-        return all(is_plain_data(each, depth + 1) for each in first)
+        parts = itertools.islice(value.values() if isinstance(value, Mapping) else value, most_parts)
+        return all(is_plain_data(each, depth + 1, most_parts=most_parts) for each in parts)
     return value is None or isinstance(value, int | float | str | bytes) or type(value).__module__ == "numpy"

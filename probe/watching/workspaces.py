@@ -82,7 +82,7 @@ class Workspaces:
             values.before[f"aten::{name}"].append(functools.partial(self._observe, name))
 
     def _observe(self, name: str, _operator: Any, args: Any, _kwargs: Any) -> None:
-        self._note(name.strip("_2"), _ESTIMATES[name](*args))
+        self._note(name.removeprefix("_").removesuffix("2"), _ESTIMATES[name](*args))
 
     def observe_recurrent(self, args: Any, outputs: tuple[Tensor, ...]) -> None:
         """cuDNN copies the weights and the inputs, and takes several states for each step and direction."""

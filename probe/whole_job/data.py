@@ -41,7 +41,7 @@ class Data:
         self.worst: list[Batch] = []
         self.served = 0  # of the worst, of which the last is then given again and again
         self.largest: tuple[int, list[Shape]] = (0, [])  # that the job got: its elements and its shapes
-        self._first_index: Any = None
+        self._first_indices: Indices = []  # of the one sample that is made in each epoch
         self._kinds: set[Sizes] = set()  # of the whole batches that the job got
 
     def note(self, batch: Any, *, is_whole: bool) -> int:
@@ -104,10 +104,9 @@ class Data:
             last.made = max((batch_of(loader, last.indices) for _ in range(_COLLATIONS)), key=elements_in)
             self.worst = self.worst or [last]
 
-    def first_sample_elements(self, loader: DataLoader[Any], index: Any) -> int | None:
+    def first_sample_elements(self, loader: DataLoader[Any], batches: list[Indices]) -> int | None:
         """It is made in this process, where the dataset's tests of the epoch are seen. None if its size is random."""
-        if self._first_index is None:
-            self._first_index = index
+        self._first_indices = self._first_indices or [batch[0] for batch in batches]
         try:
             with _same_luck():
                 sizes = {elements_in(self._first_sample(loader)) for _ in range(_TRIES)}
@@ -116,7 +115,7 @@ class Data:
         return sizes.pop() if len(sizes) == 1 else None
 
     def _first_sample(self, loader: DataLoader[Any]) -> Any:
-        return next(iter(self.dataset)) if self.is_a_stream else batch_of(loader, [self._first_index])
+        return next(iter(self.dataset)) if self.is_a_stream else batch_of(loader, self._first_indices)
 
     def next_worst(self, loader: DataLoader[Any], left: float) -> Any:
         """`left` batches follow it in this epoch, which may be the job's last."""

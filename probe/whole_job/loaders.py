@@ -76,7 +76,10 @@ class _Epoch(Cursor):
             return []
         if self.length == math.inf:
             raise TypeError("a loader without a length cannot be read ahead")
-        drawn = self.order.up_to(int(self.length))[: int(self.length)]
+        return self.first_batches(int(self.length))
+
+    def first_batches(self, count: int) -> list[Indices]:
+        drawn = self.order.up_to(count)[:count] if self.order else []
         return drawn if self.loader.batch_sampler is not None else [[index] for index in drawn]
 
     def items_to_skip(self) -> int:
@@ -171,11 +174,10 @@ class Loaders:
 
     def _see_a_sample(self, epoch: _Epoch, workers: int) -> None:
         """Samples may change with the epoch. A stream is begun anew only where the job reads copies of it."""
-        if epoch.order or workers:
-            first = epoch.order and epoch.order.drawn[0]
-            index = first[0] if first and epoch.loader.batch_sampler is not None else first
-            if elements := epoch.data.first_sample_elements(epoch.loader, index):
-                self.on_sample(elements)
+        if epoch.data.is_a_stream and not workers:
+            return
+        if elements := epoch.data.first_sample_elements(epoch.loader, epoch.first_batches(1)):
+            self.on_sample(elements)
 
     def _note_use_of_latest(self) -> None:
         if self._latest:
