@@ -69,12 +69,14 @@ class Leaping:
             self._found("leap_failed", error=follower.error)
         if work.most_missing_bytes:
             self._found("kept", line=follower.leaper.keeper[1], size_bytes=work.most_missing_bytes)
-        tables = follower.observer.tables.values()
+        tables, curves = follower.observer.tables.values(), follower.observer.curves
+        alike = [loop for loop in leapt if not loop.has_unknown_sizes()]
         unreached = {
             "moving_number": [
                 each.line for loop in leapt for each in loop.conditions.values() if each.is_out_of_reach()
             ],
             "unknown_sizes": [loop.line for loop in leapt if loop.has_unknown_sizes()],
+            "unmet_top": [each.line for (loop, _), each in curves.items() if each.has_turned and loop in alike],
             "unmet_rows": [table.line for table in tables if (leapt or table.is_drawn_from) and table.has_unmet_rows()],
             "unread_files": [line for loop, line in follower.calls.file_readers if loop.leapt],
         }

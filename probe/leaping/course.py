@@ -1,9 +1,10 @@
-"""How the size of a loop's work goes from turn to turn."""
+"""How the size of a loop's work, or a number that may become one, goes from turn to turn."""
 
 from __future__ import annotations
 
 _FEW_SIZES = 6  # that seldom come in order by chance
 _SHARE_THAT_MATTERS = 0.02
+_MOST_BEND, _ROUNDING_ERROR = 0.05, 1e-12  # of a rise, and of a value
 
 
 def _are_in_order(sizes: list[int]) -> bool:
@@ -39,3 +40,24 @@ class Course:
 
     def begin_phase(self) -> None:
         self._sizes, self._first_sizes = [], []
+
+
+class Curve:
+    """A number that bends smoothly, as arithmetic on a counter does and a clock does not. If it is seen to rise and to
+    fall, its top or bottom lies between two turns that ran, however alike their sizes were."""
+
+    def __init__(self, line: str, value: float, run: int) -> None:
+        self.line, self._value, self._run = line, value, run
+        self._rise = 0.0
+        self._is_smooth = self._moves_within_runs = False
+        self.has_turned = False
+
+    def see(self, value: float, run: int) -> None:
+        rise, is_a_new_run = value - self._value, run != self._run
+        self._value, self._run = value, run
+        if not rise or (is_a_new_run and self._moves_within_runs):  # it may have started again
+            return
+        self._moves_within_runs |= not is_a_new_run
+        self._is_smooth |= _ROUNDING_ERROR * abs(value) < abs(rise - self._rise) < _MOST_BEND * abs(rise)
+        self.has_turned |= self._is_smooth and rise * self._rise < 0
+        self._rise = rise

@@ -21,7 +21,7 @@ Kind = Literal[
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _GOES = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
-_ROUNDS = ("int", "round", "floor", "ceil", "trunc")
+_ROUNDS = ("int", "round", "floor", "ceil", "trunc", "exp")  # exp, because far from its top a bell rounds to 0
 _CALLS = ("CALL",) if sys.version_info >= (3, 12) else ("PRECALL", "CALL_FUNCTION", "CALL_METHOD")
 _GIVE_A_BOOL = ("COMPARE_OP", "CONTAINS_OP", "IS_OP", "TO_BOOL", "UNARY_NOT", "CHECK_EXC_MATCH")
 _OPERATORS = {  # as Python 3.10 names them

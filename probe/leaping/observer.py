@@ -12,6 +12,7 @@ import torch
 from ..values import value_store as values
 from ..values.source_lines import is_users, shortened
 from .conditions import Recurrence, Threshold
+from .course import Curve
 from .instructions import Watch
 from .leaper import Leaper
 from .loops import Loop
@@ -39,6 +40,7 @@ class Observer:
         self._remainder: tuple[int, Any, Any] | None = None  # the latest: its frame, and what was divided by what
         self._keys: dict[Hashable, tuple[int, Any]] = {}  # the collection and index that each place looked up last
         self._rounded: dict[Hashable, Trend] = {}  # by place
+        self.curves: dict[tuple[Loop, Hashable], Curve] = {}
         self.tables: dict[Hashable, Table] = {}
         self.on_lookup: Callable[[Table, int], bool] = lambda _table, _index: False  # whether a loader gave the index
         self.placeholder_tests: set[str] = set()  # lines that seem to ask whether a loss has improved
@@ -141,6 +143,7 @@ class Observer:
             if trend.turn < loop.began and (value - trend.value) * trend.rise < 0:
                 trend.restart(loop.turn, value)
             trend.see(loop.turn, value)
+            self.curves.setdefault((loop, place), Curve(line_of(frame), value, loop.began)).see(value, loop.began)
             loop.rounds_a_curve |= trend.misses > (0 if isinstance(value, float) else 1)
 
     def search(self, loop: Loop, frame: FrameType, value: Any, collection: Any, *, exact: bool) -> None:

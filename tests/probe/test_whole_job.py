@@ -114,6 +114,27 @@ def test_a_curve_whose_top_was_not_surely_met_is_a_doubt(command):
     assert (result["status"], result["doubt_codes"]) == ("ok", ["out_of_reach"])
 
 
+BELL = "d = (n - {}) * 0.3; share = math.exp(-d * d)"
+OVER_STEPS = "for n in range(50_000):\n  {}\n  step(range(int(20_000 * share)))"
+OVER_EPOCHS = "for n in range(400):\n  for _ in range(200):\n    {}\n    step(range(int(20_000 * share)))"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("program", "has_doubts"),
+    [
+        (OVER_STEPS.format(BELL.format(18_000)), True),
+        (OVER_EPOCHS.format(BELL.format(275)), True),
+        (OVER_STEPS.format("share = math.exp(-n / 9000) / 100"), False),
+        (OVER_STEPS.format("share = 0; int(n % 1000 * 0.1), int(time.time())"), False),
+    ],
+    ids=["a bell", "a bell over epochs", "a decay", "a saw and a clock"],
+)
+def test_a_top_too_narrow_to_show_in_any_size_is_a_doubt(command, program, has_doubts):
+    result = command(f"import math\n{program}")
+    assert (result["status"], "out_of_reach" in result.get("doubt_codes", [])) == ("ok", has_doubts)
+
+
 @slow
 def test_an_oom_on_a_ramp_says_that_it_may_come_sooner(command):
     result = command("for n in range(50_000): step(range(n))")

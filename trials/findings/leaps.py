@@ -53,6 +53,12 @@ class UnknownSizes(_OutOfReach, code="out_of_reach"):
     says = "the turns of the loop at {line} differ in size for a reason that was not found, and a larger one may come"
 
 
+class UnmetTop(_OutOfReach, code="out_of_reach"):
+    """The job rounds a number that rises and falls along a curve, and alloclab may have leapt over its extreme."""
+
+    says = "{line} rounds a number that rises and falls, and a step that was leapt over may make a larger size of it"
+
+
 class UnmetRows(_OutOfReach, code="out_of_reach"):
     """The loop looks up rows of different sizes in an order that could not be foreseen."""
 
