@@ -75,3 +75,15 @@ def test_a_workspace_that_is_not_counted_is_a_doubt_only_where_it_may_not_fit(tr
     too_small = virtual_card("h100_80gb").context_bytes + real_bytes - 1
     tight, roomy = trials(f"-m device=h100_80gb budget={too_small}B,20GiB -- python", OPERATORS, name)
     assert (tight["doubt_codes"], roomy["status"], roomy.get("doubt_codes")) == ([code], "ok", None)
+
+
+@slow
+def test_training_convolutions_at_the_very_edge_of_the_cap_is_a_doubt(job):
+    """Under such a cap, a real H100 ran out of memory with a ResNet-50 that fitted the virtual one."""
+    program = """
+import torch
+held = torch.empty(7 << 30, dtype=torch.uint8, device="cuda")
+torch.nn.Conv2d(8, 8, 3).cuda()(torch.ones(2, 8, 16, 16, device="cuda")).sum().backward()
+"""
+    tight, roomy = job.sweep(program, "device=h100_80gb budget=8050MiB,9GiB")
+    assert (tight["doubt_codes"], roomy["status"], roomy.get("doubt_codes")) == (["cudnn_gradients"], "ok", None)

@@ -10,6 +10,7 @@ from ..records.result import Status, Weight
 from .base import Doubt, Finding, Inexact, Note, Room
 
 _SHARE_THAT_IS_NEAR = 0.9  # of the cap
+_SHARE_THAT_IS_TOO_NEAR = 0.97
 # Parts of the names of the operators whose workspaces are unknown.
 _UNKNOWN_WORKSPACES = {
     "cuFFT": ("_fft_",),
@@ -82,6 +83,20 @@ class CudnnWorkspaces(Doubt, reads="operators"):
     def read(cls, room: Room, names: list[str], cudnn_answers: bool) -> Iterator[Finding]:
         is_near = room.cap_bytes and room.peak_live_bytes >= _SHARE_THAT_IS_NEAR * room.cap_bytes
         if is_near and not room.has_failed and _lacks_cudnns_workspaces(names, cudnn_answers):
+            yield cls(room.spare_bytes)
+
+
+class CudnnGradients(Doubt, reads="operators"):
+    """The job trains convolutions, and live memory came within 3% of the cap. A card may take
+    [slightly larger workspaces](../design/trust.md#cudnns-workspaces), which leave other gaps. Leave more room."""
+
+    spare_bytes: int
+    says = "only {spare_bytes:bytes} is left at the peak, and on a card the convolutions' gradients may need more"
+
+    @classmethod
+    def read(cls, room: Room, names: list[str], cudnn_answers: bool) -> Iterator[Finding]:
+        is_near = room.cap_bytes and room.peak_live_bytes >= _SHARE_THAT_IS_TOO_NEAR * room.cap_bytes
+        if is_near and not room.has_failed and cudnn_answers and "aten::convolution_backward" in names:
             yield cls(room.spare_bytes)
 
 
