@@ -27,7 +27,8 @@ print("Submitted batch job", job[0])
 """
 SRUN = """
 errors = pathlib.Path(sys.argv[sys.argv.index("--error") + 1].replace("%j", "8").replace("%t", "0"))
-if errors.parent.exists():  # only for a job that is no array
+if "SLURM_ARRAY_TASK_ID" not in os.environ:
+    errors.parent.mkdir(exist_ok=True)  # submitit makes it only once sbatch has returned
     os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)
 os.execv(sys.executable, sys.argv[sys.argv.index("-u") - 1 :])
 """
