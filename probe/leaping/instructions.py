@@ -21,7 +21,7 @@ Kind = Literal[
 _ENDS = ("RETURN_VALUE", "RETURN_CONST", "RAISE_VARARGS", "RERAISE")
 _GOES = ("JUMP_FORWARD", "JUMP_BACKWARD", "JUMP_ABSOLUTE", "JUMP_BACKWARD_NO_INTERRUPT")
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME", "LOAD_FAST", "LOAD_DEREF")
-_ROUNDS = ("int", "round", "floor", "ceil", "trunc", "exp")  # exp, because far from its top a bell rounds to 0
+_ROUNDS = ("int", "round", "floor", "ceil", "trunc")
 _CALLS = ("CALL",) if sys.version_info >= (3, 12) else ("PRECALL", "CALL_FUNCTION", "CALL_METHOD")
 _GIVE_A_BOOL = ("COMPARE_OP", "CONTAINS_OP", "IS_OP", "TO_BOOL", "UNARY_NOT", "CHECK_EXC_MATCH")
 _OPERATORS = {  # as Python 3.10 names them
@@ -79,14 +79,18 @@ class _Graph:
         self.lines: dict[int, int] = {}
         for start, end, line in code.co_lines():
             self.lines |= dict.fromkeys(range(start, end, 2), line or 0)
-        rounding = (at for at, each in self.instructions.items() if each.opname in _LOADS and each.argval in _ROUNDS)
-        self.rounding_lines = {self.lines[at] for at in rounding}
+        self.rounding_lines = self._lines_that_load(_ROUNDS)
+        self.curve_lines = self._lines_that_load((*_ROUNDS, "exp"))  # far from its top, a bell rounds to 0
         self.depths: dict[int, int] = {}  # of the stack, before each instruction that can be reached
         self.sources: defaultdict[int, list[int]] = defaultdict(list)
         self.targets: defaultdict[int, list[int]] = defaultdict(list)
         self._handlers = getattr(dis.Bytecode(code), "exception_entries", ())
         resumes_with_a_value = code.co_flags & inspect.CO_GENERATOR and sys.version_info < (3, 13)
         self._walk(1 if resumes_with_a_value else 0)
+
+    def _lines_that_load(self, names: tuple[str, ...]) -> set[int]:
+        loads = (at for at, each in self.instructions.items() if each.opname in _LOADS and each.argval in names)
+        return {self.lines[at] for at in loads}
 
     def _walk(self, first_depth: int) -> None:
         waiting = [(0, first_depth)]
@@ -193,7 +197,7 @@ def _watch_of(graph: _Graph, offset: int, top: int, previous: str) -> Watch | No
         return Watch("contains", top)
     if symbol == "[]":
         return Watch("subscript", top)
-    if each.opname in _CALLS and each.arg == 1 and graph.lines[offset] in graph.rounding_lines:
+    if each.opname in _CALLS and each.arg == 1 and graph.lines[offset] in graph.curve_lines:
         return Watch("round", top)
     if symbol == "**":
         return Watch("power", top)
