@@ -12,7 +12,7 @@ from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Literal
 
 from ..devices.device import whole_pages
-from ..devices.patching import Original, wrap
+from ..devices.patching import Original, patch, wrap
 from ..devices.torch_names import current
 from .core import core
 from .interface import Allocator, AllocatorError, Functions, Oom, Stats
@@ -80,7 +80,7 @@ class Caching(Allocator):
                 f"'[256:1,1024:4,>:8]', not {value!r}"
             )
         self._oom: Oom | None = None
-        self._fraction = 1.0
+        self._fraction = self._budget_fraction = 1.0
         self._other_cards: list[int] = []  # those that the program may yet choose
         self._allocations_elsewhere = 0
 
@@ -104,6 +104,8 @@ class Caching(Allocator):
     def _open(self, cap_bytes: int) -> None:
         self._hook()
         self._limit(cap_bytes)
+        for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):  # or our own peak would be lost
+            patch(f"torch._C:{name}", lambda *_: self.reset_recent_peak())
 
     def _open_among_cards(self, budget_bytes: int) -> None:
         import torch
@@ -155,7 +157,7 @@ class Caching(Allocator):
         sys.modules["torch"].cuda.empty_cache()
 
     def follow_fraction(self, fraction: float) -> bool:
-        self._cap_card(fraction)
+        self._cap_card(min(fraction, self._budget_fraction))
         self.room = self._room_within(fraction)
         return True
 
@@ -165,7 +167,7 @@ class Caching(Allocator):
         torch.cuda.init()
         native: Any = torch._C
         self._watch_for_oom()
-        # Kept, because a program's own calls to these are answered by torch_statistics.py.
+        # Kept, because a program's own calls to these come to us first.
         self._reset_torch_peak, self._set_fraction = native._cuda_resetPeakMemoryStats, native._cuda_setMemoryFraction
 
     def _watch_for_oom(self) -> None:
@@ -175,7 +177,8 @@ class Caching(Allocator):
         free_bytes, total_bytes = sys.modules["torch"].cuda.mem_get_info()
         limit = max(cap_bytes - self._overshoot_bytes(), 0) + 0.5  # half a byte, since PyTorch rounds down
         card_is_the_cap = cap_bytes >= whole_pages(free_bytes)
-        self._cap_card(1.0 if card_is_the_cap else limit / total_bytes)
+        self._budget_fraction = 1.0 if card_is_the_cap else limit / total_bytes
+        self._cap_card(self._budget_fraction)
 
     def _observe_oom(self, device: int, requested_bytes: int, *_: int) -> None:
         import torch

@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
+import warnings
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
 from typing import Any, ClassVar, Literal
 
 from ..devices import Device, nccl
-from ..devices.device import Room
+from ..devices.device import MOST_VIRTUAL_BYTES, Room
+from ..devices.patching import Original, wrap
 from ..devices.torch_names import MEASURING, require
 from .figures import Oom, Stats
-from .torch_statistics import answer_torch_statistics
 
 
 class AllocatorError(RuntimeError):
@@ -27,6 +31,7 @@ class Functions:
     deallocate: Any
     largest_free: Any = None
     empty_cache: Any = None
+    limit: Any = None
 
 
 class Allocator(ABC):
@@ -37,7 +42,7 @@ class Allocator(ABC):
 
     name: ClassVar[str]
     needs_torch: ClassVar[bool]  # even to replay a trace
-    torch_keeps_books: ClassVar[bool] = False  # PyTorch's own statistics, history, snapshots and pools work
+    torch_keeps_books: ClassVar[bool] = False  # PyTorch's own code places every block, and so has the trace
     takes_whole_cap: ClassVar[bool] = True  # as a pool does at its start, so it needs a cap that is finite
     gives_memory_back: ClassVar[bool] = False  # on empty_cache
     restores_layout: ClassVar[bool] = False  # a replay can start from a recording's segments
@@ -46,6 +51,7 @@ class Allocator(ABC):
     room: Room
     nccl_bytes = 0  # counted with the context
     _card = 0
+    _budget_cap_bytes = MOST_VIRTUAL_BYTES  # which no fraction lifts
     _earlier_peaks = 0, 0
 
     def check(self, device: Device) -> None:  # noqa: B027
@@ -79,10 +85,20 @@ class Allocator(ABC):
             self._open_among_cards(budget_bytes)
         else:
             self._open_on_current_card(budget_bytes)
-        answer_torch_statistics(self)
+        self.follow_the_programs_fraction()
+
+    def follow_the_programs_fraction(self) -> None:
+        @wrap("torch._C:_cuda_setMemoryFraction")
+        def set_and_follow(set_fraction: Original, fraction: float, card: int) -> None:
+            set_fraction(fraction, card)
+            if not self.follow_fraction(fraction):
+                warnings.warn(f"{self.name} already holds tensors, so its memory fraction cannot rise", stacklevel=4)
 
     def _open_on_current_card(self, budget_bytes: int) -> None:
-        self._measure_current_card(budget_bytes)
+        self.measure_current_card(budget_bytes)
+        self._open_and_prove()
+
+    def _open_and_prove(self) -> None:
         self._open(self.room.cap_bytes)
         self._prove_active()
         self.reset_peak()
@@ -91,11 +107,14 @@ class Allocator(ABC):
         """The program may yet choose another card than the current one, as each rank under torchrun does."""
         self._open_on_current_card(budget_bytes)
 
-    def _measure_current_card(self, budget_bytes: int) -> None:
+    def measure_current_card(self, budget_bytes: int | None) -> None:
+        """Without a budget the card itself is the cap, however much of it others hold now or later."""
         import torch
 
         self._card = torch.cuda.current_device()
-        self.room = self.room_for(budget_bytes, torch.cuda.mem_get_info()[0])
+        free_bytes, total_bytes = torch.cuda.mem_get_info()
+        self.room = Room(total_bytes, total_bytes) if budget_bytes is None else self.room_for(budget_bytes, free_bytes)
+        self._budget_cap_bytes = self.room.cap_bytes
 
     def room_for(self, budget_bytes: int, free_bytes: int) -> Room:
         """A pool cannot give memory back when NCCL connects, so in a rank it leaves room for that from the start."""
@@ -113,13 +132,18 @@ class Allocator(ABC):
         """The value of PYTORCH_CUDA_ALLOC_CONF that this allocator runs under."""
         return ""
 
+    def can_give_up_room(self) -> bool:
+        """Whether a lower cap would leave the difference to others."""
+        return True
+
     def follow_fraction(self, fraction: float) -> bool:
-        """Makes a program's own memory fraction the cap. False if this allocator cannot, or no longer can."""
+        """Makes a program's own memory fraction the cap, within the budget. False if this allocator cannot."""
         return False
 
     def _room_within(self, fraction: float) -> Room:
         """PyTorch's fraction is of the whole card, and does not count the context."""
-        return replace(self.room, cap_bytes=min(self.room.card_bytes, int(fraction * self.device.total_bytes)))
+        most_bytes = min(self.room.card_bytes, self._budget_cap_bytes)
+        return replace(self.room, cap_bytes=min(most_bytes, int(fraction * self.device.total_bytes)))
 
     def start_alone(self, device: Device) -> Functions:
         """For replay: no tensors, only these functions. Call `reopen` before using them."""
@@ -188,9 +212,20 @@ def _process_group() -> tuple[int, str]:
     return int(announced) if announced.isdigit() else 1, "nccl"
 
 
-def load_backend(path: str) -> type[Allocator]:
-    """`package.module.Class` to the class."""
+def folder_of_backend(path: str) -> str:
+    """The one that has its package."""
+    package = importlib.import_module(path.partition(".")[0])
+    return os.path.dirname(next(iter(package.__path__)) if hasattr(package, "__path__") else package.__file__ or "")
+
+
+def load_backend(path: str, folder: str = "") -> type[Allocator]:
+    """`package.module.Class` to the class. A plug-in may be installed beside alloclab, where a job's Python does not
+    look, so its package is also sought in `folder`."""
     module, _, name = path.rpartition(".")
+    package = path.partition(".")[0]
+    if folder and not find_spec(package) and (spec := PathFinder.find_spec(package, [folder])) and spec.loader:
+        sys.modules[package] = module_from_spec(spec)
+        spec.loader.exec_module(sys.modules[package])
     try:
         backend = getattr(importlib.import_module(module), name)
     except (ImportError, AttributeError, ValueError) as error:

@@ -16,6 +16,7 @@ _WORD_BYTES = 8
 
 class AtOffsets(Pluggable):
     name = "planned"
+    _tells_reserved = True  # it never changes
 
     def columns(self) -> bytes:
         """Of a plan that has been checked: the size of every request, then the offset of every one."""

@@ -1,27 +1,31 @@
-"""The base of every allocator that reaches PyTorch as a pair of C functions, through the native wrapper."""
+"""The base of every allocator that is a pair of C functions, which the native wrapper puts behind PyTorch's own."""
 
 from __future__ import annotations
 
 import ctypes
+import sys
 import threading
 from abc import abstractmethod
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 from ..devices.device import whole_pages
-from ..devices.libraries import library_path
-from ..devices.patching import patch
+from ..devices.torch_names import current
 from .caching import set_torch_options
 from .core import WrapperStats, address_of, core
 from .interface import Allocator, AllocatorError, Functions, Oom, Stats
+from .snapshots import Snapshots
 
 _Opener = ctypes.CFUNCTYPE(None, ctypes.c_int, ctypes.POINTER(ctypes.c_char), ctypes.c_size_t)
+_PROOF_BYTES = 77
 
 
 class Pluggable(Allocator):
     needs_torch = False
     keeps_own_peak: ClassVar[bool] = False  # of reserved memory, in `recent_stats`. That saves a Python call a request
-    _peak_reserved_bytes = 0
+    _tells_reserved: ClassVar[bool] = False  # to the wrapper, whenever it changes, so that Python is never asked
     _functions: Functions | None = None
+    _opened_bytes = 0  # the cap that the pool was opened with
     _fraction: float | None = None  # that the program set before its card was known
 
     @abstractmethod
@@ -39,69 +43,88 @@ class Pluggable(Allocator):
         set_torch_options("")
         import torch
 
-        path = str(library_path("allocators"))
-        plugin = torch.cuda.memory.CUDAPluggableAllocator(path, "wrapper_allocate", "wrapper_deallocate")
-        hooks: Any = plugin.allocator()
-        hooks.set_record_stream_fn(address_of(core().wrapper_record_stream))
-        hooks.set_reset_fn(address_of(core().wrapper_empty_cache))
-        hooks.set_begin_allocate_to_pool(address_of(core().wrapper_capture_begins))
-        hooks.set_end_allocate_to_pool_fn(address_of(core().wrapper_capture_ends))
-        torch.cuda.memory.change_current_allocator(plugin)
-        patch("torch._C:_CUDAGraph.capture_begin", self._refuse_graph)
+        if (backend := torch.cuda.get_allocator_backend()) != "native":
+            raise AllocatorError(f"{self.name} needs PyTorch's own allocator in front of it, and that is now {backend}")
+        if core().overlay_is_on():
+            raise AllocatorError(f"{self.name} cannot be installed: another of alloclab's allocators already is")
+        self._require(core().overlay_switch_on(self.name.encode()))
+        self._set_fraction = current("torch._C:_cuda_setMemoryFraction")
+        self._snapshots = Snapshots(self.card)
 
-    def _refuse_graph(self, *_: object, **__: object) -> NoReturn:
-        raise AllocatorError(
-            f"CUDA graphs cannot work under {self.name}, which has no private pools, so a replay would write over "
-            "other tensors: use caching or expandable, or do without graphs"
-        )
+    def _require(self, problem: bytes | None) -> None:
+        if problem:
+            version = sys.modules["torch"].__version__
+            cure = "Use caching or expandable"
+            raise AllocatorError(f"{self.name} cannot work with torch {version}: {problem.decode()}. {cure}")
 
     def _open_among_cards(self, budget_bytes: int) -> None:
-        """Touches no card until the first request names one. Otherwise every rank would fill the first card."""
-        import torch
-
-        torch.cuda.init()
-        if (backend := torch.cuda.get_allocator_backend()) != "pluggable":
-            raise AllocatorError(f"{self.name} is not the active allocator: PyTorch reports {backend!r}")
+        sys.modules["torch"].cuda.init()
+        self.open_at_first_request(lambda: self.measure_current_card(budget_bytes))
         self.room = self.room_for(budget_bytes, self.device.total_bytes)
-        first_come = threading.Lock()
+
+    def open_at_first_request(self, measure: Callable[[], None], failed: Callable[[str], None] | None = None) -> None:
+        """Touches no card until a request names one. Otherwise every rank, and its launcher, would fill the first card.
+
+        `measure` sets `room` for the card that is then current. `failed` is told why, if the allocator cannot start.
+        """
+        first_come = threading.RLock()  # the proof's own request comes back here
 
         def open_for(card: int, problem: Any, room: int) -> None:
-            try:
-                with first_come:
-                    if not self._functions:
-                        self._open_on_card(card, budget_bytes)
-            except Exception as error:  # the request raises it, since no exception can leave a callback
-                text = str(error).encode()[: room - 1] + b"\0"
-                ctypes.memmove(problem, text, len(text))
+            with first_come:
+                if self._functions:
+                    return
+                try:
+                    with sys.modules["torch"].cuda.device(card):
+                        measure()
+                        self._open_and_prove()
+                    core().overlay_open_at_first_request(None)
+                except BaseException as error:  # the request raises it, since no exception can leave a callback
+                    self.close()
+                    text = str(error) or repr(error)
+                    if failed:
+                        failed(text)
+                    data = text.encode()[: room - 1] + b"\0"
+                    ctypes.memmove(problem, data, len(data))
 
         self._opener = _Opener(open_for)  # kept, since Python callbacks die with their object
-        core().wrapper_open_at_first_request(address_of(self._opener))
+        core().overlay_open_at_first_request(address_of(self._opener))
 
-    def _open_on_card(self, card: int, budget_bytes: int) -> None:
-        import torch
+    def _open_and_prove(self) -> None:
+        if not core().overlay_is_on():
+            raise AllocatorError(f"{self.name} is not the active allocator: the program has installed another")
+        self._use_current_card()
+        self._require(core().overlay_prove())
+        super()._open_and_prove()
+        self._tell_torch_the_cap(None)
+        if self._fraction is not None:
+            self.follow_fraction(self._fraction)
 
-        with torch.cuda.device(card):
-            self._measure_current_card(budget_bytes)
-            if self._fraction is not None:
-                self.room = self._room_within(self._fraction)
-            self._open(whole_pages(self.room.cap_bytes))
-        core().wrapper_open_at_first_request(None)
-
-    def _open(self, cap_bytes: int) -> None:
+    def _use_current_card(self) -> None:
         if problem := core().wrapper_use_current_card():
             raise AllocatorError(f"{self.name} cannot use the card: {problem.decode()}")
+
+    def _open(self, cap_bytes: int) -> None:
+        self._use_current_card()
+        self._opened_bytes = cap_bytes = whole_pages(cap_bytes)
         self._functions = functions = self.open_pool(cap_bytes)  # kept, since Python callbacks die with their object
-        self._peak_reserved_bytes = 0
         addresses = map(address_of, (functions.allocate, functions.deallocate, functions.largest_free))
         core().wrapper_open(*addresses, cap_bytes)
-        core().wrapper_on_empty_cache(address_of(functions.empty_cache))
-        if not (self.takes_whole_cap or self.keeps_own_peak):
-            self._observer = ctypes.CFUNCTYPE(None)(self._note_reserved)
-            core().wrapper_observe_allocations(address_of(self._observer))
+        core().wrapper_can_shrink(address_of(functions.empty_cache), address_of(functions.limit))
+        self._note_reserved()
+        if not self._tells_reserved:
+            self._teller = ctypes.CFUNCTYPE(None)(self._note_reserved)
+            core().wrapper_ask_for_reserved(address_of(self._teller), not (self.takes_whole_cap or self.keeps_own_peak))
 
     def _note_reserved(self) -> None:
-        """Reserved memory can rise and fall between two readings of the statistics."""
-        self._peak_reserved_bytes = max(self._peak_reserved_bytes, self.reserved_bytes())
+        core().wrapper_note_reserved(self.reserved_bytes())
+
+    def _tell_torch_the_cap(self, fraction: float | None) -> None:
+        """For its message about an OOM, and for a program that asks for its fraction."""
+        fractions = [] if fraction is None else [fraction]
+        if self._budget_cap_bytes < self.room.card_bytes:
+            fractions.append(self._budget_cap_bytes / self.device.total_bytes)
+        if fractions:
+            self._set_fraction(min(fractions), self._card)
 
     def _attach(self) -> Functions:
         return Functions(core().wrapper_try_allocate, core().wrapper_deallocate)
@@ -120,26 +143,44 @@ class Pluggable(Allocator):
     def empty_cache(self) -> None:
         core().wrapper_empty_cache()
 
+    def can_give_up_room(self) -> bool:
+        """A pool cannot be resized under its tensors."""
+        return not self._functions or bool(self._functions.limit) or not self.stats().peak_live_bytes
+
     def follow_fraction(self, fraction: float) -> bool:
         room = self._room_within(fraction)
         if not self._functions:
             self.room, self._fraction = room, fraction
             return True
-        if room.cap_bytes == self.room.cap_bytes:
-            return True
-        if self.stats().peak_live_bytes:  # a pool cannot be resized under its tensors
+        cap_bytes = whole_pages(room.cap_bytes)
+        is_unused = not self.stats().peak_live_bytes
+        if is_unused and cap_bytes != self._opened_bytes and not self._functions.limit:
+            self.reopen(cap_bytes)
+        if cap_bytes > self._opened_bytes:
             return False
         self.room = room
-        self.reopen(whole_pages(room.cap_bytes))
+        core().wrapper_limit(cap_bytes)
+        self._tell_torch_the_cap(fraction)
         return True
 
     def _prove_active(self) -> None:
+        """With a storage, which no dispatch mode of the program's sees."""
         import torch
 
-        before = self.stats().live_bytes
-        probe = torch.empty(1, dtype=torch.uint8, device="cuda")
-        if self.stats().live_bytes != before + probe.nbytes:
+        def figures() -> list[int]:
+            stats = torch._C._cuda_memoryStats(self._card)
+            in_torch = [stats[name]["all"]["current"] for name in ("allocated_bytes", "requested_bytes")]
+            return [self.stats().live_bytes, *in_torch]
+
+        before, probe = figures(), torch.UntypedStorage(_PROOF_BYTES, device=torch.device("cuda", self._card))
+        live, *in_torch = (after - earlier for after, earlier in zip(figures(), before, strict=True))
+        del probe
+        if live != _PROOF_BYTES:
             raise AllocatorError(f"{self.name} is not the active allocator: a new tensor did not come from it")
+        if in_torch != [_PROOF_BYTES] * 2 or figures() != before:
+            self._require(b"its statistics do not show a new tensor")
+        torch._C._cuda_resetPeakMemoryStats(self._card)
+        torch._C._cuda_resetAccumulatedMemoryStats(self._card)
 
     def _wrapper_stats(self) -> WrapperStats:
         stats = WrapperStats()
@@ -149,18 +190,28 @@ class Pluggable(Allocator):
     def has_refused_a_card(self) -> bool:
         return self._wrapper_stats().refused_cards > 0
 
+    def has_refused_to_share(self) -> bool:
+        return self._wrapper_stats().refused_shares > 0
+
+    def has_passed_its_cap(self) -> bool:
+        """A MemPool with an allocator of its own takes memory beside that of a backend which cannot make room."""
+        stats = self._wrapper_stats()
+        is_fixed = self._functions is not None and not self._functions.limit
+        return is_fixed and stats.peak_foreign_bytes > 0 and stats.peak_reserved_bytes > self.room.cap_bytes
+
     def recent_stats(self) -> Stats:
-        native, reserved = self._wrapper_stats(), self.reserved_bytes() if self._functions else 0
-        self._peak_reserved_bytes = max(self._peak_reserved_bytes, reserved)
-        return Stats(native.live_bytes, native.peak_live_bytes, reserved, self._peak_reserved_bytes, native.allocations)
+        if self._functions and not self._tells_reserved:
+            self._note_reserved()
+        stats = self._wrapper_stats()
+        reserved = stats.reserved_bytes, stats.peak_reserved_bytes
+        return Stats(stats.live_bytes, stats.peak_live_bytes, *reserved, stats.allocations)
 
     def _reset_counted_peak(self) -> None:
         core().wrapper_reset_peak()
-        self._peak_reserved_bytes = 0
 
     def last_oom(self) -> Oom | None:
         native = self._wrapper_stats()
         if not native.ooms:
             return None
         largest = native.oom_largest_free_bytes if self._functions and self._functions.largest_free else None
-        return Oom(native.oom_requested_bytes, native.oom_live_bytes, self.reserved_bytes(), largest)
+        return Oom(native.oom_requested_bytes, native.oom_live_bytes, self.recent_stats().reserved_bytes, largest)

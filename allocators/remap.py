@@ -1,12 +1,12 @@
-"""Our allocator for jobs without a plan: it backs only the pages that live blocks touch, and moves them when full."""
+"""Our allocator for jobs without a plan: a block that fits no gap gets a second mapping of several."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from .core import core
-from .interface import AllocatorError, Functions, Stats
+from .interface import AllocatorError, Functions
 from .pluggable import Pluggable
 
 
@@ -14,29 +14,27 @@ from .pluggable import Pluggable
 class Remap(Pluggable):
     name = "remap"
     takes_whole_cap = False
-    gives_memory_back = True
-    keeps_own_peak = True
+    gives_memory_back = _tells_reserved = True
+
+    def _require_of_driver(self, problem: bytes | None) -> None:
+        if problem:
+            raise AllocatorError(f"remap cannot start: {problem.decode()}. allocator=arena needs no virtual memory")
 
     def open_pool(self, cap_bytes: int) -> Functions:
         native = core()
-        if problem := native.remap_open(cap_bytes):
-            raise AllocatorError(f"remap cannot start: {problem.decode()}. allocator=arena needs no virtual memory")
-        return Functions(
-            native.remap_allocate, native.remap_deallocate, native.remap_largest_free, native.remap_empty_cache
-        )
+        self._require_of_driver(native.remap_open(cap_bytes))
+        optional = native.remap_largest_free, native.remap_empty_cache, native.remap_limit
+        return Functions(native.remap_allocate, native.remap_deallocate, *optional)
 
     def close_pool(self) -> None:
         core().remap_close()
 
+    def _prove_active(self) -> None:
+        self._require_of_driver(core().remap_prove_aliases())
+        super()._prove_active()
+
     def reserved_bytes(self) -> int:
-        return core().remap_reserved_bytes()
-
-    def recent_stats(self) -> Stats:
-        return replace(super().recent_stats(), peak_reserved_bytes=core().remap_peak_reserved_bytes())
-
-    def _reset_counted_peak(self) -> None:
-        super()._reset_counted_peak()
-        core().remap_reset_peak()
+        return self._wrapper_stats().reserved_bytes
 
     def details(self) -> dict[str, Any]:
         return {"page_moves": core().remap_page_moves()}

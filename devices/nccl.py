@@ -17,7 +17,7 @@ _SHARP_BYTES = 2 * MIB  # for each channel and each rank of the machine
 _CODE_BYTES, _STACK_BYTES = 110 * MIB, KIB  # the stack is for each thread that the card can hold
 _NCCL2_PEERS = 1.375  # for each other rank of the machine, nccl2 takes as much as this many connections to a peer
 _CARDS_A_MACHINE = 8
-NCCL2_BY_DEFAULT, _NCCL2_ALONE = (2, 15), (2, 16)  # releases of torch
+_NCCL2_BY_DEFAULT, _NCCL2_ALONE = (2, 15), (2, 16)  # releases of torch
 
 
 def _setting(name: str, default: int) -> int:
@@ -53,7 +53,7 @@ def is_nccl2(backend: str) -> bool:
     if not names & {"nccl", "undefined"}:
         return bool(names & {"nccl2", "nccl-lazy"})
     release = release_of(torch_build()[0])
-    by_default = "1" if release >= NCCL2_BY_DEFAULT else "0"
+    by_default = "1" if release >= _NCCL2_BY_DEFAULT else "0"
     return release >= _NCCL2_ALONE or os.environ.get("TORCH_DIST_USE_NCCL2", by_default) != "0"
 
 

@@ -12,7 +12,7 @@ from .device import DeviceError
 
 Build = tuple[str, "str | None"]  # torch's version, and that of the CUDA it was built for
 
-OLDEST_TORCH, NEWEST_TORCH = (2, 5), (2, 16)  # that the probe has been run under
+OLDEST_TORCH, NEWEST_TORCH = (2, 5), (2, 16)  # that the probe and our allocators have been run under
 INSTALL_CUDA_BUILD = "Install the CUDA build, which needs no GPU or driver: pip install --force-reinstall"
 _CUDA_MAJORS = ("12", "13")
 

@@ -73,9 +73,6 @@ _EARLIER = {
 # A release that lacks a name that begins so also lacks what it is needed for.
 IN_SOME_RELEASES = (
     "torch._C:_accelerator_emptyCache",
-    "torch._C:_accelerator_getDeviceStats",
-    "torch._C:_accelerator_isAllocatorInitialized",
-    "torch._C:_accelerator_resetAccumulatedStats",
     "torch._C:_accelerator_resetPeakStats",
     "torch._C:_accelerator_setDeviceIndex",
     "torch._C:_cuda_getMemoryFraction",

@@ -48,5 +48,7 @@ def picture(result: Result) -> Path | None:
 def command(*arguments: str) -> int:
     """Does all that `alloclab ARGUMENTS` does, and returns its exit code. Bad input raises BadInput."""
     name, *rest = arguments if arguments and arguments[0] in COMMANDS else ("run", *arguments)
+    if name == "exec" and "--" in rest:
+        raise BadInput("exec would replace this Python with the job: run it in a shell, or through subprocess")
     with logging_if_asked(rest) as others:
         return importlib.import_module(f".commands.{name}", __package__).main(others)

@@ -36,7 +36,6 @@ def _run(arguments: list[str]) -> int:
     from ..devices import DeviceError
     from ..trials.errors import BadInput, storage_failure
     from ..trials.imports import without_collection
-    from .reports.terminal import say
     from .verbose import logging_if_asked
 
     with without_collection():
@@ -50,5 +49,7 @@ def _run(arguments: list[str]) -> int:
     except OSError as error:
         if (message := storage_failure(error)) is None:
             raise
+    from .reports.terminal import say  # only now, since `exec` must start quickly
+
     say(("error: ", "bold red"), message, stderr=True)
     return 2

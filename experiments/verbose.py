@@ -7,15 +7,14 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from .config.user_command import split_command
-from .reports.terminal import printable
-
 FLAGS = ("-v", "--verbose")
 HELP = "log what each stage starts and decides, on standard error"
 
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
+        from .reports.terminal import printable  # only now, since `exec` must start quickly
+
         # While the progress line is shown, it replaces `sys.stderr` with a stream that prints above it.
         print(printable(self.format(record)), file=sys.stderr)
 
@@ -23,7 +22,7 @@ class _ToStderr(logging.Handler):
 @contextmanager
 def logging_if_asked(arguments: Sequence[str]) -> Iterator[list[str]]:
     """Yields the arguments without the flag. One that follows `--` is the job's, and stays."""
-    ours = split_command(arguments)[0]
+    ours = arguments[: arguments.index("--")] if "--" in arguments else arguments
     logger, handler = logging.getLogger("alloclab"), _ToStderr()
     level = logger.level
     if any(each in FLAGS for each in ours):

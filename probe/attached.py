@@ -16,8 +16,6 @@ import threading
 import time
 import traceback
 from collections.abc import Iterator
-from importlib.machinery import PathFinder
-from importlib.util import find_spec, module_from_spec
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -50,12 +48,7 @@ def _command() -> str:
 
 
 def _create_allocator(settings: Settings) -> Allocator:
-    """A plug-in may be installed beside alloclab, where the job's Python does not look."""
-    package = settings.backend.partition(".")[0]
-    if not find_spec(package) and (spec := PathFinder.find_spec(package, [settings.plug_in_folder])) and spec.loader:
-        sys.modules[package] = module_from_spec(spec)
-        spec.loader.exec_module(sys.modules[package])
-    allocator = load_backend(settings.backend)(**settings.allocator_options)
+    allocator = load_backend(settings.backend, settings.plug_in_folder)(**settings.allocator_options)
     allocator.check(settings.device)
     if settings.cupy:
         check_cupy(allocator, settings.device)
@@ -108,7 +101,7 @@ class AttachedProcess:
     def _wait_for_cuda(self, settings: AllocatorSettings) -> None:
         import torch
 
-        from .patches.script_guards import answer_pool_calls, answer_snapshot_calls, refuse_graphs, refuse_nccl2
+        from .patches.own_history import answer_snapshot_calls
 
         listen_for_drains()
         require(MEASURING)
@@ -121,11 +114,7 @@ class AttachedProcess:
 
         torch.cuda._lazy_call(self._cuda_has_started)
         settings.watch_torch()
-        answer_snapshot_calls(self._measurement, settings.allocator)
-        if not settings.allocator.torch_keeps_books:
-            answer_pool_calls(self._hooks)
-            refuse_graphs(self._hooks)
-            refuse_nccl2(self._hooks)
+        answer_snapshot_calls(self._measurement)
         self._measurement.follow_values(foreign_code=True)
 
     def _adapt_the_job(self) -> None:

@@ -96,5 +96,5 @@ def address_map(
         ends = trace.ends[blocks := made[kinds_made == kind]]
         by_kind[kind] = cover(blocks, ends[ends < len(trace)])
     in_use, reserves = np.sum(list(by_kind.values()), axis=0).clip(0, 1), trace.where(Kind.RESERVE)
-    held = cover(reserves, trace.where(Kind.RELEASE)) if len(reserves) else np.ones_like(in_use)
+    held = cover(reserves, trace.where(Kind.RELEASE)) if trace.has_segments else np.ones_like(in_use)
     return AddressMap(moments, in_use, held, axis.span_bytes, by_kind)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..devices.libraries import library_path
 from ..devices.whole_file import whole_file
-from .events import MOST_BYTES, MOST_EVENTS, Frame, Kind
+from .events import MOST_BYTES, MOST_EVENTS, POOL_FRAME, Frame, Kind
 
 VERSION = 1
 _MOST_META_BYTES = 256 << 20
@@ -75,9 +75,15 @@ class Trace:
         """After each event."""
         return self._running_total(Kind.ALLOC, Kind.FREE)
 
+    @property
+    def has_segments(self) -> bool:
+        """Whether it shows all that the allocator held. A pool records no segments but those of private pools."""
+        sites = np.unique(self.events["site"][self.where(Kind.RESERVE)]).tolist()
+        return any(self.sites[site] != [POOL_FRAME] for site in sites)
+
     def reserved_bytes(self) -> np.ndarray:
-        """After each event; all 0 for a pool, which records no RESERVE."""
-        return self._running_total(Kind.RESERVE, Kind.RELEASE)
+        """After each event; all 0 without `has_segments`."""
+        return self._running_total(Kind.RESERVE, Kind.RELEASE) * self.has_segments
 
     @functools.cached_property
     def peak_live_bytes(self) -> int:

@@ -47,7 +47,7 @@ class Ranges:
 
 def segments_before(trace: Trace, index: int) -> list[tuple[int, int, Hashable]]:
     """What the allocator held of the device just before this event. Empty for a pool."""
-    events, held = trace.events[:index], Ranges(merge=trace.allocator == "expandable")
+    events, held = trace.events[: index if trace.has_segments else 0], Ranges(merge=trace.allocator == "expandable")
     for address, size, _, stream, kind in events[np.isin(events["kind"], (Kind.RESERVE, Kind.RELEASE))].tolist():
         if kind == Kind.RESERVE:
             held.add(address, size, stream)
@@ -64,8 +64,8 @@ def blocks_in(blocks: np.ndarray, address: int, size: int) -> np.ndarray:
 
 def extents(trace: Trace) -> list[tuple[int, int, Hashable]]:
     """The stretches of addresses that were ever reserved; for a pool, which records no segments, ever used."""
-    reserves = trace.where(Kind.RESERVE)
-    events, gap = (trace.events[reserves], 0) if len(reserves) else (trace.events[trace.where(Kind.ALLOC)], GIB)
+    kinds, gap = ((Kind.RESERVE,), 0) if trace.has_segments else ((Kind.ALLOC, Kind.RESERVE), GIB)
+    events = trace.events[np.isin(trace.events["kind"], kinds)]
     if not len(events):
         return []
     order = np.argsort(events["address"])

@@ -13,9 +13,12 @@ typedef void (*deallocate_fn)(void* pointer, size_t bytes, int device, void* str
 typedef size_t (*measure_fn)(void);
 
 struct wrapper_stats {
-  uint64_t live_bytes, peak_live_bytes, allocations;
+  uint64_t live_bytes, peak_live_bytes, allocations;  // with the tensors in private pools
+  uint64_t reserved_bytes, peak_reserved_bytes;
   uint64_t ooms, oom_requested_bytes, oom_live_bytes, oom_largest_free_bytes;  // of the latest OOM
-  uint64_t refused_cards;  // requests for another card than the one that is served
+  uint64_t refused_cards;       // requests for another card than the one that is served
+  uint64_t refused_shares;      // calls to share a tensor with another process
+  uint64_t peak_foreign_bytes;  // of private pools that took their memory from elsewhere than the backend
 };
 
 // One event of a trace. traces/format.py mirrors it.
@@ -29,28 +32,44 @@ struct trace_event {
 // A process's pool is on one card: the one that was current at this call, which comes before the backend is opened.
 // Returns NULL, or what went wrong.
 const char* wrapper_use_current_card(void);
-// Leaves the choice of card to the first request. `open` opens the wrapper, or writes why not into `problem`.
-void wrapper_open_at_first_request(void (*open)(int device, char* problem, size_t room));
 
 // `largest_free` may be NULL.
 void wrapper_open(allocate_fn allocate, deallocate_fn deallocate, measure_fn largest_free, size_t cap_bytes);
+// After wrapper_open, for a backend that can give memory back, or that can change its cap. Either may be NULL.
+void wrapper_can_shrink(void (*give_back)(void), void (*limit)(size_t cap_bytes));
 void wrapper_close(void);
-void* wrapper_allocate(size_t bytes, int device, void* stream);      // throws torch.OutOfMemoryError when full
-void* wrapper_try_allocate(size_t bytes, int device, void* stream);  // returns NULL instead
+void* wrapper_try_allocate(size_t bytes, int device, void* stream);  // NULL when full
 void wrapper_deallocate(void* pointer, size_t bytes, int device, void* stream);
 void wrapper_record_stream(void* pointer, void* stream);
-void wrapper_on_empty_cache(void (*give_back)(void));  // after wrapper_open, for a backend that can give memory back
 void wrapper_empty_cache(void);
-void wrapper_capture_begins(void);  // PyTorch's hooks around a graph's capture; their arguments are not needed
-void wrapper_capture_ends(void);
+void wrapper_limit(size_t cap_bytes);  // at most the cap that it was opened with
+void wrapper_note_reserved(size_t bytes);  // what the backend holds of the card; it may call this from within a call
+// For a backend that does not. `tell` is called before PyTorch reads its statistics, until wrapper_close.
+void wrapper_ask_for_reserved(void (*tell)(void), int also_after_each_request);
 void wrapper_read_stats(struct wrapper_stats* out);
 void wrapper_reset_peak(void);
-void wrapper_observe_ooms(void (*observer)(size_t bytes));  // it is called just before wrapper_allocate throws
-void wrapper_observe_allocations(void (*observer)(void));  // it is called after each request, until wrapper_close
 
 // While `find_site` is not NULL, events are recorded, and it is asked where each request of `site_bytes` or more is made.
-void wrapper_trace(uint32_t (*find_site)(void), size_t site_bytes);
+// The segments of private pools get `pool_site`.
+void wrapper_trace(uint32_t (*find_site)(void), size_t site_bytes, uint32_t pool_site);
 size_t wrapper_take_events(struct trace_event* out, size_t room);  // the oldest first; returns how many
+
+// Puts the wrapper behind PyTorch's own allocator. These return NULL, or what went wrong.
+const char* overlay_switch_on(const char* name);  // after `import torch`, and before its first tensor on a card
+const char* overlay_prove(void);                  // once CUDA has started, with the card current, before wrapper_open
+int overlay_is_on(void);
+// Leaves the choice of card to the first request. `open` opens the wrapper, or writes why not into `problem`.
+void overlay_open_at_first_request(void (*open)(int device, char* problem, size_t room));
+
+// A block that PyTorch has from the wrapper, or an event in the program's own memory history.
+struct books_entry {
+  uint64_t address, bytes, stream, time_us;
+  uint32_t site, is_free;
+};
+// `find_site` may be NULL. While `most_events` is 0, no history is kept.
+void books_record(uint32_t (*find_site)(void), size_t most_events, int clear);
+// Copies the live blocks and then the history, as of one moment. They stay until the thread's next call.
+const struct books_entry* books_read(size_t* blocks, size_t* events);
 
 void* torch_caching_allocate(size_t bytes, int device, void* stream);  // NULL when full
 void torch_caching_deallocate(void* pointer, size_t bytes, int device, void* stream);
@@ -67,15 +86,14 @@ uint64_t planned_hits(void);
 uint64_t planned_misses(void);
 
 const char* remap_open(size_t cap_bytes);  // NULL, or what went wrong
+const char* remap_prove_aliases(void);     // likewise
 void remap_close(void);
 void* remap_allocate(size_t bytes, int device, void* stream);
 void remap_deallocate(void* pointer, size_t bytes, int device, void* stream);
 size_t remap_largest_free(void);
 void remap_empty_cache(void);
-uint64_t remap_reserved_bytes(void);
-uint64_t remap_peak_reserved_bytes(void);
-void remap_reset_peak(void);
-uint64_t remap_page_moves(void);  // pages taken from one address for another, since remap_open
+void remap_limit(size_t cap_bytes);
+uint64_t remap_page_moves(void);  // pages that it could take only after giving back idle ones, since remap_open
 
 int rmm_model_open(size_t initial_bytes, size_t maximum_bytes);
 void rmm_model_close(void);

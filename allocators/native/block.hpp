@@ -18,6 +18,7 @@ struct Block {
   };
   Users users{};  // of a free block: whoever last used its memory
 
+  uint64_t end() const { return offset + bytes; }
   bool is_free() const { return link != nullptr; }
 };
 

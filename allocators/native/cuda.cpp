@@ -2,16 +2,17 @@
 
 #include <dlfcn.h>
 
-#include <atomic>
+#include <algorithm>
 #include <stdexcept>
 #include <string>
+#include <vector>
 
 namespace alloclab::cuda {
 namespace {
 
 // The runtime and the driver number their errors alike.
 constexpr int kOutOfMemory = 2, kNotReady = 600, kNotSupported = 801, kCaptureImplicit = 906;
-constexpr unsigned kDisableTiming = 2;
+constexpr unsigned kDisableTiming = 2, kNonBlocking = 1;
 
 // cuda.h's CUmemLocation, CUmemAllocationProp and CUmemAccessDesc, which are the same in CUDA 12 and 13.
 struct Location {
@@ -44,7 +45,7 @@ void* find(Library library, const char* name) {
 
 int adopted_card = 0;
 void* adopted_context = nullptr;
-std::atomic<int> captures{0};
+std::vector<Stream>& watched = *new std::vector<Stream>;  // never destroyed: tensors are freed during exit
 
 // A tensor can die on a thread that has another card current, or none. This switches contexts and not devices,
 // because going back with cudaSetDevice(0) would give every rank a context on the first card.
@@ -69,6 +70,23 @@ class OnCard {
   void* before_ = nullptr;
 };
 
+// A capture forbids calls that wait or query, unless the thread says that they have nothing to do with it.
+class BesideCaptures {
+ public:
+  BesideCaptures() { exchange_mode(); }
+  ~BesideCaptures() { exchange_mode(); }
+
+ private:
+  void exchange_mode() {
+    if (watched.empty()) return;
+    static const auto exchange =
+        reinterpret_cast<int (*)(int*)>(find(Library::kRuntime, "cudaThreadExchangeStreamCaptureMode"));
+    exchange(&mode_);
+  }
+
+  int mode_ = 2;  // relaxed
+};
+
 template <Library library, class... Args>
 class Call {
  public:
@@ -79,6 +97,7 @@ class Call {
   // False for the one failure that the caller expects.
   bool operator()(Args... args, int expected = 0) const {
     const OnCard on_card;
+    const BesideCaptures beside_captures;
     const int status = function_(args...);
     if (status == 0) return true;
     if constexpr (library == Library::kRuntime) {
@@ -163,17 +182,42 @@ void synchronize_device() {
   call();
 }
 
-bool is_capturing(Stream stream) {
-  static const RuntimeCall<Stream, int*> call("cudaStreamIsCapturing");
-  const auto captures_on = [](Stream asked) {
-    int status = 0;
-    return !call(asked, &status, kCaptureImplicit) || status != 0;
-  };
-  return captures > 0 || captures_on(stream) || (stream && captures_on(nullptr));
+void synchronize_stream(Stream stream) {
+  static const RuntimeCall<Stream> call("cudaStreamSynchronize");
+  call(stream);
 }
 
-void capture_begins() { ++captures; }
-void capture_ends() { --captures; }
+Stream create_stream() {
+  static const RuntimeCall<Stream*, unsigned, int> call("cudaStreamCreateWithPriority");
+  Stream stream = nullptr;
+  call(&stream, kNonBlocking, 0);
+  return stream;
+}
+
+void write_word(char* address, uint64_t word) {
+  static const DriverCall<char*, const void*, size_t> call("cuMemcpyHtoD_v2");
+  call(address, &word, sizeof word);
+}
+
+uint64_t read_word(char* address) {
+  static const DriverCall<void*, char*, size_t> call("cuMemcpyDtoH_v2");
+  uint64_t word = 0;
+  call(&word, address, sizeof word);
+  return word;
+}
+
+void watch(Stream stream) { watched.push_back(stream); }
+void unwatch(Stream stream) { watched.erase(std::find(watched.begin(), watched.end(), stream)); }
+
+bool captures_on(Stream stream) {
+  static const RuntimeCall<Stream, int*> call("cudaStreamIsCapturing");
+  int status = 0;
+  return !call(stream, &status, kCaptureImplicit) || status != 0;
+}
+
+bool is_capturing(Stream stream) {
+  return captures_on(stream) || (stream && captures_on(nullptr)) || std::any_of(watched.begin(), watched.end(), captures_on);
+}
 
 bool can_map_pages() {
   static const DriverCall<size_t*, const PageProperties*, int> call("cuMemGetAllocationGranularity");
@@ -198,27 +242,27 @@ void free_addresses(char* start, size_t bytes) {
   call(start, bytes);
 }
 
-std::optional<PhysicalPage> try_create_page() {
-  static const DriverCall<PhysicalPage*, size_t, const PageProperties*, unsigned long long> call("cuMemCreate");
+std::optional<PhysicalMemory> try_create(size_t bytes) {
+  static const DriverCall<PhysicalMemory*, size_t, const PageProperties*, unsigned long long> call("cuMemCreate");
   const PageProperties properties;
-  PhysicalPage page = 0;
-  if (!call(&page, kPageBytes, &properties, 0, kOutOfMemory)) return {};
-  return page;
+  PhysicalMemory memory = 0;
+  if (!call(&memory, bytes, &properties, 0, kOutOfMemory)) return {};
+  return memory;
 }
 
-void release_page(PhysicalPage page) {
-  static const DriverCall<PhysicalPage> call("cuMemRelease");
-  call(page);
+void release(PhysicalMemory memory) {
+  static const DriverCall<PhysicalMemory> call("cuMemRelease");
+  call(memory);
 }
 
-bool try_map_page(char* address, PhysicalPage page) {
-  static const DriverCall<char*, size_t, size_t, PhysicalPage, unsigned long long> call("cuMemMap");
-  return call(address, kPageBytes, 0, page, 0, kOutOfMemory);
+bool try_map(char* address, size_t bytes, PhysicalMemory memory) {
+  static const DriverCall<char*, size_t, size_t, PhysicalMemory, unsigned long long> call("cuMemMap");
+  return call(address, bytes, 0, memory, 0, kOutOfMemory);
 }
 
-void unmap_page(char* address) {
+void unmap(char* address, size_t bytes) {
   static const DriverCall<char*, size_t> call("cuMemUnmap");
-  call(address, kPageBytes);
+  call(address, bytes);
 }
 
 bool try_grant_access(char* start, size_t bytes) {

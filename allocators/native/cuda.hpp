@@ -10,7 +10,7 @@ namespace alloclab {
 
 using Stream = void*;
 using Event = void*;
-using PhysicalPage = unsigned long long;
+using PhysicalMemory = unsigned long long;  // a handle of the driver's
 
 constexpr size_t kPageBytes = size_t{2} << 20;
 
@@ -31,21 +31,27 @@ void record(Event event, Stream stream);
 bool is_done(Event event);
 void wait(Stream stream, Event event);
 void synchronize_event(Event event);
+void synchronize_stream(Stream stream);
 void synchronize_device();
+Stream create_stream();  // one that the default stream does not wait for
+void write_word(char* address, uint64_t word);
+uint64_t read_word(char* address);  // after what was written before
 
-// Whether a graph is being captured: on this stream, on a blocking one, or on any between the two calls below.
+// PyTorch opens a private pool before it begins a capture. `watch` names the stream that is current then.
+void watch(Stream stream);
+void unwatch(Stream stream);
+bool captures_on(Stream stream);
+// Whether a graph is being captured: on this stream, on a blocking one, or on one that is watched.
 bool is_capturing(Stream stream);
-void capture_begins();
-void capture_ends();
 
 // Virtual memory. The `try_` calls fail, without throwing, for want of memory or of addresses.
 bool can_map_pages();
 char* try_reserve_addresses(size_t bytes);
 void free_addresses(char* start, size_t bytes);
-std::optional<PhysicalPage> try_create_page();
-void release_page(PhysicalPage page);
-bool try_map_page(char* address, PhysicalPage page);
-void unmap_page(char* address);
+std::optional<PhysicalMemory> try_create(size_t bytes);
+void release(PhysicalMemory memory);
+bool try_map(char* address, size_t bytes, PhysicalMemory memory);
+void unmap(char* address, size_t bytes);
 bool try_grant_access(char* start, size_t bytes);
 
 }  // namespace cuda

@@ -42,15 +42,15 @@ class FreeBlocks {
     add(block);
   }
 
-  // Calls `visit(block)` for blocks of about `least_bytes` or more, until it returns false.
-  template <class Visit>
-  void each_from_largest(size_t least_bytes, const Visit& visit) {
-    sort_recent();
-    for (size_t bin = kBins - 1; bin >= bin_of(least_bytes); --bin) {
-      for (const Block* block = heads_[bin]; block; block = block->next) {
-        if (!visit(*block)) return;
+  // The first block of about `least_bytes` or more that passes the test. Null if there is none.
+  template <class Test>
+  Block* first_from(size_t least_bytes, const Test& passes) const {
+    for (size_t bin = kRecent; bin < kBins; bin = first_filled_bin(bin == kRecent ? bin_of(least_bytes) : bin + 1)) {
+      for (Block* block = heads_[bin]; block; block = block->next) {
+        if (passes(*block)) return block;
       }
     }
+    return nullptr;
   }
 
  private:

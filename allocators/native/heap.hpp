@@ -13,16 +13,14 @@ namespace alloclab {
 class Heap {
  public:
   static constexpr size_t kAlignment = 256;  // what cudaMalloc promises
-  static constexpr uint64_t kFull = UINT64_MAX;
 
   // A slab is filled from both ends. A range whose top is open only grows upwards, and so has one partly used end.
   enum class Top { kClosed, kOpen };
 
-  explicit Heap(size_t bytes, Top top = Top::kClosed, uint64_t first_offset = 0) {
+  explicit Heap(size_t bytes, Top top = Top::kClosed) {
     if (top == Top::kOpen) ceiling_.born = UINT64_MAX;
     if (bytes < kAlignment) return;
     Block* whole = new_block();
-    whole->offset = first_offset;
     whole->bytes = bytes / kAlignment * kAlignment;
     whole->below = &floor_;
     whole->above = &ceiling_;
@@ -31,22 +29,39 @@ class Heap {
 
   Heap(const Heap&) = delete;  // its blocks point into it
 
-  // Returns an offset, or kFull. `users` receives whoever last used that memory.
-  __attribute__((always_inline)) uint64_t take(size_t bytes, Users& users) {
-    if (bytes > kMostBytes) return kFull;
-    bytes = align_up(bytes, kAlignment);
-    Block* block = free_.best_fit(bytes);
-    if (!block) return kFull;
-    users = block->users;
+  // Where a block could go. Sizes here and below are multiples of kAlignment.
+  struct Place {
+    Block* gap;  // null if there is no room
+    uint64_t offset;
+  };
+
+  // In the smallest gap that will do. The alignment is a power of two that divides the size.
+  __attribute__((always_inline)) Place find(size_t bytes, size_t alignment = kAlignment) const {
+    if (bytes > kMostBytes) return {};
+    Block* gap = free_.best_fit(bytes);
+    if (gap && align_up(gap->offset, alignment) + bytes > gap->end()) gap = free_.best_fit(bytes + alignment);
+    if (!gap) return {};
+    // The older neighbour is likely to stay longer, so what is left over goes beside the one likely to be freed.
+    const bool at_top = gap->above->born < gap->below->born;
+    return {gap, at_top ? (gap->end() - bytes) & ~(alignment - 1) : align_up(gap->offset, alignment)};
+  }
+
+  Place find_at(uint64_t offset, size_t bytes) const {
+    const auto holds_it = [&](const Block& gap) { return gap.offset <= offset && offset + bytes <= gap.end(); };
+    return {free_.first_from(bytes, holds_it), offset};
+  }
+
+  __attribute__((always_inline)) void take(Place place, size_t bytes) {
+    Block* block = place.gap;
     if (block->bytes == bytes) {
       free_.remove(block);
     } else {
-      // The older neighbour is likely to stay longer, so what is left over goes beside the one likely to be freed.
-      block = cut(block, bytes, block->above->born < block->below->born);
+      const bool at_top = place.offset + bytes == block->end();
+      if (!at_top && place.offset != block->offset) split(block, place.offset);
+      block = cut(block, bytes, at_top);
     }
     block->born = ++requests_;
     taken_.add(block);
-    return block->offset;
   }
 
   // False if nothing was taken at this offset.
@@ -71,16 +86,16 @@ class Heap {
     return true;
   }
 
-  size_t largest_free_bytes() {
-    size_t largest = 0;
-    free_.each_from_largest(kAlignment, [&](const Block& block) {
-      largest = std::max<size_t>(largest, block.bytes);
-      return true;
-    });
-    return largest;
+  template <class Visit>
+  void each_gap(const Visit& visit) const {
+    free_.first_from(kAlignment, [&](const Block& gap) { return visit(gap), false; });
   }
 
-  FreeBlocks& free_blocks() { return free_; }
+  size_t largest_free_bytes() const {
+    size_t largest = 0;
+    each_gap([&](const Block& gap) { largest = std::max<size_t>(largest, gap.bytes); });
+    return largest;
+  }
 
  private:
   static constexpr size_t kMostBytes = size_t{1} << 47;
@@ -101,6 +116,13 @@ class Heap {
     }
     free_.resized(rest);
     return block;
+  }
+
+  // Makes what lies below the offset a gap of its own. A block must then be cut from the bottom of the rest.
+  void split(Block* gap, uint64_t offset) {
+    Block* const lower = cut(gap, offset - gap->offset, false);
+    lower->users = gap->users;
+    free_.add(lower);
   }
 
   static void join(Block* lower, Block* upper) {

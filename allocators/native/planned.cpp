@@ -12,14 +12,14 @@ using namespace alloclab;
 
 namespace {
 
-struct Span {
+struct Cuts {
   uint32_t first, last;  // cuts; equal for a block that lies beyond the slab
 };
 
 struct Planned {
   char* base;
   std::vector<uint64_t> cuts;
-  std::vector<Span> spans;
+  std::vector<Cuts> spans;
   PlanCursor cursor;
   Occupancy occupancy;
   Heap heap;
@@ -29,11 +29,11 @@ struct Planned {
   uint64_t hits = 0, misses = 0;
 
   bool usable(size_t index) const {
-    const Span span = spans[index];
+    const Cuts span = spans[index];
     return span.first != span.last && occupancy.is_free(span.first, span.last);
   }
 
-  void* take(Span span, Stream stream) {
+  void* take(Cuts span, Stream stream) {
     order.before_use_on(stream, users);
     occupancy.take(span.first, span.last);
     return base + cuts[span.first];
@@ -44,23 +44,24 @@ struct Planned {
   void each_gap(const Visit& visit) const {
     for (auto top = static_cast<uint32_t>(cuts.size() - 1); top != Occupancy::kNone;) {
       const uint32_t below = occupancy.start_before(top);
-      visit(Span{below == Occupancy::kNone ? 0 : occupancy.end_of(below), top});
+      visit(Cuts{below == Occupancy::kNone ? 0 : occupancy.end_of(below), top});
       top = below;
     }
   }
 
-  size_t bytes_in(Span span) const { return cuts[span.last] - cuts[span.first]; }
+  size_t bytes_in(Cuts span) const { return cuts[span.last] - cuts[span.first]; }
 
   __attribute__((noinline)) void* take_unplanned(size_t bytes, Stream stream) {
     ++misses;
-    Users heap_users;
-    if (const uint64_t offset = heap.take(bytes, heap_users); offset != Heap::kFull) {
-      order.before_use_on(stream, heap_users);
-      return base + cuts.back() + offset;
+    const size_t aligned = align_up(bytes, Heap::kAlignment);
+    if (const Heap::Place place = heap.find(aligned); place.gap) {
+      order.before_use_on(stream, place.gap->users);
+      heap.take(place, aligned);
+      return base + cuts.back() + place.offset;
     }
     // Better to spoil some of the plan than to fail while its memory lies idle.
-    Span best{0, 0};
-    each_gap([&](Span gap) {
+    Cuts best{0, 0};
+    each_gap([&](Cuts gap) {
       if (bytes_in(gap) >= bytes && (best.first == best.last || bytes_in(gap) < bytes_in(best))) best = gap;
     });
     if (best.first == best.last) return nullptr;
@@ -90,7 +91,7 @@ int planned_open(size_t slab_bytes, const uint64_t* sizes, const uint64_t* offse
   std::sort(cuts.begin(), cuts.end());
   cut_at = {};
   for (uint32_t index = 0; index < cuts.size(); ++index) cut_at.insert(cuts[index], index);
-  std::vector<Span> spans(count);
+  std::vector<Cuts> spans(count);
   for (size_t i = 0; i < count; ++i) {
     if (in_slab(i)) spans[i] = {cut_at.get(offsets[i]), cut_at.get(offsets[i] + aligned[i])};
   }
@@ -133,7 +134,7 @@ void planned_deallocate(void* pointer, size_t, int, void* stream) {
 
 size_t planned_largest_free() {
   size_t largest = planned->heap.largest_free_bytes();
-  planned->each_gap([&](Span gap) { largest = std::max(largest, planned->bytes_in(gap)); });
+  planned->each_gap([&](Cuts gap) { largest = std::max(largest, planned->bytes_in(gap)); });
   return largest;
 }
 

@@ -1,193 +1,322 @@
-// Places blocks in a range of addresses far larger than the card, and backs only the pages that they touch.
-// Pages under free blocks stay where they are until the cap is reached, and are then moved to where they are needed.
+// Places blocks by best fit in memory that is mapped once, from end to end. A block that fits no gap gets a view: a
+// second mapping, which shows several gaps side by side. Views are kept, so a repeated step calls no driver.
 //
-// Where a block goes depends only on the requests so far, never on the cap, on streams or on which pages are mapped.
-// So whatever fits one cap fits every larger one, and fits on a card as it does on the virtual GPU.
+// The memory grows only when the gaps together are too small. So where a block goes depends on the requests so far, and
+// never on the cap, on streams or on empty_cache. Whatever fits one cap fits every larger one, on any card.
 #include <algorithm>
 #include <atomic>
+#include <list>
+#include <memory>
 #include <stdexcept>
 #include <string>
+#include <unordered_map>
 
 #include "api.h"
 #include "heap.hpp"
-#include "page_table.hpp"
+#include "problem.hpp"
+#include "stitching.hpp"
 
 using namespace alloclab;
 
 namespace {
 
-// Each kind of block has a region of addresses to itself. Blocks of whole pages then never waste a byte, and a small
-// block that outlives its neighbours does not hold a page among the large ones.
-enum Kind { kWholePages, kLarge, kSmall, kKinds };
-constexpr size_t kSmallBytes = size_t{1} << 20;
+// The driver's time goes by the number of handles, and the waste at the edge of a gap by their size. So the handles
+// that are added for a block are a share of it.
+constexpr size_t kHandlesPerBlock = 192, kLargestHandleBytes = 8 * kPageBytes;
+// Of the views that hold no block. Past either bound, the half that were used longest ago are dropped.
+constexpr size_t kMostIdleViews = 1024, kMostIdleBytesPerByte = 32;
+constexpr size_t kMostSeats = 4096;
+constexpr size_t kEndless = size_t{1} << 47;
 
-struct Region {
-  uint64_t mapped_up_to;  // every page of the region below this offset is mapped, so most requests need not look
-  Heap heap;
+std::atomic<uint64_t> page_moves{0};  // read without the wrapper's lock
+
+struct View {
+  char* base;
+  size_t bytes;
+  Pieces pieces;  // whole handles
+  size_t blocks = 0;
+  uint64_t last_use = 0;
 };
 
-// Addresses cost nothing, so a region has far more than a job is likely to fragment. Sizes are given as powers of two.
-constexpr size_t kAddressesPerByte = 8;
-constexpr int kFewestRegionBits = 37, kMostRegionBits = 42;
-
-// Read without the wrapper's lock.
-std::atomic<uint64_t> reserved_bytes{0}, peak_reserved_bytes{0}, page_moves{0};
-
-// Mapped pages that no live block touches.
-struct Idle {
-  std::vector<size_t> pages;
-  Users users;
+// A place for a block in a view.
+struct Seat {
+  View* view;
+  char* address;
+  Pieces pieces;
+  uint64_t releases;  // of handles, when it was last known to be mapped
 };
 
 class Remap {
  public:
-  Remap(char* base, int region_bits, size_t cap_bytes)
-      : region_bits_(region_bits),
-        cap_pages_(cap_bytes / kPageBytes),
-        table_(base, start_of(kKinds)),
-        regions_{new_region(kWholePages), new_region(kLarge), new_region(kSmall)} {}
+  Remap(char* base, size_t cap_bytes) : most_bytes_(cap_bytes), cap_bytes_(cap_bytes), handles_(base) {}
 
   void* allocate(size_t bytes, Stream stream) {
-    Region& region = region_for(bytes);
-    Users users;
-    const uint64_t offset = region.heap.take(bytes, users);
-    if (offset == Heap::kFull) return nullptr;
-    if (offset + bytes > region.mapped_up_to && !back(region, offset, bytes, stream, users)) return nullptr;
-    order_.before_use_on(stream, users);
-    return table_.base() + offset;
+    if (bytes > most_bytes_) return nullptr;
+    bytes = align_up(bytes, Heap::kAlignment);
+    // Blocks of whole pages start on a page, and so leave no part of one to waste.
+    const Heap::Place place = heap_.find(bytes, bytes % kPageBytes ? Heap::kAlignment : kPageBytes);
+    if (place.offset + bytes > handles_.mapped_up_to()) return allocate_with_care(place, bytes, stream);
+    return take(place, bytes, stream);
   }
 
   // False if no live block starts there.
   bool deallocate(void* pointer, Stream stream) {
-    const uint64_t offset = static_cast<char*>(pointer) - table_.base(), kind = offset >> region_bits_;
-    return kind < kKinds && regions_[kind].heap.give_back(offset, order_.freed_on(stream));
+    const uint64_t offset = reinterpret_cast<uintptr_t>(pointer) - reinterpret_cast<uintptr_t>(handles_.base());
+    return offset < most_bytes_ ? heap_.give_back(offset, order_.freed_on(stream)) : leave_seat(pointer, stream);
   }
 
+  // The host waits for the whole card, since a stream that the program never told us of would fault on an unmapped
+  // page, where another allocator would forgive it.
   void empty_cache() {
-    const Idle idle = find_idle(SIZE_MAX);
-    about_to_unmap(idle);
-    table_.release(idle.pages);
-    count_reserved();
+    if (!idle_bytes() && dropped_.empty()) return;
+    cuda::synchronize_device();
+    for (const Span& gap : gaps()) handles_.release_within(gap);
+    unmap_dropped_views();
+    wrapper_note_reserved(handles_.held_bytes());
   }
 
-  size_t spare_bytes() {
-    return (cap_pages_ - table_.mapped_pages() + find_idle(SIZE_MAX).pages.size()) * kPageBytes;
+  void limit(size_t cap_bytes) {
+    cap_bytes_ = std::min(cap_bytes, most_bytes_);
+    if (handles_.held_bytes() > cap_bytes_ && !cuda::is_capturing(nullptr)) empty_cache();
   }
+
+  size_t spare_bytes() { return cap_bytes_ - std::min(cap_bytes_, handles_.held_bytes() - idle_bytes()); }
 
   void close() {
     cuda::synchronize_device();
-    table_.close();
+    dropped_.splice(dropped_.end(), views_);
+    unmap_dropped_views();
+    handles_.truncate(0);
+    cuda::free_addresses(handles_.base(), std::max(most_bytes_, kPageBytes));
     order_.close();
   }
 
  private:
-  uint64_t start_of(size_t kind) const { return kind << region_bits_; }
-  Region new_region(Kind kind) const { return {start_of(kind), Heap(start_of(1), Heap::Top::kOpen, start_of(kind))}; }
-
-  Region& region_for(size_t bytes) {
-    if (bytes < kSmallBytes) return regions_[kSmall];
-    return align_up(bytes, Heap::kAlignment) % kPageBytes ? regions_[kLarge] : regions_[kWholePages];
+  __attribute__((always_inline)) void* take(Heap::Place place, size_t bytes, Stream stream) {
+    order_.before_use_on(stream, place.gap->users);
+    heap_.take(place, bytes);
+    return handles_.base() + place.offset;
   }
 
-  void about_to_unmap(const Idle& idle) {
-    order_.before_unmapping(idle.users);
-    for (const size_t page : idle.pages) {
-      uint64_t& mapped_up_to = regions_[page * kPageBytes >> region_bits_].mapped_up_to;
-      mapped_up_to = std::min<uint64_t>(mapped_up_to, page * kPageBytes);
+  // The place is past the end of the memory, or above some that was given back.
+  __attribute__((noinline)) void* allocate_with_care(Heap::Place place, size_t bytes, Stream stream) {
+    if (place.offset + bytes > handles_.end() && bytes >= kPageBytes) {
+      if (const auto seat = remembered_seat(bytes)) return take_seat(seat, stream);
+      const std::vector<Span> free = gaps();
+      if (const auto seat = seat_in_a_view(free, bytes)) return take_seat(seat, stream);
+      const Pieces pieces = gather(free, handles_, bytes);
+      uint64_t top = handles_.end();
+      for (const Span& piece : pieces) top = std::max(top, piece.end);
+      if (align_up(top, kPageBytes) < align_up(place.offset + bytes, kPageBytes)) {
+        if (pieces.size() > 1) return take_new_view(pieces, top, bytes, stream);
+        place = place_of(pieces.front());  // it was passed over only because it does not start on a page
+      }
     }
+    const Span whole{place.offset, place.offset + bytes};
+    const uint64_t old_end = handles_.end();
+    if (!grow(whole.end, bytes)) return nullptr;
+    if (map(handles_.base() + whole.start, {whole}, stream)) return take(place, bytes, stream);
+    shrink(old_end);
+    return nullptr;
   }
 
-  // Best fit uses the largest free blocks last, and each from the bottom up, so their top pages are given up first.
-  Idle find_idle(size_t most) {
-    Idle idle;
-    for (Region& region : regions_) {
-      region.heap.free_blocks().each_from_largest(kPageBytes, [&](const Block& gap) {
-        const size_t before = idle.pages.size();
-        table_.collect_mapped(pages_within(gap.offset, gap.bytes), most, idle.pages);
-        if (idle.pages.size() > before) idle.users.add(gap.users);
-        return idle.pages.size() < most;
-      });
-    }
-    return idle;
-  }
+  Heap::Place place_of(const Span& piece) const { return heap_.find_at(piece.start, piece.bytes()); }
 
-  // Fewer than were asked for if the cap is reached, or if others have filled the card.
-  std::vector<PhysicalPage> create_pages(size_t wanted) const {
-    std::vector<PhysicalPage> physical;
-    while (physical.size() < std::min(wanted, cap_pages_ - table_.mapped_pages())) {
-      const std::optional<PhysicalPage> page = cuda::try_create_page();
-      if (!page) break;
-      physical.push_back(*page);
-    }
-    return physical;
-  }
-
-  // Unmaps this many idle pages and adds them to `physical`, or does nothing and returns false.
-  bool take_idle_pages(size_t count, Stream stream, std::vector<PhysicalPage>& physical) {
-    const Idle idle = find_idle(count);
-    // A capture forbids waiting, and the graph would later run on the pages that had been taken from it.
-    if (idle.pages.size() < count || cuda::is_capturing(stream)) return false;
-    about_to_unmap(idle);
-    for (const size_t page : idle.pages) physical.push_back(table_.unmap(page));
-    page_moves += count;
+  bool grow(uint64_t end, size_t block_bytes) {
+    if (end <= handles_.end()) return true;
+    if (align_up(end, kPageBytes) > cap_bytes_) return false;
+    const size_t share = block_bytes / kHandlesPerBlock / kPageBytes * kPageBytes;
+    handles_.extend(end, std::clamp(share, kPageBytes, kLargestHandleBytes));
     return true;
   }
 
-  // Puts memory behind a block that has just been placed. If there is not enough, takes it back and returns false.
-  __attribute__((noinline)) bool back(Region& region, uint64_t offset, size_t bytes, Stream stream, Users users) {
-    const PageSpan span = pages_touched(offset, bytes);
-    if (!table_.all_mapped(span) && !map_missing(span, stream)) {
-      region.heap.give_back(offset, users);
-      return false;
-    }
-    if (span.first * kPageBytes <= region.mapped_up_to) region.mapped_up_to = span.last * kPageBytes;
+  // So that a request which fails leaves the layout as it was.
+  void shrink(uint64_t end) {
+    handles_.truncate(end);
+    wrapper_note_reserved(handles_.held_bytes());
+  }
+
+  bool try_to_map(char* address, const Pieces& pieces) {
+    const auto maps = [&](const Span& piece) {
+      return handles_.map(std::exchange(address, address + piece.bytes()), piece, cap_bytes_);
+    };
+    const bool is_mapped = std::all_of(pieces.begin(), pieces.end(), maps);
+    wrapper_note_reserved(handles_.held_bytes());
+    return is_mapped;
+  }
+
+  // Idle memory has to move only if the cap was lowered, or if others took what empty_cache gave back.
+  bool map(char* address, const Pieces& pieces, Stream stream) {
+    if (try_to_map(address, pieces)) return true;
+    if (cuda::is_capturing(stream)) return false;
+    empty_cache();
+    const uint64_t held_bytes = handles_.held_bytes();
+    if (!try_to_map(address, pieces)) return false;
+    page_moves += (handles_.held_bytes() - held_bytes) / kPageBytes;
     return true;
   }
 
-  bool map_missing(PageSpan span, Stream stream) {
-    const std::vector<size_t> missing = table_.unmapped_in(span);
-    std::vector<PhysicalPage> physical = create_pages(missing.size());
-    if (physical.size() < missing.size() && !take_idle_pages(missing.size() - physical.size(), stream, physical)) {
-      std::for_each(physical.begin(), physical.end(), cuda::release_page);
-      return false;
+  std::shared_ptr<Seat> remembered_seat(size_t bytes) {
+    const auto is_free = [&](const Span& piece) { return place_of(piece).gap != nullptr; };
+    for (const auto& seat : seats_[bytes]) {
+      if (std::all_of(seat->pieces.begin(), seat->pieces.end(), is_free)) return seat;
     }
-    const bool mapped = table_.map(missing, physical);
-    count_reserved();
-    return mapped;
+    return nullptr;
   }
 
-  void count_reserved() const {
-    reserved_bytes = table_.mapped_pages() * kPageBytes;
-    peak_reserved_bytes = std::max<uint64_t>(peak_reserved_bytes, reserved_bytes);
+  std::shared_ptr<Seat> seat_in_a_view(const std::vector<Span>& free, size_t bytes) {
+    for (View& view : views_) {
+      uint64_t position = 0;
+      if (view.bytes < bytes) continue;
+      Pieces pieces = room_in(view.pieces, free, bytes, position);
+      if (!pieces.empty()) return remember({&view, view.base + position, std::move(pieces), kNever}, bytes);
+    }
+    return nullptr;
   }
 
-  int region_bits_;
-  size_t cap_pages_;
-  PageTable table_;
-  Region regions_[kKinds];
+  void* take_new_view(const Pieces& pieces, uint64_t top, size_t bytes, Stream stream) {
+    const uint64_t old_end = handles_.end();
+    if (!grow(top, bytes)) return nullptr;
+    drop_old_views(stream);
+    View view{nullptr, 0, {}};
+    for (const Span& piece : pieces) {
+      view.bytes += view.pieces.emplace_back(Span{handles_.edge_below(piece.start), handles_.edge_above(piece.end)}).bytes();
+    }
+    view.base = cuda::try_reserve_addresses(view.bytes);
+    if (view.base) {
+      char* const address = view.base + (pieces.front().start - view.pieces.front().start);
+      if (map(address, pieces, stream)) {
+        return take_seat(remember({&views_.emplace_back(view), address, pieces, handles_.releases()}, bytes), stream);
+      }
+      unmap(view);
+    }
+    shrink(old_end);
+    return nullptr;
+  }
+
+  std::shared_ptr<Seat> remember(Seat seat, size_t bytes) {
+    if (++seat_count_ > kMostSeats) forget_seats();
+    return seats_[bytes].emplace_back(std::make_shared<Seat>(std::move(seat)));
+  }
+
+  void forget_seats() {
+    seats_.clear();
+    seat_count_ = 0;
+  }
+
+  void* take_seat(const std::shared_ptr<Seat>& seat, Stream stream) {
+    if (seat->releases != handles_.releases() && !map(seat->address, seat->pieces, stream)) return nullptr;
+    seat->releases = handles_.releases();
+    for (const Span& piece : seat->pieces) take(place_of(piece), piece.bytes(), stream);
+    ++seat->view->blocks;
+    seat->view->last_use = ++uses_;
+    taken_.emplace(seat->address, seat);
+    return seat->address;
+  }
+
+  __attribute__((noinline)) bool leave_seat(void* address, Stream stream) {
+    const auto entry = taken_.extract(address);
+    if (!entry) return false;
+    const Users users = order_.freed_on(stream);
+    for (const Span& piece : entry.mapped()->pieces) heap_.give_back(piece.start, users);
+    --entry.mapped()->view->blocks;
+    return true;
+  }
+
+  // A capture forbids waiting, so there they are unmapped later. They are out of use at once, to keep placement the same.
+  void drop_old_views(Stream stream) {
+    std::vector<uint64_t> last_uses;
+    size_t idle_bytes = 0;
+    for (const View& view : views_) {
+      if (view.blocks) continue;
+      last_uses.push_back(view.last_use);
+      idle_bytes += view.bytes;
+    }
+    if (last_uses.size() >= kMostIdleViews || idle_bytes > kMostIdleBytesPerByte * handles_.end()) {
+      std::sort(last_uses.begin(), last_uses.end());
+      for (auto next = views_.begin(); next != views_.end();) {
+        const auto view = next++;
+        if (!view->blocks && view->last_use <= last_uses[last_uses.size() / 2]) dropped_.splice(dropped_.end(), views_, view);
+      }
+      forget_seats();
+    }
+    if (dropped_.empty() || cuda::is_capturing(stream)) return;
+    cuda::synchronize_device();
+    unmap_dropped_views();
+  }
+
+  void unmap_dropped_views() {
+    for (; !dropped_.empty(); dropped_.pop_front()) unmap(dropped_.front());
+  }
+
+  void unmap(const View& view) {
+    char* address = view.base;
+    for (const Span& piece : view.pieces) {
+      handles_.unmap(address, piece);
+      address += piece.bytes();
+    }
+    cuda::free_addresses(view.base, view.bytes);
+  }
+
+  std::vector<Span> gaps() {
+    std::vector<Span> found;
+    heap_.each_gap([&](const Block& gap) {
+      found.push_back({gap.offset, std::min(gap.offset + gap.bytes, handles_.end())});
+    });
+    std::sort(found.begin(), found.end(), [](Span a, Span b) { return a.start < b.start; });
+    return found;
+  }
+
+  uint64_t idle_bytes() {
+    uint64_t bytes = 0;
+    for (const Span& gap : gaps()) bytes += handles_.held_within(gap);
+    return bytes;
+  }
+
+  static constexpr uint64_t kNever = UINT64_MAX;
+
+  const size_t most_bytes_;  // the cap that it was opened with, and so its addresses
+  size_t cap_bytes_;
+  Handles handles_;
+  Heap heap_{kEndless, Heap::Top::kOpen};
   StreamOrder order_;
+  std::list<View> views_, dropped_;
+  std::unordered_map<size_t, std::vector<std::shared_ptr<Seat>>> seats_;  // that blocks of each size have had
+  std::unordered_map<void*, std::shared_ptr<Seat>> taken_;
+  size_t seat_count_ = 0;
+  uint64_t uses_ = 0;
 };
 
 Remap* remap = nullptr;
 
 }  // namespace
 
-const char* remap_open(size_t cap_bytes) try {
-  if (!cuda::can_map_pages()) return "this card and driver cannot map memory in pages of 2 MiB";
-  reserved_bytes = peak_reserved_bytes = page_moves = 0;
-  int bits = kFewestRegionBits;
-  while (bits < kMostRegionBits && (size_t{1} << bits) / kAddressesPerByte < cap_bytes) ++bits;
-  for (; size_t{1} << bits >= std::max(cap_bytes, kPageBytes); --bits) {  // where addresses are limited, fewer will do
-    if (char* base = cuda::try_reserve_addresses(size_t{kKinds} << bits)) {
-      remap = new Remap(base, bits, cap_bytes);
-      return nullptr;
-    }
-  }
-  return "the driver would not reserve enough addresses (see ulimit -v)";
-} catch (const std::runtime_error& error) {
-  static std::string problem;
-  problem = error.what();
-  return problem.c_str();
+const char* remap_open(size_t cap_bytes) {
+  return problem_in([&] {
+    if (!cuda::can_map_pages()) throw std::runtime_error("this card and driver cannot map memory in pages of 2 MiB");
+    cap_bytes = cap_bytes / kPageBytes * kPageBytes;
+    char* const base = cuda::try_reserve_addresses(std::max(cap_bytes, kPageBytes));
+    if (!base) throw std::runtime_error("the driver would not reserve enough addresses (see ulimit -v)");
+    page_moves = 0;
+    remap = new Remap(base, cap_bytes);
+  });
+}
+
+const char* remap_prove_aliases() {
+  return problem_in([] {
+    char* const base = cuda::try_reserve_addresses(2 * kPageBytes);
+    char* const alias = base + kPageBytes;
+    Handles page(base);
+    page.extend(kPageBytes, kPageBytes);
+    if (!base || !page.map(alias, {0, kPageBytes}, kPageBytes)) throw std::runtime_error("the card has no page to spare");
+    constexpr uint64_t kWord = 0x0123456789abcdef, kLast = kPageBytes - sizeof kWord;
+    cuda::write_word(base, kWord);
+    cuda::write_word(alias + kLast, ~kWord);
+    const bool is_shared = cuda::read_word(alias) == kWord && cuda::read_word(base + kLast) == ~kWord;
+    page.truncate(0);
+    cuda::free_addresses(base, 2 * kPageBytes);
+    if (!is_shared) throw std::runtime_error("bytes written through one mapping of a page were not read through another");
+  });
 }
 
 void remap_close() {
@@ -195,7 +324,6 @@ void remap_close() {
   remap->close();
   delete remap;
   remap = nullptr;
-  reserved_bytes = 0;
 }
 
 void* remap_allocate(size_t bytes, int, void* stream) { return remap->allocate(bytes, stream); }
@@ -208,7 +336,5 @@ void remap_deallocate(void* pointer, size_t, int, void* stream) {
 
 size_t remap_largest_free() { return remap->spare_bytes(); }
 void remap_empty_cache() { remap->empty_cache(); }
-uint64_t remap_reserved_bytes() { return reserved_bytes; }
-uint64_t remap_peak_reserved_bytes() { return peak_reserved_bytes; }
-void remap_reset_peak() { peak_reserved_bytes = reserved_bytes.load(); }
+void remap_limit(size_t cap_bytes) { remap->limit(cap_bytes); }
 uint64_t remap_page_moves() { return page_moves; }

@@ -34,9 +34,13 @@ using Stack = std::vector<std::pair<PyObject*, int>>;
 constexpr uint32_t kNoSite = 0;
 constexpr std::size_t kUsualDepth = 64;
 
-// The GIL guards both. They are never destroyed, since tensors may be made during exit.
-PyObject* ask_python = nullptr;
-std::map<Stack, uint32_t>& known = *new std::map<Stack, uint32_t>;
+// The GIL guards these. They are never destroyed, since tensors may be made during exit.
+struct Sites {
+  PyObject* ask_python = nullptr;
+  std::map<Stack, uint32_t> known;
+};
+
+Sites &of_trace = *new Sites, &of_history = *new Sites;
 
 Stack current_stack() {
   Stack stack;
@@ -54,29 +58,27 @@ Stack current_stack() {
   return stack;
 }
 
-uint32_t site_of(const Stack& stack) {
-  if (const auto found = known.find(stack); found != known.end()) return found->second;
-  PyObject* answer = PyObject_CallNoArgs(ask_python);
+uint32_t site_of(const Stack& stack, Sites& sites) {
+  if (const auto found = sites.known.find(stack); found != sites.known.end()) return found->second;
+  PyObject* answer = PyObject_CallNoArgs(sites.ask_python);
   if (!answer) {
-    PyErr_WriteUnraisable(ask_python);
+    PyErr_WriteUnraisable(sites.ask_python);
     return kNoSite;
   }
   const auto site = static_cast<uint32_t>(PyLong_AsLong(answer));
   Py_DecRef(answer);
-  if (known.emplace(stack, site).second) {
+  if (sites.known.emplace(stack, site).second) {
     for (const auto& [code, instruction] : stack) Py_IncRef(code);  // or other code could take its address
   }
   return site;
 }
 
-}  // namespace
-
 // Forgets every stack. `site_here()` returns the site of its caller's stack.
-extern "C" void sites_start(PyObject* site_here) {
+void start(Sites& sites, PyObject* site_here) {
   const int gil = PyGILState_Ensure();
   Py_IncRef(site_here);
-  PyObject* earlier = std::exchange(ask_python, site_here);
-  for (const auto& [stack, site] : std::exchange(known, {})) {
+  PyObject* earlier = std::exchange(sites.ask_python, site_here);
+  for (const auto& [stack, site] : std::exchange(sites.known, {})) {
     for (const auto& [code, instruction] : stack) Py_DecRef(code);
   }
   Py_DecRef(earlier);
@@ -84,9 +86,17 @@ extern "C" void sites_start(PyObject* site_here) {
 }
 
 // Any thread may call it, with or without the GIL.
-extern "C" uint32_t sites_find() {
+uint32_t find(Sites& sites) {
   const int gil = PyGILState_Ensure();
-  const uint32_t site = site_of(current_stack());
+  const uint32_t site = site_of(current_stack(), sites);
   PyGILState_Release(gil);
   return site;
 }
+
+}  // namespace
+
+// A trial's trace and a program's own memory history number their sites apart.
+extern "C" void sites_start(PyObject* site_here) { start(of_trace, site_here); }
+extern "C" uint32_t sites_find() { return find(of_trace); }
+extern "C" void sites_start_for_history(PyObject* site_here) { start(of_history, site_here); }
+extern "C" uint32_t sites_find_for_history() { return find(of_history); }

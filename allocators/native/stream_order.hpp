@@ -28,7 +28,7 @@ class StreamOrder {
   __attribute__((noinline)) Users freed_on_other(Stream stream) {
     const int lane = lane_of(stream);
     if (lane == kNoLane) {
-      cuda::synchronize_device();
+      reinterpret_cast<uintptr_t>(stream) == kPerThread ? cuda::synchronize_device() : cuda::synchronize_stream(stream);
       return {};
     }
     // The default stream's event can be recorded when it is needed. Any other stream might be destroyed by then.
@@ -53,14 +53,6 @@ class StreamOrder {
     }
   }
 
-  // Makes the host wait until the memory's last users are done with it. It waits for the whole card, since a stream
-  // that the program never told us of would fault on an unmapped page, where another allocator would forgive it.
-  void before_unmapping(const Users& users) {
-    if (users.latest_free <= finished_) return;
-    cuda::synchronize_device();
-    finished_ = frees_;
-  }
-
   void close() {
     for (Lane& lane : lanes_) {
       if (lane.event) cuda::destroy_event(lane.event);
@@ -70,6 +62,7 @@ class StreamOrder {
 
  private:
   static constexpr int kLanes = 64, kDefaultLane = 0, kNoLane = -1;
+  static constexpr uintptr_t kLegacy = 1, kPerThread = 2;
 
   struct Lane {
     Stream stream = nullptr;
@@ -80,7 +73,6 @@ class StreamOrder {
 
   // Streams past the 64th get no lane, nor does the per-thread handle, which names many streams.
   int lane_of(Stream stream) {
-    constexpr uintptr_t kLegacy = 1, kPerThread = 2;
     if (reinterpret_cast<uintptr_t>(stream) <= kLegacy) return kDefaultLane;
     if (reinterpret_cast<uintptr_t>(stream) == kPerThread) return kNoLane;
     for (int lane = 1; lane < kLanes; ++lane) {
@@ -94,7 +86,6 @@ class StreamOrder {
 
   std::array<Lane, kLanes> lanes_;
   uint64_t frees_ = 0;
-  uint64_t finished_ = 0;  // the latest free that the host has seen the card get past
 };
 
 }  // namespace alloclab

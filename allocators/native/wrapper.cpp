@@ -1,5 +1,7 @@
-// Sits between PyTorch and any backend. It holds the lock, the cap, the statistics and the trace, honours
-// record_stream, and turns every way of being full into one OOM.
+// Sits above any backend. It holds the lock, the cap, the statistics and the trace, honours record_stream, and lends
+// segments to PyTorch's private pools.
+#include "wrapper.hpp"
+
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
@@ -7,12 +9,11 @@
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
-#include "api.h"
-#include "cuda.hpp"
+#include "problem.hpp"
 #include "spin_lock.hpp"
-#include "torch_oom.hpp"
 
 using namespace alloclab;
 
@@ -29,6 +30,7 @@ struct Deferred {
 struct Recording {
   std::atomic<uint32_t (*)()> find_site{nullptr};
   size_t site_bytes = 0;
+  uint32_t pool_site = 0;
   std::deque<trace_event> events;
   std::unordered_map<Stream, uint16_t> streams{{nullptr, 0}};
 
@@ -50,6 +52,9 @@ struct Recording {
 
 Recording& recording = *new Recording;
 
+// In a trace, the blocks of private pools are on streams of their own.
+Stream stream_in_pool(Stream stream) { return reinterpret_cast<Stream>(~reinterpret_cast<uintptr_t>(stream)); }
+
 struct Wrapper {
   allocate_fn allocate = nullptr;
   deallocate_fn deallocate = nullptr;
@@ -57,15 +62,44 @@ struct Wrapper {
   size_t cap_bytes = 0;
   int card = 0;
   void (*give_back)() = nullptr;
+  void (*limit)(size_t) = nullptr;
   wrapper_stats stats{};
+  size_t taken_bytes = 0;  // that count against the cap: the backend's blocks, and the foreign segments
+  size_t backend_bytes = 0, foreign_bytes = 0, pool_bytes = 0, recent_peak_reserved_bytes = 0;
+  int open_pools = 0;
+  std::unordered_map<void*, size_t> lent{};
   std::unordered_map<void*, std::vector<Stream>> other_streams{};
   std::vector<Deferred> deferred{};
-  std::vector<Deferred> freed_meanwhile{};  // while the backend was in the middle of a call
+  std::vector<Deferred> freed_meanwhile{};  // in the middle of a backend's call, or of a capture
 
   void release(void* pointer, size_t bytes, Stream stream) {
     deallocate(pointer, bytes, card, stream);
+    taken_bytes -= bytes;
     stats.live_bytes -= bytes;
     recording.add(TRACE_FREE, pointer, bytes, stream);
+  }
+
+  void count_live(size_t bytes) {
+    ++stats.allocations;
+    stats.peak_live_bytes = std::max(stats.peak_live_bytes, stats.live_bytes += bytes);
+  }
+
+  void count_reserved() {
+    stats.reserved_bytes = backend_bytes + foreign_bytes;
+    stats.peak_reserved_bytes = std::max(stats.peak_reserved_bytes, stats.reserved_bytes);
+    recent_peak_reserved_bytes = std::max<size_t>(recent_peak_reserved_bytes, stats.reserved_bytes);
+  }
+
+  void limit_backend() const {
+    if (limit) limit(cap_bytes - std::min(cap_bytes, foreign_bytes));
+  }
+
+  // Of a pool with an allocator of its own. A release is counted as a negative number of bytes.
+  void count_foreign(int64_t bytes) {
+    taken_bytes += bytes;
+    stats.peak_foreign_bytes = std::max<uint64_t>(stats.peak_foreign_bytes, foreign_bytes += bytes);
+    limit_backend();
+    count_reserved();
   }
 
   __attribute__((noinline, cold)) void release_deferred(bool wait) {
@@ -91,20 +125,26 @@ struct Wrapper {
     return true;
   }
 
+  // An event that is recorded in a capture belongs to the graph, and nothing outside it may wait for that event.
+  __attribute__((noinline, cold)) bool must_outlast_capture(void* pointer, Stream stream) const {
+    return other_streams.count(pointer) ? cuda::is_capturing(stream) : cuda::captures_on(stream);
+  }
+
   void give_up(void* pointer, size_t bytes, Stream stream) {
+    if (open_pools && must_outlast_capture(pointer, stream)) return hold(pointer, bytes, stream);
     if (other_streams.empty() || !defer(pointer, bytes, stream)) release(pointer, bytes, stream);
   }
 
-  __attribute__((noinline, cold)) void catch_up() {
-    while (!freed_meanwhile.empty()) {
-      const Deferred block = freed_meanwhile.back();
-      freed_meanwhile.pop_back();
-      give_up(block.pointer, block.bytes, block.stream);
-    }
+  __attribute__((noinline, cold)) void hold(void* pointer, size_t bytes, Stream stream) {
+    freed_meanwhile.push_back({pointer, bytes, stream, {}});
   }
 
-  void* ask_backend(size_t bytes, Stream stream) {
-    if (bytes > cap_bytes - stats.live_bytes) return nullptr;
+  __attribute__((noinline, cold)) void catch_up() {
+    for (const Deferred& block : std::exchange(freed_meanwhile, {})) give_up(block.pointer, block.bytes, block.stream);
+  }
+
+  __attribute__((always_inline)) void* ask_backend(size_t bytes, Stream stream) {
+    if (bytes > cap_bytes || taken_bytes > cap_bytes - bytes) return nullptr;
     try {
       return allocate(bytes, card, stream);
     } catch (const std::bad_alloc&) {
@@ -112,15 +152,7 @@ struct Wrapper {
     }
   }
 
-  [[noreturn]] __attribute__((noinline, cold)) void refuse_card(int device) {
-    ++stats.refused_cards;
-    throw std::runtime_error("alloclab's allocators serve one card a process. This one's first tensor was on cuda:" +
-                             std::to_string(card) + ", and another is wanted on cuda:" + std::to_string(device));
-  }
-
-  __attribute__((always_inline)) void* take(size_t bytes, int device, Stream stream, uint32_t site) {
-    if (!allocate) throw std::runtime_error("alloclab's allocator is installed but has not been started");
-    if (device != card) refuse_card(device);
+  __attribute__((always_inline)) void* obtain(size_t bytes, Stream stream) {
     if (!freed_meanwhile.empty()) catch_up();
     if (!deferred.empty()) release_deferred(false);
     void* pointer = ask_backend(bytes, stream);
@@ -128,28 +160,35 @@ struct Wrapper {
       release_deferred(true);
       pointer = ask_backend(bytes, stream);
     }
-    recording.add(pointer ? TRACE_ALLOC : TRACE_OOM, pointer, bytes, stream, site);
-    if (!pointer) {
-      ++stats.ooms;
-      stats.oom_requested_bytes = bytes;
-      stats.oom_live_bytes = stats.live_bytes;
-      stats.oom_largest_free_bytes = largest_free ? largest_free() : 0;
-      return nullptr;
-    }
-    ++stats.allocations;
-    stats.peak_live_bytes = std::max(stats.peak_live_bytes, stats.live_bytes += bytes);
+    if (pointer) taken_bytes += bytes;
+    return pointer;
+  }
+
+  __attribute__((noinline, cold)) void require_card(int device) {
+    if (!allocate) throw std::runtime_error("alloclab's allocator is installed but has not been started");
+    if (device == card) return;
+    ++stats.refused_cards;
+    throw std::runtime_error("alloclab's allocators serve one card a process. This one's first tensor was on cuda:" +
+                             std::to_string(card) + ", and another is wanted on cuda:" + std::to_string(device));
+  }
+
+  __attribute__((always_inline)) void* take(size_t bytes, int device, Stream stream, uint32_t site) {
+    if (!allocate || device != card) require_card(device);
+    void* const pointer = obtain(bytes, stream);
+    if (!pointer) return nullptr;
+    recording.add(TRACE_ALLOC, pointer, bytes, stream, site);
+    count_live(bytes);
     return pointer;
   }
 };
 
-std::atomic<void (*)(size_t)> oom_observer{nullptr};
-std::atomic<void (*)()> allocation_observer{nullptr};
-std::atomic<void (*)(int, char*, size_t)> late_opener{nullptr};
+std::atomic<void (*)()> tell_reserved{nullptr}, tell_after_request{nullptr};
 SpinLock mutex;
 
-// A backend written in Python can come back here on the same thread, through a signal's handler or the cycle collector.
+// A backend can come back here on the same thread: to say what it has reserved, or if it is written in Python, through
+// a signal's handler or the cycle collector.
 struct Lock {
-  explicit Lock(SpinLock& mutex) : mutex(mutex), is_nested(mutex.is_mine()) {
+  Lock() : is_nested(mutex.is_mine()) {
     if (!is_nested) mutex.lock();
   }
   ~Lock() {
@@ -157,78 +196,166 @@ struct Lock {
   }
   Lock(const Lock&) = delete;
 
-  SpinLock& mutex;
   const bool is_nested;
 };
 
-Wrapper& wrapper = *new Wrapper;  // never destroyed: tensors are freed during exit
+Wrapper& self = *new Wrapper;  // never destroyed: tensors are freed during exit
 
 void report(const std::exception& error) { std::fprintf(stderr, "alloclab: %s\n", error.what()); }
 
-// Runs Python, so the lock must not be held.
-__attribute__((noinline, cold)) void open_late(void (*open)(int, char*, size_t), int device) {
-  char problem[1024] = "";
-  open(device, problem, sizeof problem);
-  if (problem[0]) throw std::runtime_error(problem);
-}
-
-__attribute__((always_inline)) inline void* serve(size_t bytes, int device, Stream stream) {
-  if (const auto open = late_opener.load(std::memory_order_acquire)) open_late(open, device);
-  const uint32_t site = recording.site_of(bytes);
+__attribute__((always_inline)) inline void* serve(size_t bytes, int device, Stream stream, uint32_t site) {
   void* pointer;
   {
-    Lock lock(mutex);
-    pointer = wrapper.take(bytes, device, stream, site);
+    Lock lock;
+    pointer = self.take(bytes, device, stream, site);
   }
-  if (const auto observer = allocation_observer.load()) observer();  // runs Python, so the lock must not be held
+  if (const auto tell = tell_after_request.load()) tell();  // runs Python, so the lock must not be held
   return pointer;
+}
+
+Stream lending_stream() {
+  static const Stream stream = cuda::create_stream();
+  return stream;
 }
 
 }  // namespace
 
-const char* wrapper_use_current_card() try {
-  Lock lock(mutex);
-  cuda::adopt_current_card();
-  return nullptr;
-} catch (const std::runtime_error& error) {
-  static std::string problem;
-  problem = error.what();
-  return problem.c_str();
+namespace alloclab::wrapper {
+
+uint32_t site_of(size_t bytes) { return recording.site_of(bytes); }
+
+void require_card(int device) {
+  Lock lock;
+  self.require_card(device);
 }
 
-void wrapper_open_at_first_request(void (*open)(int, char*, size_t)) { late_opener = open; }
+void* take(size_t bytes, int device, Stream stream, uint32_t site) { return serve(bytes, device, stream, site); }
+
+void note_oom(size_t bytes, Stream stream, uint32_t site, bool in_pool) {
+  Lock lock;
+  recording.add(TRACE_OOM, nullptr, bytes, in_pool ? stream_in_pool(stream) : stream, site);
+  ++self.stats.ooms;
+  self.stats.oom_requested_bytes = bytes;
+  self.stats.oom_live_bytes = self.stats.live_bytes;
+  self.stats.oom_largest_free_bytes = self.largest_free ? self.largest_free() : 0;
+}
+
+void note_refused_share() {
+  Lock lock;
+  ++self.stats.refused_shares;
+}
+
+size_t largest_request() {
+  Lock lock;
+  const size_t within_cap = self.cap_bytes - std::min(self.cap_bytes, self.taken_bytes);
+  return self.largest_free ? std::min(within_cap, self.largest_free()) : within_cap;
+}
+
+bool is_open() {
+  Lock lock;
+  return self.allocate != nullptr;
+}
+
+void pool_opens(Stream current) {
+  Lock lock;
+  lending_stream();  // so that it is not made during a capture
+  cuda::watch(current);
+  ++self.open_pools;
+}
+
+void pool_closes(Stream current) {
+  Lock lock;
+  cuda::unwatch(current);
+  --self.open_pools;
+  self.catch_up();
+}
+
+// Any stream may use a segment at once, and a graph may be replayed on any. So the backend orders the memory's last
+// users before a stream of our own, which no capture touches, and the host waits for that.
+void* lend(size_t bytes) {
+  Lock lock;
+  void* const segment = self.obtain(bytes, lending_stream());
+  if (!segment) return nullptr;
+  self.lent.emplace(segment, bytes);
+  cuda::synchronize_stream(lending_stream());
+  return segment;
+}
+
+bool take_back(void* segment) {
+  Lock lock;
+  const auto found = self.lent.find(segment);
+  if (found == self.lent.end()) return false;
+  // As cudaFree does. PyTorch frees a segment during a capture only if the graph has not used it.
+  if (!cuda::is_capturing(nullptr)) cuda::synchronize_device();
+  self.deallocate(segment, found->second, self.card, lending_stream());
+  self.taken_bytes -= found->second;
+  self.lent.erase(found);
+  return true;
+}
+
+// PyTorch tells of a segment after it has taken it, and before it frees it.
+void note_in_pool(uint16_t kind, void* pointer, size_t bytes, Stream stream, uint32_t site) {
+  Lock lock;
+  if (!self.allocate) return;
+  recording.add(kind, pointer, bytes, stream_in_pool(stream), kind == TRACE_RESERVE ? recording.pool_site : site);
+  if (kind == TRACE_ALLOC) return self.count_live(bytes);
+  if (kind == TRACE_FREE) {
+    self.stats.live_bytes -= bytes;
+    return;
+  }
+  const int64_t change = kind == TRACE_RESERVE ? bytes : -bytes;
+  self.pool_bytes += change;
+  if (!self.lent.count(pointer)) self.count_foreign(change);
+}
+
+bool is_past_cap() {
+  Lock lock;
+  return self.foreign_bytes && self.taken_bytes > self.cap_bytes;
+}
+
+Reserved reserved() {
+  if (const auto tell = tell_reserved.load()) tell();
+  Lock lock;
+  return {self.stats.reserved_bytes, self.recent_peak_reserved_bytes, self.pool_bytes};
+}
+
+void reset_reserved_peak() {
+  Lock lock;
+  self.recent_peak_reserved_bytes = self.stats.reserved_bytes;
+}
+
+}  // namespace alloclab::wrapper
+
+const char* wrapper_use_current_card() {
+  Lock lock;
+  return problem_in(cuda::adopt_current_card);
+}
 
 void wrapper_open(allocate_fn allocate, deallocate_fn deallocate, measure_fn largest_free, size_t cap_bytes) {
-  Lock lock(mutex);
-  wrapper = {allocate, deallocate, largest_free, cap_bytes, cuda::card()};
+  Lock lock;
+  self = {allocate, deallocate, largest_free, cap_bytes, cuda::card()};
+}
+
+void wrapper_can_shrink(void (*give_back)(), void (*limit)(size_t)) {
+  Lock lock;
+  self.give_back = give_back;
+  self.limit = limit;
 }
 
 void wrapper_close() {
-  allocation_observer = nullptr;
-  Lock lock(mutex);
-  wrapper.catch_up();
-  wrapper.release_deferred(true);
-  wrapper = {};
-}
-
-void* wrapper_allocate(size_t bytes, int device, void* stream) {
-  if (bytes == 0) return nullptr;
-  if (void* pointer = serve(bytes, device, stream)) return pointer;
-  char message[200];
-  {
-    Lock lock(mutex);
-    constexpr double kMiB = 1 << 20;
-    std::snprintf(message, sizeof message,
-                  "CUDA out of memory. Tried to allocate %.2f MiB. alloclab's allocator has a cap of %.2f MiB, "
-                  "of which %.2f MiB is live.",
-                  bytes / kMiB, wrapper.cap_bytes / kMiB, wrapper.stats.live_bytes / kMiB);
-  }
-  if (const auto observer = oom_observer.load()) observer(bytes);  // runs Python, so the lock must not be held
-  throw_torch_oom(message);
+  wrapper_ask_for_reserved(nullptr, false);
+  Lock lock;
+  self.catch_up();
+  self.release_deferred(true);
+  self = {};
 }
 
 void* wrapper_try_allocate(size_t bytes, int device, void* stream) try {
-  return bytes ? serve(bytes, device, stream) : nullptr;
+  if (!bytes) return nullptr;
+  const uint32_t site = recording.site_of(bytes);
+  void* const pointer = serve(bytes, device, stream, site);
+  if (!pointer) wrapper::note_oom(bytes, stream, site, false);
+  return pointer;
 } catch (const std::exception& error) {
   report(error);
   return nullptr;
@@ -236,60 +363,69 @@ void* wrapper_try_allocate(size_t bytes, int device, void* stream) try {
 
 // Called from destructors, where a throw would end the process and hide the error that is unwinding.
 void wrapper_deallocate(void* pointer, size_t bytes, int, void* stream) try {
-  Lock lock(mutex);
-  if (!pointer || !wrapper.deallocate) return;
-  if (lock.is_nested) return wrapper.freed_meanwhile.push_back({pointer, bytes, stream, {}});
-  wrapper.give_up(pointer, bytes, stream);
+  Lock lock;
+  if (!pointer || !self.deallocate) return;
+  lock.is_nested ? self.hold(pointer, bytes, stream) : self.give_up(pointer, bytes, stream);
 } catch (const std::exception& error) {
   report(error);
 }
 
 void wrapper_record_stream(void* pointer, void* stream) {
   if (!pointer) return;
-  Lock lock(mutex);
-  std::vector<Stream>& users = wrapper.other_streams[pointer];
+  Lock lock;
+  std::vector<Stream>& users = self.other_streams[pointer];
   if (std::find(users.begin(), users.end(), stream) == users.end()) users.push_back(stream);
 }
 
-void wrapper_on_empty_cache(void (*give_back)()) {
-  Lock lock(mutex);
-  wrapper.give_back = give_back;
-}
-
 void wrapper_empty_cache() try {
-  Lock lock(mutex);
-  if (!wrapper.give_back || cuda::is_capturing(nullptr)) return;
-  wrapper.release_deferred(true);
-  wrapper.give_back();
+  Lock lock;
+  if (!self.give_back || cuda::is_capturing(nullptr)) return;
+  self.catch_up();
+  self.release_deferred(true);
+  self.give_back();
 } catch (const std::exception& error) {
   report(error);
 }
 
-void wrapper_capture_begins() { cuda::capture_begins(); }
-void wrapper_capture_ends() { cuda::capture_ends(); }
+void wrapper_limit(size_t cap_bytes) try {
+  Lock lock;
+  self.cap_bytes = cap_bytes;
+  self.limit_backend();
+} catch (const std::exception& error) {
+  report(error);
+}
+
+void wrapper_note_reserved(size_t bytes) {
+  Lock lock;
+  self.backend_bytes = bytes;
+  self.count_reserved();
+}
+
+void wrapper_ask_for_reserved(void (*tell)(), int also_after_each_request) {
+  tell_reserved = tell;
+  tell_after_request = also_after_each_request ? tell : nullptr;
+}
 
 void wrapper_read_stats(wrapper_stats* out) {
-  Lock lock(mutex);
-  *out = wrapper.stats;
+  Lock lock;
+  *out = self.stats;
 }
 
 void wrapper_reset_peak() {
-  Lock lock(mutex);
-  wrapper.stats.peak_live_bytes = wrapper.stats.live_bytes;
+  Lock lock;
+  self.stats.peak_live_bytes = self.stats.live_bytes;
+  self.stats.peak_reserved_bytes = self.stats.reserved_bytes;
 }
 
-void wrapper_observe_ooms(void (*observer)(size_t)) { oom_observer = observer; }
-
-void wrapper_observe_allocations(void (*observer)()) { allocation_observer = observer; }
-
-void wrapper_trace(uint32_t (*find_site)(), size_t site_bytes) {
-  Lock lock(mutex);
+void wrapper_trace(uint32_t (*find_site)(), size_t site_bytes, uint32_t pool_site) {
+  Lock lock;
   recording.site_bytes = site_bytes;
+  recording.pool_site = pool_site;
   recording.find_site = find_site;
 }
 
 size_t wrapper_take_events(trace_event* out, size_t room) {
-  Lock lock(mutex);
+  Lock lock;
   const size_t count = std::min(room, recording.events.size());
   std::copy_n(recording.events.begin(), count, out);
   recording.events.erase(recording.events.begin(), recording.events.begin() + count);

@@ -3,6 +3,8 @@
 
 #include <sys/mman.h>
 
+#include <vector>
+
 #include "state.hpp"
 
 namespace vgpu {
@@ -22,6 +24,16 @@ void give_back_capacity(size_t bytes);
 bool is_managed(uintptr_t address, size_t bytes);
 // False if no managed allocation starts at this address.
 bool free_managed(uintptr_t address);
+
+// A part of a range of addresses, and where cuMemMap has put it.
+struct Placed {
+  uintptr_t address;
+  size_t bytes;
+  unsigned long long handle;
+  size_t offset;
+};
+
+std::vector<Placed> physical_places(uintptr_t address, size_t bytes);  // none for other memory
 
 // False if part of the range is reserved for cuMemMap, and is either not mapped or mapped without this access.
 bool is_accessible(uintptr_t address, size_t bytes, bool writes);

@@ -10,6 +10,7 @@ namespace vgpu {
 namespace {
 
 constexpr size_t kMostReported = 100;
+constexpr int kHandleBits = 37;  // of an offset within one
 
 struct Access {
   uint32_t lane = 0;
@@ -58,7 +59,8 @@ void require_order(const Access& before, bool wrote, const Access& now, bool wri
   report(describe(now, writes) + " while " + describe(before, wrote), address);
 }
 
-void touch(uintptr_t start, uintptr_t end, const Access& now, bool writes) {
+// A race is reported as being at `shown_start`. Without one, the access is only recorded.
+void touch(uintptr_t start, uintptr_t end, const Access& now, bool writes, uintptr_t shown_start) {
   auto& ranges = record.ranges;
   split_at(start);
   split_at(end);
@@ -68,10 +70,13 @@ void touch(uintptr_t start, uintptr_t end, const Access& now, bool writes) {
       entry = ranges.emplace(at, Range{entry == ranges.end() ? end : std::min(end, entry->first), {}, {}}).first;
     }
     Range& range = entry->second;
-    require_order(range.write, true, now, writes, at);
-    if (writes) {
-      for (const Access& read : range.reads) require_order(read, false, now, true, at);
-    } else {
+    if (shown_start) {
+      require_order(range.write, true, now, writes, shown_start + (at - start));
+      for (const Access& read : range.reads) {
+        if (writes) require_order(read, false, now, true, shown_start + (at - start));
+      }
+    }
+    if (!writes) {
       auto same = std::find_if(range.reads.begin(), range.reads.end(), [&](auto& r) { return r.lane == now.lane; });
       (same == range.reads.end() ? range.reads.emplace_back() : *same) = now;
     }
@@ -83,12 +88,23 @@ void touch(uintptr_t start, uintptr_t end, const Access& now, bool writes) {
   }
 }
 
+// Two mappings of one page are the same memory, so each handle has a range of its own above all addresses. The record
+// by address is still kept, for the check of an unmapping.
+void touch_memory(uintptr_t start, size_t bytes, const Access& now, bool writes) {
+  const std::vector<Placed> places = physical_places(start, bytes);
+  touch(start, start + bytes, now, writes, places.empty() ? start : 0);
+  for (const Placed& place : places) {
+    const uintptr_t at = uintptr_t{1} << 63 | place.handle << kHandleBits | place.offset;
+    touch(at, at + place.bytes, now, writes, place.address);
+  }
+}
+
 Access next_access(uint32_t lane, const char* operation) { return {lane, ++clock_of(lane)[lane], operation}; }
 
 }  // namespace
 
 void host_releases(uintptr_t address, size_t bytes, const char* operation) {
-  if (checking) touch(address, address + bytes, next_access(kHostLane, operation), true);
+  if (checking) touch(address, address + bytes, next_access(kHostLane, operation), true, address);
 }
 
 }  // namespace vgpu
@@ -118,7 +134,7 @@ void vgpu_touch(const uint64_t* starts, size_t count, size_t bytes, int writes) 
     if (!is_accessible(starts[i], bytes, writes)) {
       report(describe(record.current, writes) + " without access", starts[i]);
     }
-    touch(starts[i], starts[i] + bytes, record.current, writes);
+    touch_memory(starts[i], bytes, record.current, writes);
   }
 }
 

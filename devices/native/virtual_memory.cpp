@@ -32,6 +32,7 @@ struct Physical {
   int device;
   size_t mappings = 0;
   bool released = false, in_file = false;
+  std::map<size_t, uint64_t> words{};  // that the driver's copies have written, by offset, where there are no real numbers
 };
 
 struct Mapping {
@@ -90,7 +91,7 @@ int protection_for(CUmemAccess_flags access) {
 
 // The card gets memory back once its handle is released and its last mapping is gone, in either order.
 void free_if_unused(Handle handle) {
-  const Physical memory = state.physical.at(handle);
+  const Physical& memory = state.physical.at(handle);
   if (!memory.released || memory.mappings) return;
   if (memory.in_file) fallocate(state.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, memory.offset, memory.bytes);
   give_back_capacity(memory.bytes);
@@ -141,7 +142,28 @@ CUresult check_properties(const CUmemAllocationProp* properties) {
   return is_card(properties->location) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
+// A program may check its mappings by copying a word through them, which then works without real numbers too.
+uint64_t* word_at(uintptr_t address, size_t bytes, bool writes) {
+  const std::vector<Placed> placed = physical_places(address, bytes);
+  if (bytes != sizeof(uint64_t) || address % bytes || placed.empty() || !is_accessible(address, bytes, writes)) return nullptr;
+  if (reservation_of(address, bytes)->real_numbers) return static_cast<uint64_t*>(as_pointer(address));
+  return &state.physical.at(placed[0].handle).words[placed[0].offset];
+}
+
 }  // namespace
+
+std::vector<Placed> physical_places(uintptr_t address, size_t bytes) {
+  std::vector<Placed> found;
+  const Reservation* reservation = reservation_of(address, 1);
+  if (!reservation) return found;
+  auto each = reservation->mappings.upper_bound(address);
+  if (each != reservation->mappings.begin()) --each;
+  for (; each != reservation->mappings.end() && each->first < address + bytes; ++each) {
+    const uintptr_t start = std::max(address, each->first), end = std::min(address + bytes, each->first + each->second.bytes);
+    if (start < end) found.push_back({start, end - start, each->second.handle, start - each->first});
+  }
+  return found;
+}
 
 bool is_accessible(uintptr_t address, size_t bytes, bool writes) {
   const Reservation* reservation = reservation_of(address, 1);
@@ -264,6 +286,18 @@ CUresult cuMemSetAccess(CUdeviceptr pointer, size_t bytes, const CUmemAccessDesc
     time_host(kSetAccessSeconds);
   }
   return CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t bytes) {
+  Lock lock(mutex);
+  uint64_t* const word = word_at(to, bytes, true);
+  return word ? (std::memcpy(word, from, bytes), CUDA_SUCCESS) : static_cast<CUresult>(unknown("cuMemcpyHtoD"));
+}
+
+CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t bytes) {
+  Lock lock(mutex);
+  const uint64_t* const word = word_at(from, bytes, false);
+  return word ? (std::memcpy(to, word, bytes), CUDA_SUCCESS) : static_cast<CUresult>(unknown("cuMemcpyDtoH"));
 }
 
 // Unlike cudaFree, this waits for nothing: work that is still pending on the range fails the stream check.

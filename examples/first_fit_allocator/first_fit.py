@@ -32,13 +32,12 @@ class FirstFit(Pluggable):
             raise AllocatorError("the card refused the slab")
         base = self._base.value or 0
         blocks = [(base, base), (base + cap_bytes, base + cap_bytes)]  # start and end, between two empty ones
-        freed_on: set[int | None] = set()  # streams whose work may still touch a gap
+        last_free: dict[int | None, c_void_p] = {}  # an event for each stream whose work may still touch a gap
 
         @ctypes.CFUNCTYPE(c_void_p, c_size_t, c_int, c_void_p)
         def allocate(size: int, _device: int, stream: int | None) -> int | None:
-            for other in freed_on - {stream}:
-                self._cuda.cudaStreamSynchronize(c_void_p(other))
-                freed_on.remove(other)
+            for other in last_free.keys() - {stream}:
+                self._cuda.cudaStreamWaitEvent(c_void_p(stream), last_free[other], 0)
             size = -(-size // self.alignment) * self.alignment
             for (_, start), (end, _) in itertools.pairwise(blocks):
                 if end - start >= size:
@@ -49,7 +48,9 @@ class FirstFit(Pluggable):
         @ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_int, c_void_p)
         def deallocate(pointer: int, _size: int, _device: int, stream: int | None) -> None:
             del blocks[bisect.bisect(blocks, (pointer, pointer))]
-            freed_on.add(stream)
+            if stream not in last_free:
+                self._cuda.cudaEventCreateWithFlags(ctypes.byref(last_free.setdefault(stream, c_void_p())), 2)
+            self._cuda.cudaEventRecord(last_free[stream], c_void_p(stream))
 
         return Functions(allocate, deallocate)
 

@@ -1,3 +1,4 @@
 """One module for each command of the command line. They run in the parent."""
 
-COMMANDS = ("explain", "fit", "diff", "check", "contract", "report", "ui")  # without one, `run` takes the arguments
+# Without one of these, `run` takes the arguments.
+COMMANDS = ("explain", "fit", "diff", "check", "exec", "contract", "report", "ui")

@@ -6,8 +6,9 @@ import inspect
 import os
 from typing import Any
 
-from ...allocators import Allocator
+from ...allocators import Allocator, Pluggable
 from ...allocators.caching import SETTINGS_VARIABLES, Caching, set_torch_options
+from ...allocators.core import core
 from ...allocators.expandable import Expandable
 from ...allocators.malloc_async import MallocAsync
 from ...devices.patching import Original, patch, wrap
@@ -63,7 +64,15 @@ class AllocatorSettings:
         patch("torch._C:_cuda_setMemoryFraction", lambda fraction, _device: self._set_fraction(fraction))
         if configured_fraction < 1:
             self._set_fraction(configured_fraction)
+        self._hooks.at_end.append(self._refuse_what_it_could_not_do)
         return self.allocator
+
+    def _refuse_what_it_could_not_do(self) -> None:
+        """The job may have caught the error, or met it on a thread that only prints it."""
+        if isinstance(self.allocator, Pluggable) and self.allocator.has_refused_to_share():
+            self._hooks.refuse("shares_tensors", allocator=self._settings.allocator)
+        if isinstance(self.allocator, Pluggable) and self.allocator.has_passed_its_cap():
+            self._hooks.refuse("pool_with_allocator", allocator=self._settings.allocator)
 
     def _as_configured(self) -> Allocator:
         import torch
@@ -71,7 +80,9 @@ class AllocatorSettings:
         if os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") == "1":
             self._hooks.refuse("no_caching")
         backend, options = torch.cuda.get_allocator_backend(), {}
-        if backend == "native":
+        if core().overlay_is_on():
+            self._hooks.refuse("own_pluggable")
+        elif backend == "native":
             snapshot: Any = inspect.unwrap(torch.cuda.memory._snapshot)()
             settings = snapshot["allocator_settings"]
             kind, options = Expandable if settings["expandable_segments"] else Caching, options_in(settings)

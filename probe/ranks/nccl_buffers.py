@@ -60,7 +60,7 @@ class NcclBuffers:
         allocator.room = replace(before, card_bytes=room.card_bytes)
         if room.cap_bytes < before.cap_bytes:
             half_a_byte_over = (room.cap_bytes + 0.5) / self._device.total_bytes  # since a fraction is rounded down
-            if not allocator.follow_fraction(half_a_byte_over):
+            if not (allocator.can_give_up_room() and allocator.follow_fraction(half_a_byte_over)):
                 self._kept_bytes, allocator.room = before.cap_bytes - room.cap_bytes, before
 
     def _report(self) -> None:

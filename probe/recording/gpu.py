@@ -18,7 +18,7 @@ from ...allocators.caching import without_importing_inductor
 from ...allocators.core import address_of, core
 from ...devices.patching import patch
 from ...devices.torch_names import current
-from ...traces.events import EVENT_BYTES, MOST_EVENTS, EventLog, Frame, Kind
+from ...traces.events import EVENT_BYTES, MOST_EVENTS, POOL_FRAME, EventLog, Frame, Kind
 from ...traces.torch_history import EventReader, with_pool_ids
 from ..capture import Recording
 from ..untraced import untraced
@@ -47,14 +47,14 @@ class _WrapperEvents:
     def __init__(self, log: EventLog) -> None:
         self._log, self._batch = log, ctypes.create_string_buffer(_BATCH * EVENT_BYTES)
         core().sites_start(Stacks(log).here)
-        core().wrapper_trace(address_of(core().sites_find), _SITE_BYTES)
+        core().wrapper_trace(address_of(core().sites_find), _SITE_BYTES, log.site([POOL_FRAME]))
 
     def drain(self) -> None:
         while count := core().wrapper_take_events(self._batch, _BATCH):
             self._log.extend(memoryview(self._batch)[: count * EVENT_BYTES])
 
     def stop(self) -> None:
-        core().wrapper_trace(None, 0)
+        core().wrapper_trace(None, 0, 0)
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Python runs this as it starts, in every process of a user's job: this folder leads the job's PYTHONPATH.
 
-It loads the probe by its path, so the job's Python needs nothing installed, and sees none of alloclab's dependencies.
+It loads the probe by its path, or under `alloclab exec` only the allocator. So the job's Python needs nothing installed,
+and sees none of alloclab's dependencies.
 """
 
 import os
@@ -23,7 +24,9 @@ def _follow_this_process():  # noqa: ANN202
         package.__path__ = [os.path.dirname(os.path.dirname(_HERE))]
         package.__spec__, package.__file__ = ModuleSpec("alloclab", None, is_package=True), None
         sys.meta_path.insert(0, _ByPath)
-    __import__("alloclab.probe.at_startup", fromlist=["wait_for_torch"]).wait_for_torch()
+    is_exec = "ALLOCLAB_EXEC" in os.environ and "ALLOCLAB_TRIAL_FOLDER" not in os.environ
+    module = "alloclab.allocators.in_job" if is_exec else "alloclab.probe.at_startup"
+    __import__(module, fromlist=["wait_for_torch"]).wait_for_torch()
 
 
 def _run_the_hidden_one():  # noqa: ANN202
@@ -40,3 +43,5 @@ if sys.version_info >= (3, 5):  # noqa: UP036
     _run_the_hidden_one()
 if sys.version_info >= (3, 10):  # noqa: UP036 - an older one finds no card, and the trial says so
     _follow_this_process()
+elif "ALLOCLAB_EXEC" in os.environ:
+    sys.stderr.write("alloclab: this Python is older than 3.10, so it runs without the allocator\n")

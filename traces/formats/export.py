@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
-from ...devices.device import PAGE_BYTES
+from ...allocators.snapshots import Stack, segment_with
 from ..format import Kind, Trace
 from ..ranges import blocks_in, extents, segments_before
 from .private_pools import private_streams
@@ -21,7 +20,7 @@ def to_snapshot(trace: Trace) -> dict[str, Any]:
         [shared.setdefault(frame, dict(zip(("filename", "line", "name"), frame, strict=True))) for frame in site]
         for site in trace.sites
     ]
-    expandable, pooled = trace.allocator == "expandable", not len(trace.where(Kind.RESERVE))
+    expandable, pooled = trace.allocator == "expandable", not trace.has_segments
     segments = extents(trace) if pooled else segments_before(trace, len(trace))
     actions = {
         Kind.ALLOC: ("alloc",),
@@ -30,7 +29,10 @@ def to_snapshot(trace: Trace) -> dict[str, Any]:
         Kind.RELEASE: ("segment_unmap" if expandable else "segment_free",),
         Kind.OOM: ("oom",),
     }
-    rows = [(address, size, 0, 0, Kind.RESERVE) for address, size, _ in segments if pooled] + trace.events.tolist()
+    rows = trace.events.tolist()
+    if pooled:  # its private pools lie within the segments that are made up for it
+        rows = [row for row in rows if row[-1] not in (Kind.RESERVE, Kind.RELEASE)]
+        rows[:0] = [(address, size, 0, 0, Kind.RESERVE) for address, size, _ in segments]
     pool_ids = {stream: (0, stream) for stream in private_streams(trace).tolist()}
     events, reserved = [], 0
     for address, size, site, stream, kind in rows:
@@ -51,38 +53,17 @@ def to_snapshot(trace: Trace) -> dict[str, Any]:
                 }
             )
     live = np.sort(trace.live_before(len(trace)), order="address")
+
+    def blocks(address: int, total: int) -> list[tuple[int, int, Stack]]:
+        return [(start, size, stacks[site]) for start, size, site, *_ in blocks_in(live, address, total).tolist()]
+
     return {
         "segments": [
-            _segment(*each, blocks_in(live, *each[:2]), stacks, expandable)
-            | {"segment_pool_id": pool_ids.get(each[2], _NO_POOL)}
-            for each in segments
+            segment_with(address, total, blocks(address, total))
+            | {"stream": stream, "segment_pool_id": pool_ids.get(stream, _NO_POOL), "is_expandable": expandable}
+            for address, total, stream in segments
         ],
         "device_traces": [events],
         "allocator_settings": {"expandable_segments": expandable},
         "external_annotations": [],
-    }
-
-
-def _segment(
-    address: int, total: int, stream: Hashable, live: np.ndarray, stacks: list[Any], expandable: bool
-) -> dict[str, Any]:
-    blocks, at = [], address
-    for start, size, site, *_ in [*live.tolist(), (address + total, 0, 0)]:
-        if start > at:
-            blocks.append({"address": at, "size": start - at, "requested_size": 0, "state": "inactive", "frames": []})
-        if size:
-            state = {"state": "active_allocated", "frames": stacks[site]}
-            blocks.append({"address": start, "size": size, "requested_size": size, **state})
-        at = start + size
-    used = int(live["bytes"].sum())
-    return {
-        "device": 0,
-        "address": address,
-        "total_size": total,
-        **dict.fromkeys(("allocated_size", "active_size", "requested_size"), used),
-        "stream": stream,
-        "segment_type": "small" if total == PAGE_BYTES else "large",
-        "is_expandable": expandable,
-        "frames": [],
-        "blocks": blocks,
     }

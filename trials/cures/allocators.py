@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import math
-import sys
+import os
+import shlex
+import shutil
 from dataclasses import dataclass, replace
 
 from ...devices.device import GROWTH_BYTES
-from ...devices.nccl import NCCL2_BY_DEFAULT
-from ...devices.torch_build import release_of
 from ...devices.units import MIB, format_bytes
-from ...traces.format import Trace
-from ...traces.formats.private_pools import private_streams
 from ..conclusion import status_of
 from ..conclusion.one_run import unfinished
 from ..findings.base import Finding
 from ..records.figures import LOST_UNDER_A_CAP
 from ..records.files import CURES
+from ..records.options import JobOptions
 from ..records.result import Figures
 from ..records.spec import AllocatorSpec, TrialSpec
 from ..run import Purpose, Run
 from ..stages.context import Context, Steps
 from ..stages.replay import replay
 
-# By what they cost the user: a variable, two lines of code, and last a plan that holds for one shape of job only.
+# By what they cost the user: a variable, a longer command, and last a plan that holds for one shape of job only.
 _CHEAPEST_FIRST = ("expandable", "caching", "remap", "arena", "rmm", "planned")
 _VARIABLES = {"expandable": "expandable_segments:True", "caching": "expandable_segments:False"}
 
@@ -46,10 +45,7 @@ def try_allocators(context: Context, measured: Run, uncapped: Run) -> Steps[str 
         card_bytes += GROWTH_BYTES
     if (peak := uncapped.least_peak_bytes) > card_bytes:
         return peak - card_bytes
-    has_pools = len(private_streams(Trace.load(uncapped.trace))) > 0
-    may_use_nccl2 = "world_size" in figures and release_of(figures["versions"]["torch"]) >= NCCL2_BY_DEFAULT
-    names = _VARIABLES if has_pools or may_use_nccl2 else _CHEAPEST_FIRST  # our allocators refuse CUDA graphs and nccl2
-    others = [AllocatorSpec.named(name) for name in names if name != ran.name]
+    others = [AllocatorSpec.named(name) for name in _CHEAPEST_FIRST if name != ran.name]
     changes = [_Change(each, True, False) for each in others if peak <= cap_bytes]
     if cap_bytes < card_bytes:
         changes += [_Change(ran, False, True)] if ran.name != "async" else []
@@ -90,9 +86,17 @@ def _words(change: _Change, spec: TrialSpec, measured: Figures, context_bytes: i
     elif name in _VARIABLES:
         lines.append(f"export PYTORCH_CUDA_ALLOC_CONF={_VARIABLES[name]}")
     else:
-        if measured.get("environment", sys.prefix) != sys.prefix:
-            lines.append("# needs alloclab in the job's environment, and so Python 3.11 and torch 2.11 or later")
-        plan = ', plan="plan.zip"' if name == "planned" else ""
-        lines += ["from alloclab.allocators import install", f'install("{name}", utilization=1{plan})']
+        plan = " allocator.plan=plan.zip" if name == "planned" else ""
+        lines.append(f"alloclab exec allocator={name}{plan} -- {_command_of(spec.job)}")
+        what += ", with RMM in the job's environment," if name == "rmm" else ""
         what += ", with the plan.zip of a trial under allocator=planned," if plan else ""
     return "\n".join([f"{what} finishes it; {needs}:", *lines])
+
+
+def _command_of(job: JobOptions) -> str:
+    """As the user would type it. `exec` needs the card, so under Slurm it goes inside the job."""
+    program, *arguments = job.argv
+    name = os.path.basename(program)
+    if name in ("sbatch", "srun"):
+        return f"COMMAND  # for the command that {name} runs on the node"
+    return shlex.join([name if shutil.which(name) == program else program, *arguments])

@@ -23,16 +23,12 @@ REFUSALS = {
         "one with allocator="
     ),
     "pool_with_allocator": (
-        "a MemPool with an allocator of its own cannot work under allocator={allocator}: use caching"
+        "a MemPool with an allocator of its own took memory beside that of allocator={allocator}, which holds its "
+        "whole cap: use remap, caching or expandable"
     ),
-    "pool_snapshot": "MemPool.snapshot() cannot work under allocator={allocator}: use caching",
-    "graphs_need_pools": (
-        "CUDA graphs (torch.cuda.graph, make_graphed_callables, and torch.compile's reduce-overhead and max-autotune) "
-        "cannot work under allocator={allocator}, which has no private pools: use caching or expandable"
-    ),
-    "nccl2_needs_snapshots": (
-        "PyTorch's backend nccl2, which nccl means from torch 2.15, aborts under allocator={allocator}, on a real card "
-        "too: use caching or expandable. Up to torch 2.15, TORCH_DIST_USE_NCCL2=0 gives nccl the earlier backend"
+    "shares_tensors": (
+        "sharing a CUDA tensor with another process (CUDA IPC) is not supported under allocator={allocator}: send a "
+        "copy on the CPU, or use caching or expandable"
     ),
     "graphs_compute_nothing": "CUDA graphs " + _NOTHING,
     "kernels_compute_nothing": "the kernels of torch.compile and Triton " + _NOTHING,

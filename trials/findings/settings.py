@@ -15,12 +15,12 @@ class OtherEnvironment(Doubt):
 
 
 class LateFraction(Doubt):
-    """The job set its memory fraction after a pool had taken its memory. Give `utilization` instead."""
+    """The job raised its memory fraction after a pool had taken less. Give `utilization` instead."""
 
     fraction: float
     allocator: str
     says = (
-        "the script set a memory fraction of {fraction:g} after its first tensor, which is too late for "
+        "the script raised its memory fraction to {fraction:g} after its first tensor, which is too late for "
         "{allocator}'s pool: give utilization= instead"
     )
 
@@ -98,13 +98,6 @@ class FractionOverridden(Note):
 
     fraction: float
     says = "the budget overrides the script's own memory fraction of {fraction:g}"
-
-
-class PoolShared(Note):
-    """The allocator has no private pools."""
-
-    allocator: str
-    says = "the script's MemPool is not kept apart: {allocator} serves it from its one pool"
 
 
 class SeveralCards(Note):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import os
 import shutil
 import signal
@@ -15,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from ...allocators.interface import folder_of_backend
 from ...devices.libraries import library_path
 from ...probe.capture import ENOUGH_SEEN, PROCESSES, Capture, read_captures
 from ...probe.processes import STOP_SIGNAL, descendants, kill_descendants
@@ -93,15 +93,9 @@ def clear_away(folder: Path) -> None:
         shutil.rmtree(folder / name, ignore_errors=True)
 
 
-def _plug_in_folder(backend: str) -> str:
-    """The folder that has its package."""
-    package = importlib.import_module(backend.partition(".")[0])
-    return os.path.dirname(next(iter(package.__path__)) if hasattr(package, "__path__") else package.__file__ or "")
-
-
 def _prepare(spec: TrialSpec, settings: Settings, folder: Path) -> dict[str, str]:
     """Returns the job's environment."""
-    native_folder, plug_in_folder = str(library_path("no_card").parents[1]), _plug_in_folder(settings.backend)
+    native_folder, plug_in_folder = str(library_path("no_card").parents[1]), folder_of_backend(settings.backend)
     settings = replace(settings, native_folder=native_folder, plug_in_folder=plug_in_folder, own_python=sys.executable)
     if settings.every_rank:
         (shared := shared_by_ranks(folder, settings.ranks_before)).mkdir(parents=True, exist_ok=True)
