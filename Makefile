@@ -31,7 +31,8 @@ test-all:
 	$(MAKE) --no-print-directory test CHOSEN=
 
 environment-check: install $(ENVIRONMENT)
-	$(BIN)/python -m pytest -n 2 --dist worksteal tests/probe/test_job_environment.py --environment="$(ENVIRONMENT)" $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal -m environment tests/probe/test_job_environment.py \
+		tests/allocators/test_features.py --environment="$(ENVIRONMENT)" $(ARGS)
 
 newest-torch-check:
 	$(MAKE) --no-print-directory environment-check ENVIRONMENT=$(NEWEST)
@@ -101,4 +102,4 @@ $(VLLM): | .venv/installed
 gpu-check:
 	python=$$($(PYTHON) tools/card_check/install.py $(if $(GPU_CUDA),--cuda $(GPU_CUDA)) \
 		$(if $(WHEELS),--wheels "$(WHEELS)") $(if $(HOST),--host)) || exit 2; \
-		"$$python" -m tools.card_check.gpu_check $(or $(PARTS),tests trials kernels formats)
+		"$$python" -m tools.card_check.gpu_check $(or $(PARTS),tests driver trials kernels formats)

@@ -7,8 +7,6 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "spin_lock.hpp"
-
 using namespace alloclab;
 
 namespace {
@@ -16,7 +14,7 @@ namespace {
 constexpr size_t kMostSmallBytes = size_t{1} << 20;  // as in PyTorch's own statistics
 
 struct Books {
-  SpinLock mutex;
+  std::mutex mutex;
   std::unordered_map<void*, books_entry> blocks;
   books::Counts counts{};
   std::atomic<uint32_t (*)()> find_site{nullptr};

@@ -44,17 +44,7 @@ class Handles {
   // Makes the span usable at this address. False if that would pass the cap, or if the card has no more.
   bool map(char* address, Span span, size_t cap_bytes) {
     const size_t first = index_of(span.start), last = index_of(span.end - 1) + 1;
-    uint64_t missing_bytes = 0;
-    for (size_t i = first; i < last; ++i) missing_bytes += row_[i].id ? 0 : row_[i].span.bytes();
-    if (missing_bytes && held_bytes_ + missing_bytes > cap_bytes) return false;
-    for (size_t i = first; i < last; ++i) {
-      if (!row_[i].id && !create(row_[i])) return false;
-    }
-    if (!map_from(base_, first, last)) return false;
-    for (size_t i = index_of(mapped_up_to_); i < row_.size() && row_[i].is_mapped_from(base_); ++i) {
-      mapped_up_to_ = row_[i].span.end;
-    }
-    return map_from(address - span.start, first, last);
+    return (span.end <= mapped_up_to_ || back(first, last, cap_bytes)) && map_from(address - span.start, first, last);
   }
 
   // Undoes `map` at an address of a view. Here and below no work may be pending: the driver does not wait for it.
@@ -92,6 +82,21 @@ class Handles {
   size_t index_of(uint64_t offset) const {
     const auto is_below = [&](const Handle& handle) { return handle.span.end <= offset; };
     return std::partition_point(row_.begin(), row_.end(), is_below) - row_.begin();
+  }
+
+  // Gives each of these handles memory, and maps it in the row itself.
+  bool back(size_t first, size_t last, size_t cap_bytes) {
+    uint64_t missing_bytes = 0;
+    for (size_t i = first; i < last; ++i) missing_bytes += row_[i].id ? 0 : row_[i].span.bytes();
+    if (missing_bytes && held_bytes_ + missing_bytes > cap_bytes) return false;
+    for (size_t i = first; i < last; ++i) {
+      if (!row_[i].id && !create(row_[i])) return false;
+    }
+    if (!map_from(base_, first, last)) return false;
+    for (size_t i = index_of(mapped_up_to_); i < row_.size() && row_[i].is_mapped_from(base_); ++i) {
+      mapped_up_to_ = row_[i].span.end;
+    }
+    return true;
   }
 
   bool create(Handle& handle) {

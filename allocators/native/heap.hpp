@@ -39,7 +39,9 @@ class Heap {
   __attribute__((always_inline)) Place find(size_t bytes, size_t alignment = kAlignment) const {
     if (bytes > kMostBytes) return {};
     Block* gap = free_.best_fit(bytes);
-    if (gap && align_up(gap->offset, alignment) + bytes > gap->end()) gap = free_.best_fit(bytes + alignment);
+    if (alignment > kAlignment && gap && align_up(gap->offset, alignment) + bytes > gap->end()) {
+      gap = free_.best_fit(bytes + alignment);
+    }
     if (!gap) return {};
     // The older neighbour is likely to stay longer, so what is left over goes beside the one likely to be freed.
     const bool at_top = gap->above->born < gap->below->born;

@@ -6,7 +6,6 @@
 #include <algorithm>
 #include <atomic>
 #include <list>
-#include <memory>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
@@ -44,6 +43,7 @@ struct Seat {
   char* address;
   Pieces pieces;
   uint64_t releases;  // of handles, when it was last known to be mapped
+  bool is_taken = false;
 };
 
 class Remap {
@@ -54,7 +54,7 @@ class Remap {
     if (bytes > most_bytes_) return nullptr;
     bytes = align_up(bytes, Heap::kAlignment);
     // Blocks of whole pages start on a page, and so leave no part of one to waste.
-    const Heap::Place place = heap_.find(bytes, bytes % kPageBytes ? Heap::kAlignment : kPageBytes);
+    const Heap::Place place = bytes % kPageBytes ? heap_.find(bytes) : heap_.find(bytes, kPageBytes);
     if (place.offset + bytes > handles_.mapped_up_to()) return allocate_with_care(place, bytes, stream);
     return take(place, bytes, stream);
   }
@@ -101,9 +101,9 @@ class Remap {
   // The place is past the end of the memory, or above some that was given back.
   __attribute__((noinline)) void* allocate_with_care(Heap::Place place, size_t bytes, Stream stream) {
     if (place.offset + bytes > handles_.end() && bytes >= kPageBytes) {
-      if (const auto seat = remembered_seat(bytes)) return take_seat(seat, stream);
+      if (Seat* const seat = remembered_seat(bytes)) return take_seat(*seat, stream);
       const std::vector<Span> free = gaps();
-      if (const auto seat = seat_in_a_view(free, bytes)) return take_seat(seat, stream);
+      if (Seat* const seat = seat_in_a_view(free, bytes)) return take_seat(*seat, stream);
       const Pieces pieces = gather(free, handles_, bytes);
       uint64_t top = handles_.end();
       for (const Span& piece : pieces) top = std::max(top, piece.end);
@@ -156,20 +156,20 @@ class Remap {
     return true;
   }
 
-  std::shared_ptr<Seat> remembered_seat(size_t bytes) {
+  Seat* remembered_seat(size_t bytes) {
     const auto is_free = [&](const Span& piece) { return place_of(piece).gap != nullptr; };
-    for (const auto& seat : seats_[bytes]) {
-      if (std::all_of(seat->pieces.begin(), seat->pieces.end(), is_free)) return seat;
+    for (Seat* const seat : seats_by_size_[bytes]) {
+      if (!seat->is_taken && std::all_of(seat->pieces.begin(), seat->pieces.end(), is_free)) return seat;
     }
     return nullptr;
   }
 
-  std::shared_ptr<Seat> seat_in_a_view(const std::vector<Span>& free, size_t bytes) {
+  Seat* seat_in_a_view(const std::vector<Span>& free, size_t bytes) {
     for (View& view : views_) {
       uint64_t position = 0;
       if (view.bytes < bytes) continue;
       Pieces pieces = room_in(view.pieces, free, bytes, position);
-      if (!pieces.empty()) return remember({&view, view.base + position, std::move(pieces), kNever}, bytes);
+      if (!pieces.empty()) return &remember({&view, view.base + position, std::move(pieces), kNever}, bytes);
     }
     return nullptr;
   }
@@ -194,32 +194,35 @@ class Remap {
     return nullptr;
   }
 
-  std::shared_ptr<Seat> remember(Seat seat, size_t bytes) {
-    if (++seat_count_ > kMostSeats) forget_seats();
-    return seats_[bytes].emplace_back(std::make_shared<Seat>(std::move(seat)));
+  Seat& remember(Seat seat, size_t bytes) {
+    if (seats_.size() >= kMostSeats + taken_.size()) forget_free_seats();
+    return *seats_by_size_[bytes].emplace_back(&seats_.emplace_back(std::move(seat)));
   }
 
-  void forget_seats() {
-    seats_.clear();
-    seat_count_ = 0;
+  void forget_free_seats() {
+    seats_by_size_.clear();
+    seats_.remove_if([](const Seat& seat) { return !seat.is_taken; });
   }
 
-  void* take_seat(const std::shared_ptr<Seat>& seat, Stream stream) {
-    if (seat->releases != handles_.releases() && !map(seat->address, seat->pieces, stream)) return nullptr;
-    seat->releases = handles_.releases();
-    for (const Span& piece : seat->pieces) take(place_of(piece), piece.bytes(), stream);
-    ++seat->view->blocks;
-    seat->view->last_use = ++uses_;
-    taken_.emplace(seat->address, seat);
-    return seat->address;
+  void* take_seat(Seat& seat, Stream stream) {
+    if (seat.releases != handles_.releases() && !map(seat.address, seat.pieces, stream)) return nullptr;
+    seat.releases = handles_.releases();
+    for (const Span& piece : seat.pieces) take(place_of(piece), piece.bytes(), stream);
+    seat.is_taken = true;
+    ++seat.view->blocks;
+    seat.view->last_use = ++uses_;
+    taken_.emplace(seat.address, &seat);
+    return seat.address;
   }
 
   __attribute__((noinline)) bool leave_seat(void* address, Stream stream) {
     const auto entry = taken_.extract(address);
     if (!entry) return false;
+    Seat& seat = *entry.mapped();
     const Users users = order_.freed_on(stream);
-    for (const Span& piece : entry.mapped()->pieces) heap_.give_back(piece.start, users);
-    --entry.mapped()->view->blocks;
+    for (const Span& piece : seat.pieces) heap_.give_back(piece.start, users);
+    seat.is_taken = false;
+    --seat.view->blocks;
     return true;
   }
 
@@ -238,7 +241,7 @@ class Remap {
         const auto view = next++;
         if (!view->blocks && view->last_use <= last_uses[last_uses.size() / 2]) dropped_.splice(dropped_.end(), views_, view);
       }
-      forget_seats();
+      forget_free_seats();
     }
     if (dropped_.empty() || cuda::is_capturing(stream)) return;
     cuda::synchronize_device();
@@ -281,9 +284,9 @@ class Remap {
   Heap heap_{kEndless, Heap::Top::kOpen};
   StreamOrder order_;
   std::list<View> views_, dropped_;
-  std::unordered_map<size_t, std::vector<std::shared_ptr<Seat>>> seats_;  // that blocks of each size have had
-  std::unordered_map<void*, std::shared_ptr<Seat>> taken_;
-  size_t seat_count_ = 0;
+  std::list<Seat> seats_;
+  std::unordered_map<size_t, std::vector<Seat*>> seats_by_size_;
+  std::unordered_map<void*, Seat*> taken_;
   uint64_t uses_ = 0;
 };
 

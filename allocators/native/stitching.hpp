@@ -46,8 +46,9 @@ inline Pieces gather(const std::vector<Span>& gaps, const Handles& handles, size
     if (head.bytes() < before_edge.bytes() && before_edge.bytes() < bytes) head = before_edge;
     unused.push_back({before_edge.end, gap.end});
   }
-  // The smallest gaps go first, and the top last, which leaves the larger ones to blocks that need no view.
-  std::stable_sort(unused.begin(), unused.end() - 1, [](Span a, Span b) { return a.bytes() < b.bytes(); });
+  // The top goes first, and then the largest gaps. They have the largest handles, and are the likeliest to be free again.
+  std::rotate(unused.begin(), unused.end() - 1, unused.end());
+  std::stable_sort(unused.begin() + 1, unused.end(), [](Span a, Span b) { return a.bytes() > b.bytes(); });
 
   Pieces pieces;
   const auto add = [&](Span piece) {
@@ -61,15 +62,16 @@ inline Pieces gather(const std::vector<Span>& gaps, const Handles& handles, size
   };
   add(head);
   for (Span& gap : unused) {
+    if (gap.bytes() < kPageBytes || bytes < kPageBytes) continue;
     const Span whole{gap.start, handles.edge_below(std::min(gap.end, gap.start + bytes))};
     add(whole);
     gap.start = whole.end;
   }
-  const Span* tail = &unused.back();
+  const Span* tail = &unused.front();
   for (const Span& gap : unused) {
     // A view must not show a handle twice, or a later block in it could overlap itself.
     if (head.bytes() && gap.start == handles.edge_below(head.start)) continue;
-    if (gap.bytes() >= bytes && (tail == &unused.back() || gap.bytes() < tail->bytes())) tail = &gap;
+    if (gap.bytes() >= bytes && (tail == &unused.front() || gap.bytes() < tail->bytes())) tail = &gap;
   }
   add({tail->start, tail->start + bytes});
   return pieces;

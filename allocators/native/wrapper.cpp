@@ -187,16 +187,8 @@ SpinLock mutex;
 
 // A backend can come back here on the same thread: to say what it has reserved, or if it is written in Python, through
 // a signal's handler or the cycle collector.
-struct Lock {
-  Lock() : is_nested(mutex.is_mine()) {
-    if (!is_nested) mutex.lock();
-  }
-  ~Lock() {
-    if (!is_nested) mutex.unlock();
-  }
-  Lock(const Lock&) = delete;
-
-  const bool is_nested;
+struct Lock : SpinLock::Guard {
+  Lock() : Guard(mutex) {}
 };
 
 Wrapper& self = *new Wrapper;  // never destroyed: tensors are freed during exit
@@ -365,7 +357,7 @@ void* wrapper_try_allocate(size_t bytes, int device, void* stream) try {
 void wrapper_deallocate(void* pointer, size_t bytes, int, void* stream) try {
   Lock lock;
   if (!pointer || !self.deallocate) return;
-  lock.is_nested ? self.hold(pointer, bytes, stream) : self.give_up(pointer, bytes, stream);
+  lock.is_nested() ? self.hold(pointer, bytes, stream) : self.give_up(pointer, bytes, stream);
 } catch (const std::exception& error) {
   report(error);
 }

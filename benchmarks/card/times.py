@@ -1,4 +1,4 @@
-"""What single operators and the driver's calls take on a card. A line of JSON for each. It needs only torch.
+"""What single operators take on a card. A line of JSON for each. It needs only torch.
 
 A kernel is timed in a CUDA graph, so its time is the card's alone. Its inputs are in L2 if they fit there.
 """
@@ -15,7 +15,6 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from cuda.bindings import driver
 from torch import Tensor
 
 BF16, MIB = torch.bfloat16, 1 << 20
@@ -117,40 +116,6 @@ def host() -> None:
             report(f"copy {name}", min(wall_s(copy) for _ in range(3)), bytes=256 * MIB, pinned=pinned)
 
 
-def page_calls() -> None:
-    """Medians over 64 handles of each size, and then one call that sets the access of all 64."""
-    properties, access = driver.CUmemAllocationProp(), driver.CUmemAccessDesc()
-    properties.type = driver.CUmemAllocationType.CU_MEM_ALLOCATION_TYPE_PINNED
-    properties.location.type = access.location.type = driver.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-    access.flags = driver.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-
-    def timed(name: str, size: int, calls: list[tuple[Any, ...]], **more: Any) -> list[Any]:
-        answers: list[Any] = []
-        function = getattr(driver, name)
-        seconds = [wall_s(lambda each=each: answers.append(function(*each))) for each in calls]
-        assert not any(answer[0] for answer in answers), (name, answers)
-        report(name, statistics.median(seconds), handle_bytes=size, **more)
-        return [answer[-1] for answer in answers]
-
-    torch.cuda.synchronize()
-    for size in (2 * MIB, 20 * MIB, 128 * MIB):
-        base = int(driver.cuMemAddressReserve(128 * size, 0, 0, 0)[1])
-        first, second = ([base + index * size for index in range(start, start + 64)] for start in (0, 64))
-        handles = timed("cuMemCreate", size, [(size, properties, 0)] * 64)
-        timed("cuMemMap", size, [(address, size, 0, handle, 0) for address, handle in zip(first, handles, strict=True)])
-        timed("cuMemSetAccess", size, [(address, size, [access], 1) for address in first])
-        again = [(address, size, 0, handle, 0) for address, handle in zip(second, handles, strict=True)]
-        timed("cuMemMap", size, again, mapped_already=True)
-        timed("cuMemSetAccess", size, [(second[0], 64 * size, [access], 1)], handles=64)
-        driver.cuMemsetD8(first[5], 7, size)
-        driver.cuMemcpyDtoH((seen := torch.zeros(size, dtype=torch.uint8)).data_ptr(), second[5], size)
-        assert (seen == 7).all(), "what one mapping wrote, the other did not read"
-        timed("cuMemUnmap", size, [(second[0], 64 * size)], handles=64)
-        timed("cuMemUnmap", size, [(address, size) for address in first])
-        timed("cuMemRelease", size, [(handle,) for handle in handles])
-        driver.cuMemAddressFree(base, 128 * size)
-
-
 if __name__ == "__main__":
-    for part in (host, page_calls, products, convolutions, attention, elementwise):
+    for part in (host, products, convolutions, attention, elementwise):
         part()

@@ -17,7 +17,7 @@ import signal
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import yaml
 
@@ -84,9 +84,7 @@ def _choose_allocator(keys: dict[str, str], config_dir: Path | None) -> tuple[in
     name = keys.get("allocator", "remap")
     own = config_dir / "allocator" / f"{name}.yaml" if config_dir else None
     try:
-        options: dict[str, Any] = (
-            yaml.safe_load(own.read_bytes()) if own and own.exists() else preset("allocator", name)
-        )
+        options = yaml.safe_load(own.read_bytes()) if own and own.exists() else preset("allocator", name)
         options |= {key.partition(".")[2]: yaml.safe_load(value) for key, value in keys.items() if "." in key}
         backend = str(options.pop("backend", ""))
         allocator = load_backend(backend)(**options)

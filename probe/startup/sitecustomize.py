@@ -1,7 +1,7 @@
 """Python runs this as it starts, in every process of a user's job: this folder leads the job's PYTHONPATH.
 
-It loads the probe by its path, or under `alloclab exec` only the allocator. So the job's Python needs nothing installed,
-and sees none of alloclab's dependencies.
+It loads the probe by its path, or under `alloclab exec` only the allocator. So the job's Python needs nothing
+installed, and sees none of alloclab's dependencies.
 """
 
 import os

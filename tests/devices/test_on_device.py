@@ -52,6 +52,15 @@ def test_the_slow_stream_checks():
     run_suites("virtual:caching", "test_streams.py", chosen="slow")
 
 
+def test_no_two_blocks_share_memory():
+    run_suites("virtual:remap", "test_shared_memory.py")
+
+
+@pytest.mark.gpu
+def test_no_two_blocks_share_memory_on_a_real_gpu():
+    run_suites("cuda:remap", "test_shared_memory.py")
+
+
 @pytest.mark.slow
 def test_smollm2_while_remap_moves_pages():
     run_suites("virtual:remap", "test_moving_pages.py")

@@ -207,7 +207,7 @@ def snapshot():
     assert events == ["alloc", "free_requested", "free_completed"]
     assert sum(each["allocated_size"] for each in taken["segments"]) == cuda.memory_allocated()
     assert "total_allocated" in cuda._memory_viz.segsum(taken)
-    assert "allocate" in cuda._memory_viz.trace(taken) or "MiB" in cuda._memory_viz.trace(taken)
+    assert "17.0MiB" in cuda._memory_viz.trace(taken)
 
 
 @feature

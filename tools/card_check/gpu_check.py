@@ -24,6 +24,7 @@ from alloclab.trials.records.result import Result, without_unknowns
 from alloclab.trials.trial_process import TrialProcess
 
 from .card_side import CardSide, Measured
+from .driver_costs import check_driver
 from .specs import FOUR_LAYERS, spec_of
 from .speed import check_formats, check_kernels
 
@@ -53,12 +54,14 @@ TRIALS: dict[str, dict[str, Any]] = {
 _SETS = {"trials": TRIALS, "allocators": _ALLOCATORS, "scripts": _SCRIPTS}
 _COMPARED = ("peak_live_bytes", "peak_reserved_bytes", "allocations", "h2d_bytes")
 _TOLERANCE = 0.01  # for the sizes among those. A card's autotuner makes allocations of its own
+_FEATURES = "tests/allocators/test_features.py"
 _TESTS = (
+    _FEATURES,
     "tests/devices/test_on_device.py",
     "tests/devices/test_real_gpu.py",
     "tests/runtime/test_triton_kernels.py",
 )
-_SUITES = [f"tests/on_device/test_{name}.py" for name in ("contract", "logits", "attention", "turns")]
+_SUITES = [f"tests/on_device/test_{name}.py" for name in ("contract", "logits", "attention", "turns", "shared_memory")]
 
 
 def _virtual_trial(card: Device, name: str, on_card: Result, folder: Path) -> Result:
@@ -139,6 +142,11 @@ def _check_trials(names: Sequence[str], saved: Path | None, folder: Path) -> int
     return int(_has_failed(side, rows))
 
 
+def _run_tests(*tests: str) -> int:
+    discover.require_real_gpu()  # or they would all skip, and pass
+    return int(subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu", *tests]).returncode != 0)
+
+
 def _collect_tests() -> int:
     """Whether this environment has all that the tests import, with the suites that they start. It needs no card."""
     collect = [sys.executable, "-m", "pytest", "--collect-only", "-qq"]
@@ -148,7 +156,7 @@ def _collect_tests() -> int:
 
 
 def main(arguments: Sequence[str] = ()) -> int:
-    names = "tests", "collect", "kernels", "formats", *_SETS, *TRIALS
+    names = "tests", "features", "collect", "driver", "kernels", "formats", *_SETS, *TRIALS
     parser = argparse.ArgumentParser(prog="python -m tools.card_check.gpu_check", description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"{', '.join(names)}; by default, trials")
     parser.add_argument("--compare", type=Path, metavar="FILE", help="a card's saved side; this needs no GPU")
@@ -159,8 +167,13 @@ def main(arguments: Sequence[str] = ()) -> int:
     folder = Path("outputs", time.strftime("gpu-check-%Y-%m-%d-%H-%M-%S")).absolute()
     try:
         if "tests" in chosen:
-            discover.require_real_gpu()  # or they would all skip, and pass
-            status = int(subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu", *_TESTS]).returncode != 0)
+            status = _run_tests(*_TESTS)
+        elif "features" in chosen:
+            status = _run_tests(
+                _FEATURES, "tests/devices/test_on_device.py::test_no_two_blocks_share_memory_on_a_real_gpu"
+            )
+        if "driver" in chosen:
+            status |= check_driver(discover.require_real_gpu())
         if "collect" in chosen:
             status |= _collect_tests()
         if "kernels" in chosen:
