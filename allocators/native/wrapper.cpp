@@ -103,6 +103,7 @@ struct Wrapper {
   }
 
   __attribute__((noinline, cold)) void release_deferred(bool wait) {
+    if (open_pools && cuda::is_capturing(nullptr)) return;  // a block's own stream may be the one that is captured
     const auto released = [&](const Deferred& block) {
       if (wait) std::for_each(block.events.begin(), block.events.end(), cuda::synchronize_event);
       if (!std::all_of(block.events.begin(), block.events.end(), cuda::is_done)) return false;

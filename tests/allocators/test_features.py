@@ -4,7 +4,6 @@ a real one."""
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import mock_exec
 import pytest
@@ -43,8 +42,9 @@ def test_on_the_mock_card(backend, mock, tmp_path):
 @pytest.mark.environment
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_in_an_environment_that_has_only_torch(backend, mock, tmp_path, request):
-    python = Path(request.config.getoption("--environment")).absolute() / "bin/python"
-    check_features(backend, python, mock, tmp_path)
+    if (given := request.config.getoption("--environment")) is None:
+        pytest.skip("needs an environment to run in: make environment-check")
+    check_features(backend, request.config.invocation_params.dir / given / "bin/python", mock, tmp_path)
 
 
 @pytest.mark.gpu

@@ -8,13 +8,11 @@ from command_line import THE_OOM
 from alloclab.devices.units import MIB
 
 
-def test_a_replay_moves_pages_only_when_the_budget_makes_it(trials, small_log):
+def test_a_replay_takes_no_more_of_a_larger_budget(trials, small_log):
     job = f"-m workload=snapshot workload.path={small_log} allocator=remap"
     short, tight, roomy = trials(f"{job} budget=118MiB,120MiB,1GiB")
     assert (short["oom"]["verdict"], tight["status"], tight["need"]) == ("budget", "ok", 1)
-    # The last request lies over 30 MiB that were freed, and 20 MiB that never had pages.
-    assert (tight["peak_reserved_bytes"], tight["page_moves"]) == (120 * MIB, 10)
-    assert (roomy["peak_reserved_bytes"], roomy["page_moves"]) == (140 * MIB, 0)
+    assert [(each["peak_reserved_bytes"], each["page_moves"]) for each in (tight, roomy)] == [(120 * MIB, 0)] * 2
 
 
 def test_real_snapshots_need_little_more_than_live_and_no_more_than_under_expandable(trials, snapshots):
@@ -34,4 +32,4 @@ def test_it_finishes_the_64k_job_that_leaves_one_percent_to_waste(trials):
     (result,) = trials(f"{THE_OOM} device=rtx3090 runtime.chunk_rope=true allocator=remap")
     assert result["status"] == "ok"
     assert result["peak_live_bytes"] > 0.985 * result["cap_bytes"]
-    assert result["page_moves"] > 0
+    assert result["page_moves"] == 0

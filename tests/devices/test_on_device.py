@@ -62,8 +62,8 @@ def test_no_two_blocks_share_memory_on_a_real_gpu():
 
 
 @pytest.mark.slow
-def test_smollm2_while_remap_moves_pages():
-    run_suites("virtual:remap", "test_moving_pages.py")
+def test_smollm2_in_scattered_memory():
+    run_suites("virtual:remap", "test_scattered_model.py")
 
 
 @pytest.mark.gpu

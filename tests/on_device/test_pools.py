@@ -95,28 +95,15 @@ def test_more_streams_than_the_arena_has_lanes():
     assert_no_overlap(trace, addresses)
 
 
-def most_pages_touched(trace, addresses):
-    """By brute force."""
-    live, most = {}, 0
-    for (recorded, size, _, _, kind), start in zip(trace.events.tolist(), addresses.tolist(), strict=True):
-        if kind == Kind.ALLOC:
-            live[recorded] = range(start // PAGE_BYTES, (start + size - 1) // PAGE_BYTES + 1)
-            most = max(most, len(set().union(*live.values())))
-        else:
-            del live[recorded]
-    return most
-
-
 @pytest.mark.parametrize("seed", range(3))
-def test_remap_needs_exactly_the_pages_in_use_and_places_alike_under_any_cap(seed):
+def test_remap_fits_every_cap_from_its_least_and_takes_no_more_of_a_larger_one(seed):
     trace = trace_of((*step, step[0] % 3) for step in random_requests(seed, 2000))
     least = least_budget(Remap(), trace)
-    tight, addresses, details = replay(Remap(), trace, least)
-    roomy, roomy_addresses, roomy_details = replay(Remap(), trace, 8 * GIB)
-    assert tight.stats.peak_reserved_bytes == least == most_pages_touched(trace, addresses) * PAGE_BYTES
-    assert least < roomy.stats.peak_reserved_bytes < GIB
-    assert details["page_moves"] > roomy_details["page_moves"] == 0
-    np.testing.assert_array_equal(addresses - addresses[0], roomy_addresses - roomy_addresses[0])
+    assert trace.peak_live_bytes <= least < 1.05 * trace.peak_live_bytes
+    for pages in (*range(-8, 24), 4000):
+        outcome, _, details = replay(Remap(), trace, least + pages * PAGE_BYTES)
+        assert (outcome.failed_at is None) == (pages >= 0)
+        assert pages < 0 or (outcome.stats.peak_reserved_bytes, details["page_moves"]) == (least, 0)
 
 
 def test_remap_wastes_nothing_on_blocks_of_whole_pages():

@@ -1,14 +1,14 @@
 """What remap does beyond the contract, through PyTorch."""
 
 import ctypes
+import random
 
 import pytest
 import rig
 import torch
 
-from alloclab.allocators.core import core
-from alloclab.devices.device import PAGE_BYTES as PAGE
 from alloclab.devices.units import MIB
+from alloclab.probe.values.stream_check import StreamRace
 
 allocator, driver = rig.allocator, rig.gpu.library
 
@@ -31,8 +31,13 @@ def start_empty():
     torch.cuda.synchronize()
     torch._C._cuda_clearCublasWorkspaces()
     torch.cuda.empty_cache()
-    allocator.reset_peak()
-    assert allocator.stats().reserved_bytes == 0
+    allocator.reopen(allocator.room.cap_bytes)
+    torch.cuda.reset_peak_memory_stats()
+    assert taken_from_the_card() == 0
+
+
+def mapping_calls():
+    return rig.gpu.counters.mapping_calls
 
 
 def with_every_other_block_freed():
@@ -44,9 +49,9 @@ def with_every_other_block_freed():
 
 def test_it_takes_memory_as_needed_and_gives_back_what_is_free():
     first, second, small = take(100 * MIB), take(31 * MIB), take(1)
-    assert torch.cuda.memory_reserved() == taken_from_the_card() == (100 + 32 + 2) * MIB
+    assert torch.cuda.memory_reserved() == taken_from_the_card() == (100 + 32) * MIB
     del first, small
-    assert taken_from_the_card() == 134 * MIB
+    assert taken_from_the_card() == 132 * MIB
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() == taken_from_the_card() == 32 * MIB
     take(500 * MIB)
@@ -54,79 +59,118 @@ def test_it_takes_memory_as_needed_and_gives_back_what_is_free():
     assert (taken_from_the_card(), torch.cuda.max_memory_reserved()) == (second.nbytes + MIB, 532 * MIB)
 
 
-def test_a_warm_training_step_makes_no_driver_call():
+def test_a_warm_step_makes_no_driver_call_and_never_waits():
+    """With two streams and a graph, and again after empty_cache."""
     layer = torch.nn.TransformerEncoderLayer(320, 5, 1280, batch_first=True, device="cuda")
-    optimizer, calls = torch.optim.SGD(layer.parameters(), momentum=0.9), []
-    for _ in range(5):
+    optimizer, side, idle = torch.optim.SGD(layer.parameters(), momentum=0.9), torch.cuda.Stream(), torch.cuda.Stream()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        take(30 * MIB).fill_(1)
+
+    def step():
         layer(torch.empty(8, 512, 320, device="cuda")).sum().backward()
+        kept = [take(40 * MIB) for _ in range(8)][::2]
+        with torch.cuda.stream(side):
+            take(150 * MIB)  # fits no gap
+        graph.replay()
         optimizer.step()
         optimizer.zero_grad()
-        calls.append(rig.gpu.counters.mapping_calls)
-    assert len(set(calls[1:])) == 1
+        del kept
+
+    for _ in range(2):
+        for _ in range(3):
+            step()
+        calls = mapping_calls()
+        driver.vgpu_check_streams(True)
+        driver.vgpu_begin_operation(idle.cuda_stream, False, b"pending")
+        for _ in range(3):
+            step()
+        has_waited = idle.query()
+        driver.vgpu_check_streams(False)
+        assert (mapping_calls(), has_waited) == (calls, False)
+        assert torch.cuda.max_memory_reserved() < torch.cuda.max_memory_allocated() + 40 * MIB
+        torch.cuda.empty_cache()
 
 
 def test_scattered_free_memory_serves_one_request_to_the_last_page():
-    kept, before = with_every_other_block_freed(), page_moves()
+    kept = with_every_other_block_freed()
     spare = allocator.room.cap_bytes - sum(block.nbytes for block in kept)
     with pytest.raises(torch.OutOfMemoryError):
         take(spare + 1)
-    assert (allocator.last_oom().largest_free_bytes, page_moves()) == (spare, before)
+    assert allocator.last_oom().largest_free_bytes == spare
     kept.append(take(spare - 1000))
-    assert page_moves() - before == spare // PAGE
-    assert taken_from_the_card() == allocator.room.cap_bytes
+    assert (taken_from_the_card(), page_moves()) == (allocator.room.cap_bytes, 0)
 
 
-def test_it_moves_pages_when_others_have_filled_the_card():
-    take(100 * MIB)
-    before, theirs = page_moves(), ctypes.c_void_p()
+def test_it_moves_pages_when_others_have_taken_what_it_gave_back():
+    low, between, high = take(100 * MIB), take(2 * MIB), take(60 * MIB)
+    del low
+    torch.cuda.empty_cache()
+    del high
+    theirs = ctypes.c_void_p()
     assert driver.cudaMalloc(ctypes.byref(theirs), ctypes.c_size_t(torch.cuda.mem_get_info()[0] - 11 * MIB)) == 0
     try:
+        take(70 * MIB)
+        assert page_moves() == 35
         with pytest.raises(torch.OutOfMemoryError):
-            take(111 * MIB)
-        assert allocator.stats().peak_reserved_bytes == 100 * MIB
-        take(109 * MIB)
-        assert page_moves() - before == 50
+            take(71 * MIB)
     finally:
         driver.cudaFree(theirs)
+    del between
 
 
-@pytest.mark.parametrize("unmap", [lambda: take(99 * MIB), torch.cuda.empty_cache], ids=["move", "empty_cache"])
-def test_a_page_is_unmapped_only_after_every_stream_is_done_with_it(unmap):
-    ballast, side = take(allocator.room.cap_bytes - 100 * MIB), torch.cuda.Stream()
+def test_a_page_is_unmapped_only_after_every_stream_is_done_with_it():
+    side = torch.cuda.Stream()
     with rig.stream_check():
         block = take(100 * MIB)
         side.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(side):
             block.fill_(1)  # and no record_stream
-        calls = rig.gpu.counters.mapping_calls
+        calls = mapping_calls()
         del block
-        unmap()
-    assert rig.gpu.counters.mapping_calls >= calls + 100
-    del ballast
+        torch.cuda.empty_cache()
+    assert mapping_calls() == calls + 100
 
 
-def test_nothing_waits_or_moves_during_a_capture():
-    kept, side = with_every_other_block_freed(), torch.cuda.Stream()
-    calls = rig.gpu.counters.mapping_calls
+def test_the_stream_check_sees_through_a_view():
+    kept, side = [take(64 * MIB) for _ in range(4)], torch.cuda.Stream()
+    with pytest.raises(StreamRace), rig.stream_check():
+        with torch.cuda.stream(side):
+            kept[0].fill_(1)  # and no record_stream
+        del kept[::2]
+        take(128 * MIB).fill_(2)
+
+
+def test_a_capture_takes_scattered_memory_without_waiting():
+    kept, side, capturing = with_every_other_block_freed(), torch.cuda.Stream(), torch.cuda.Stream()
+    graph = torch.cuda.CUDAGraph()
     with rig.stream_check():
         with torch.cuda.stream(side):
             kept[0].fill_(1)
-        core().wrapper_capture_begins()
-        try:
+        with torch.cuda.stream(capturing):
+            graph.capture_begin()
+            take(200 * MIB).fill_(1)
             with pytest.raises(torch.OutOfMemoryError):
-                take(99 * MIB)
-            torch.cuda.empty_cache()
-        finally:
-            core().wrapper_capture_ends()
+                take(allocator.room.cap_bytes // 2)
+            graph.capture_end()
         assert not side.query()
-    assert rig.gpu.counters.mapping_calls == calls
-    assert take(99 * MIB).nbytes
+    assert taken_from_the_card() == allocator.room.cap_bytes
 
 
-def test_the_timeline_charges_for_each_page_that_moves():
-    kept, before = with_every_other_block_freed(), page_moves()
+def test_old_views_are_dropped():
+    """Each round needs a view that no earlier one serves. A view takes addresses, which are then used again."""
+    blocks, rng, addresses = [take(2 * MIB) for _ in range(64)], random.Random(0), set()
+    for _ in range(1500):
+        rng.shuffle(blocks)
+        del blocks[:16]
+        addresses.add(take(32 * MIB).data_ptr())
+        blocks += [take(2 * MIB) for _ in range(16)]
+    assert taken_from_the_card() == 128 * MIB
+    assert 100 < len(addresses) <= 32 * 128 // 32 + 2
+
+
+def test_the_timeline_charges_for_each_handle_of_a_new_view():
+    kept = with_every_other_block_freed()
     driver.vgpu_seconds.restype = ctypes.c_double
     driver.vgpu_start_timeline((ctypes.c_double * 4)(1e12, 1e12, 1e9, 1e9))
-    kept.append(take(99 * MIB))
-    assert page_moves() - before == 50
-    assert driver.vgpu_seconds() == pytest.approx(50 * (34 + 2 + 38) * 1e-6)  # unmap, map and set access
+    kept.append(take(100 * MIB))
+    assert driver.vgpu_seconds() == pytest.approx(50 * (2 + 38) * 1e-6)  # map and set access

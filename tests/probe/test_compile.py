@@ -24,10 +24,20 @@ def test_the_pointers_that_a_kernel_writes_through(body, written):
 
 
 @pytest.mark.slow
-def test_graphs_are_refused_under_our_allocators(tmp_path, job):
-    hidden = "import torch\nif torch.cuda.is_available():\n    with torch.cuda.graph(torch.cuda.CUDAGraph()): pass"
-    result = job(hidden, "allocator=arena")
-    assert result["status"] == "unsupported" and "CUDA graphs" in result["reason"] and "arena" in result["reason"]
+def test_reduce_overhead_has_the_same_peak_under_remap(job):
+    program = """
+import torch
+model = torch.nn.Sequential(torch.nn.Linear(2048, 4096), torch.nn.GELU(), torch.nn.Linear(4096, 2048)).cuda()
+compiled, optimizer = torch.compile(model, mode="reduce-overhead"), torch.optim.AdamW(model.parameters())
+for _ in range(5):
+    compiled(torch.empty(8192, 2048, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+assert any(any(each["segment_pool_id"]) for each in torch.cuda.memory_snapshot())
+"""
+    caching, remap = job.sweep(program, "allocator=caching,remap steps=null")
+    assert (caching["status"], remap["status"]) == ("ok", "ok"), remap.get("reason")
+    assert remap["peak_live_bytes"] == pytest.approx(caching["peak_live_bytes"], rel=0.01)
 
 
 ATTENTION = """

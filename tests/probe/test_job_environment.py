@@ -142,14 +142,14 @@ def test_an_oom(run, allocator):
     assert oom["uncapped"]["peak_live_bytes"] == 29 * GIB and "job.py:7" in oom["requested_at"]
 
 
-def test_a_remedy_of_ours_says_that_the_job_cannot_import_it_yet(run):
+def test_a_remedy_of_ours_needs_nothing_installed(run):
     program = """
 import torch
 def hold(mib): return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
 kept = [hold(4) for _ in range(200)][::2]
 more = hold(300)
 """
-    assert "needs alloclab in the job's environment" in run(program, "budget=1280MiB")["remedy"]
+    assert run(program, "budget=1280MiB")["remedy"].endswith("\nalloclab exec allocator=remap -- python job.py")
 
 
 @pytest.mark.parametrize(("how", "share"), [("ddp", 1), ("gloo", 1), ("fsdp1", 4), ("fsdp2", 4)])
@@ -157,6 +157,14 @@ def test_one_rank_of_four(run, how, share):
     result = run(TRAIN, "rank=auto" if how == "ddp" else "rank=0", f"torchrun --nproc_per_node=4 job.py {how}")
     assert (result["status"], result.get("world_size"), result.get("doubt_codes")) == ("ok", 4, None), result
     assert result["peak_by_kind"]["optimizer"] == 2 * WEIGHT_BYTES // share
+
+
+@pytest.mark.parametrize("how", ["ddp", "fsdp2"])
+def test_a_rank_has_the_same_peak_under_remap(run, how):
+    command = f"torchrun --nproc_per_node=4 job.py {how}"
+    caching, remap = (run(TRAIN, f"rank=0 allocator={name}", command) for name in ("caching", "remap"))
+    assert (remap["status"], remap.get("doubt_codes")) == ("ok", None), remap
+    assert remap["peak_live_bytes"] == pytest.approx(caching["peak_live_bytes"], rel=0.01)
 
 
 def test_an_interleaved_pipeline_infers_its_shapes(run, versions):

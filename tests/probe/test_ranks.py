@@ -62,7 +62,7 @@ def test_torchrun_runs_the_chosen_rank_alone_and_opens_no_socket(trials):
 
 @pytest.mark.slow
 def test_sharded_jobs_hold_their_share_and_the_same_peak_under_every_allocator(trials):
-    allocators = "caching,expandable" if OTHER_RANK_BYTES else "caching,expandable,rmm,arena"  # nccl2 refuses ours
+    allocators = "caching,expandable,rmm,arena,remap"
     results = trials(
         f"-m device=h100_80gb steps=null rank=0 allocator={allocators} -- torchrun --nproc_per_node=8",
         *(RANK, "ddp", "fsdp1", "fsdp2_over_tensor_parallel"),
@@ -77,16 +77,17 @@ def test_sharded_jobs_hold_their_share_and_the_same_peak_under_every_allocator(t
 
 
 @pytest.mark.slow
-def test_nccl2_splits_its_groups_and_is_refused_under_our_allocators(trials):
-    caching, arena = trials(
-        "-m device=h100_80gb steps=null rank=0 allocator=caching,arena -- torchrun --nproc_per_node=8",
+def test_nccl2_splits_its_groups_under_pytorchs_allocator_and_ours(trials):
+    caching, remap = trials(
+        "-m device=h100_80gb steps=null rank=0 allocator=caching,remap -- torchrun --nproc_per_node=8",
         *(RANK, "ddp", "fsdp2_over_tensor_parallel"),
         TORCH_DIST_USE_NCCL2="1",
     )
     assert seen_by(caching) == {"ddp": WEIGHTS, "fsdp2_over_tensor_parallel": WEIGHTS // 8}
     nccl_bytes = KERNEL_BYTES + 3 * RING_BYTES + SHARP_BYTES + SHARP_BYTES // 2 + (7 + 3 + 1) * 528 * MIB
     assert caching["outside_allocator_bytes"] == virtual_card("h100_80gb").context_bytes + nccl_bytes
-    assert arena["status"] == "unsupported" and "nccl2" in arena["reason"]
+    assert (remap["status"], remap["peak_live_bytes"]) == ("ok", caching["peak_live_bytes"])
+    assert remap["cap_bytes"] == caching["cap_bytes"]
 
 
 @pytest.mark.parametrize(

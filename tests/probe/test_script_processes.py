@@ -76,7 +76,18 @@ def test_a_caught_oom_is_a_doubt_and_observers_and_pools_work_under_our_allocato
     assert (result["status"], result["peak_live_bytes"]) == ("ok", 30 * MIB)
     assert "48.83 GiB at" in result["doubts"][0] and "job.py" in result["doubts"][0]
     assert "observed 50000" in (result["folder"] / "trial.log").read_text()
-    assert any("MemPool" in note for note in result["notes"])
+
+
+def test_sharing_a_tensor_is_refused_by_name_even_if_the_job_goes_on(job):
+    program = "import contextlib\nwith contextlib.suppress(RuntimeError):\n    take(1).untyped_storage()._share_cuda_()"
+    result = job(TAKE + program, "allocator=remap")
+    assert result["status"] == "unsupported" and "CUDA IPC" in result["reason"]
+
+
+def test_a_fraction_that_comes_after_the_first_tensor_is_the_cap(job):
+    program = "kept = take(100)\ntorch.cuda.set_per_process_memory_fraction(0.1)\ntake(3000)"
+    for result in job.sweep(TAKE + program, "device=rtx3090 allocator=remap,arena rerun_uncapped=false"):
+        assert (result["status"], result["oom"]["verdict"]) == ("oom", "budget")
 
 
 OWN_SETTINGS = f"""

@@ -184,23 +184,6 @@ def test_a_garbage_collection_threshold_is_recommended_with_its_fraction(job):
     assert 0 <= result["cap_bytes"] - 0.4937 * result["device_bytes"] < 3 * MIB
 
 
-@pytest.mark.parametrize("name", ["remap", *(pytest.param(each, marks=pytest.mark.slow) for each in ("arena", "rmm"))])
-def test_an_installed_allocator_refuses_graphs(tmp_path, name):
-    program = f"""
-from alloclab.allocators import AllocatorError, install
-install({name!r}, device="rtx3060")
-import torch
-for capture in (lambda: torch.cuda.graph(torch.cuda.CUDAGraph()), lambda: torch._C._CUDAGraph().capture_begin()):
-    try:
-        with torch.cuda.stream(torch.cuda.Stream()), capture():
-            torch.empty(9, device="cuda")
-    except AllocatorError as error:
-        print(error)
-"""
-    done = subprocess.run([sys.executable, "-c", program], env=environment(tmp_path), capture_output=True, text=True)
-    assert done.stdout.count(f"CUDA graphs cannot work under {name}") == 2, done.stderr
-
-
 @pytest.mark.slow
 def test_our_runtime_keeps_its_kernels_under_a_default_device(job):
     config = tiny.BASE | {"model_type": "llama", "hidden_size": 256, "num_attention_heads": 4, "head_dim": 64}

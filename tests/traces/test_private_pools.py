@@ -52,7 +52,7 @@ def test_a_trace_without_pools_is_left_as_it_is():
     assert not len(private_streams(trace)) and with_pools_held(trace) is trace
 
 
-@pytest.mark.parametrize("allocator", ["caching", pytest.param("expandable", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("allocator", ["caching", "remap", pytest.param("expandable", marks=pytest.mark.slow)])
 def test_the_least_budget_has_room_for_the_pool(job, allocator):
     program = (
         "import torch\ntake = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device='cuda')\n"

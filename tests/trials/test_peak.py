@@ -1,5 +1,7 @@
 """What holds a trial's peak, whether memory grows, and what cures an OOM."""
 
+import re
+
 import pytest
 from command_line import ROOT
 
@@ -89,12 +91,11 @@ take(1500)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("nccl2_from", "begins"), [((9, 0), "remap finishes"), ((2, 0), "no allocator finishes")])
-def test_a_cure_names_no_allocator_that_nccl2_refuses(tmp_path, trials, monkeypatch, nccl2_from, begins):
-    monkeypatch.setattr("alloclab.trials.cures.allocators.NCCL2_BY_DEFAULT", nccl2_from)
+def test_a_cure_for_a_rank_is_its_own_command_under_exec(tmp_path, trials):
     (tmp_path / "job.py").write_text(PAGES_HELD_IN_A_RANK)
     (result,) = trials("device=rtx3060 device.memory=3GiB rank=0 -- torchrun --nproc_per_node=2 job.py")
-    assert result["remedy"].startswith(begins)
+    assert result["remedy"].startswith("remap finishes")
+    assert re.search(r"\nalloclab exec allocator=remap -- \S*torchrun --nproc_per_node=2 job.py$", result["remedy"])
 
 
 @pytest.mark.parametrize(

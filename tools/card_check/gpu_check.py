@@ -55,6 +55,7 @@ _SETS = {"trials": TRIALS, "allocators": _ALLOCATORS, "scripts": _SCRIPTS}
 _COMPARED = ("peak_live_bytes", "peak_reserved_bytes", "allocations", "h2d_bytes")
 _TOLERANCE = 0.01  # for the sizes among those. A card's autotuner makes allocations of its own
 _FEATURES = "tests/allocators/test_features.py"
+_ALIASES = "tests/devices/test_on_device.py::test_no_two_blocks_share_memory_on_a_real_gpu"
 _TESTS = (
     _FEATURES,
     "tests/devices/test_on_device.py",
@@ -169,9 +170,7 @@ def main(arguments: Sequence[str] = ()) -> int:
         if "tests" in chosen:
             status = _run_tests(*_TESTS)
         elif "features" in chosen:
-            status = _run_tests(
-                _FEATURES, "tests/devices/test_on_device.py::test_no_two_blocks_share_memory_on_a_real_gpu"
-            )
+            status = _run_tests(_FEATURES, _ALIASES)
         if "driver" in chosen:
             status |= check_driver(discover.require_real_gpu())
         if "collect" in chosen:

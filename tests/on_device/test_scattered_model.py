@@ -1,8 +1,8 @@
-"""SmolLM2 under remap, with a cap that takes every idle page away after each chunk of each layer."""
+"""SmolLM2 under remap, with its free memory in pieces that change after each chunk of each layer."""
 
 import gc
+import random
 
-import pytest
 import rig
 import torch
 
@@ -12,17 +12,10 @@ from alloclab.runtime import Engine, Settings, load_model
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = list(range(1000, 1040))
 SETTINGS = Settings(chunk=20, block_size=8, num_gpu_blocks=1, num_kv_buffers=2)
-allocator = rig.allocator
 
 
 def take(size):
     return torch.empty(size, dtype=torch.uint8, device="cuda")
-
-
-def spare_bytes():
-    with pytest.raises(torch.OutOfMemoryError):
-        take(allocator.room.cap_bytes)
-    return allocator.last_oom().largest_free_bytes
 
 
 def generate(model, between_chunks):
@@ -31,15 +24,18 @@ def generate(model, between_chunks):
 
 
 def generate_in_little_room(model):
-    ballast, before = take(spare_bytes() - 32 * MIB), allocator.details()["page_moves"]
+    pins, rng, addresses = [], random.Random(0), set()
 
-    def sweep_up_idle_pages(_share):
-        for slack in (0, MIB):  # blocks of whole pages have other addresses than the rest
-            take(spare_bytes() - slack)
+    def scatter(_share):
+        pins.extend(take(rng.randrange(MIB, 5 * MIB)).fill_(255) for _ in range(12))
+        rng.shuffle(pins)
+        del pins[6:]
+        addresses.add(take(rng.randrange(20 * MIB, 30 * MIB)).fill_(255).data_ptr())
+        if rng.random() < 0.1:
+            torch.cuda.empty_cache()
 
-    answer = generate(model, sweep_up_idle_pages)
-    assert allocator.details()["page_moves"] - before > 500
-    del ballast
+    answer = generate(model, scatter)
+    assert len(addresses) > 20
     return answer
 
 
