@@ -199,6 +199,8 @@ class Caching(Allocator):
 
         if (backend := torch.cuda.get_allocator_backend()) != "native":
             raise AllocatorError(f"{self.name} is not the active allocator: PyTorch reports {backend!r}")
+        if core().overlay_is_on():
+            raise AllocatorError(f"{self.name} is not the active allocator: one of alloclab's is behind it")
         probe = torch.empty(1, dtype=torch.uint8, device="cuda")
         snapshot: Any = torch.cuda.memory._snapshot()
         active = [segment["is_expandable"] for segment in snapshot["segments"]]

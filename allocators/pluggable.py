@@ -179,8 +179,7 @@ class Pluggable(Allocator):
             raise AllocatorError(f"{self.name} is not the active allocator: a new tensor did not come from it")
         if in_torch != [_PROOF_BYTES] * 2 or figures() != before:
             self._require(b"its statistics do not show a new tensor")
-        torch._C._cuda_resetPeakMemoryStats(self._card)
-        torch._C._cuda_resetAccumulatedMemoryStats(self._card)
+        core().overlay_forget_requests()
 
     def _wrapper_stats(self) -> WrapperStats:
         stats = WrapperStats()

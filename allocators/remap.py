@@ -32,6 +32,7 @@ class Remap(Pluggable):
     def _prove_active(self) -> None:
         self._require_of_driver(core().remap_prove_aliases())
         super()._prove_active()
+        self.reopen(self._opened_bytes)  # so that blocks go exactly where they do in a replay
 
     def reserved_bytes(self) -> int:
         return self._wrapper_stats().reserved_bytes

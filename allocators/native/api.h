@@ -58,6 +58,7 @@ size_t wrapper_take_events(struct trace_event* out, size_t room);  // the oldest
 const char* overlay_switch_on(const char* name);  // after `import torch`, and before its first tensor on a card
 const char* overlay_prove(void);                  // once CUDA has started, with the card current, before wrapper_open
 int overlay_is_on(void);
+void overlay_forget_requests(void);  // those of a proof, which are not the program's; nothing may be live
 // Leaves the choice of card to the first request. `open` opens the wrapper, or writes why not into `problem`.
 void overlay_open_at_first_request(void (*open)(int device, char* problem, size_t room));
 

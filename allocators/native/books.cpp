@@ -102,6 +102,12 @@ void reset_totals() {
   self.each_stat([](c10::Stat& stat) { stat.allocated = stat.freed = 0; });
 }
 
+void forget() {
+  std::lock_guard lock(self.mutex);
+  self.counts = {};
+  self.history.clear();
+}
+
 }  // namespace alloclab::books
 
 void books_record(uint32_t (*find_site)(), size_t most_events, int clear) {

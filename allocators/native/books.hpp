@@ -25,5 +25,6 @@ struct Counts {
 Counts counts();
 void reset_peaks();
 void reset_totals();
+void forget();  // the counts and the history
 
 }  // namespace alloclab::books

@@ -410,4 +410,5 @@ const char* overlay_switch_on(const char* name) {
 
 const char* overlay_prove() { return self.late_stats_offset ? nullptr : problem_in(prove); }
 int overlay_is_on() { return self.allocator && self.allocator == current_allocator(); }
+void overlay_forget_requests() { books::forget(), wrapper::forget_requests(); }
 void overlay_open_at_first_request(void (*open)(int, char*, size_t)) { self.late_opener = open; }

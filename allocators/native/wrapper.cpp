@@ -238,6 +238,12 @@ void note_refused_share() {
   ++self.stats.refused_shares;
 }
 
+void forget_requests() {
+  Lock lock;
+  self.stats.allocations = 0;
+  recording.events.clear();
+}
+
 size_t largest_request() {
   Lock lock;
   const size_t within_cap = self.cap_bytes - std::min(self.cap_bytes, self.taken_bytes);

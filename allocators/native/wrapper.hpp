@@ -12,6 +12,7 @@ void require_card(int device);  // throws unless it is the one that is served
 void* take(size_t bytes, int device, Stream stream, uint32_t site);  // null when full, which is not yet an OOM
 void note_oom(size_t bytes, Stream stream, uint32_t site, bool in_pool);
 void note_refused_share();
+void forget_requests();
 size_t largest_request();
 
 // PyTorch's private pools take their segments from the backend, as they would from cudaMalloc and cudaFree.

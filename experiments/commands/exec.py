@@ -65,7 +65,7 @@ def main(arguments: Sequence[str]) -> NoReturn:
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     try:
-        os.execve(program, command, environment)
+        os.execve(program, list(command), environment)
     except OSError as error:
         raise BadInput(f"{command[0]} cannot be run: {error.strerror}") from error
 
