@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import re
 import sys
 import threading
 from abc import abstractmethod
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from ..devices.device import whole_pages
+from ..devices.patching import Original, wrap
 from ..devices.torch_names import current
 from .caching import set_torch_options
 from .core import WrapperStats, address_of, core
@@ -50,6 +52,11 @@ class Pluggable(Allocator):
         self._require(core().overlay_switch_on(self.name.encode()))
         self._set_fraction = current("torch._C:_cuda_setMemoryFraction")
         self._snapshots = Snapshots(self.card)
+
+        @wrap("torch._C:_accelerator_setAllocatorSettings")
+        def keep_segments_fixed(apply: Original, settings: str) -> None:
+            """Expandable segments would take their memory from the driver, and not from the backend."""
+            apply(re.sub(r"expandable_segments\s*:\s*True", "expandable_segments:False", settings))
 
     def _require(self, problem: bytes | None) -> None:
         if problem:

@@ -4,6 +4,7 @@
 //
 // PyTorch calls us with its own lock held, so no lock of ours may be held when we call it.
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <atomic>
@@ -40,6 +41,7 @@ struct Overlay {
   void*** allocator = nullptr;  // PyTorch's object, which begins with its table
   void* table[kTableWords];
   std::string name;
+  bool is_in_fork = false;  // such as a loader's worker, whose collector may free tensors, and which may not call CUDA
   std::atomic<void (*)(int, char*, size_t)> late_opener{nullptr};
 
   c10::Stream (*current_stream)(Card);
@@ -48,8 +50,10 @@ struct Overlay {
   void (*tell_profiler)(void*, int64_t, size_t, size_t, c10::Device);
   void (*torchs_deleter)(void*);
   int tracker_slot;
+  bool can_empty_one_pool;  // before torch 2.8 emptyCache has no such argument
   size_t late_stats_offset = 0;  // 0 until it has been found
   std::vector<c10::TraceEntry> seen_in_proof;
+  bool was_asked_in_proof = false;  // for a segment
 
   std::mutex pools_mutex;
   std::vector<OpenPool> pools;
@@ -64,15 +68,14 @@ decltype(ours) torchs;  // the method that it replaced
 // Of a request that this thread has handed to PyTorch.
 thread_local struct {
   uint32_t site = 0;
-  bool may_borrow = true, has_asked = false;
+  bool may_borrow = true;
 } handed_over;
 
 // Segments.
 
 int lend_segment(void** segment, size_t bytes) try {
   static const auto cuda_malloc = reinterpret_cast<int (*)(void**, size_t)>(dlsym(RTLD_DEFAULT, "cudaMalloc"));
-  handed_over.has_asked = true;
-  if (!wrapper::is_open()) return cuda_malloc(segment, bytes);
+  if (!wrapper::is_open()) return self.was_asked_in_proof = true, cuda_malloc(segment, bytes);
   *segment = handed_over.may_borrow ? wrapper::lend(bytes) : nullptr;
   return *segment ? 0 : kOutOfMemory;
 } catch (const std::exception& error) {
@@ -129,6 +132,7 @@ void tell_profiler(void* pointer, int64_t bytes) {
 }
 
 void release(void* pointer) {
+  if (self.is_in_fork) return;
   const std::optional<books_entry> block = books::remove(pointer);
   if (!block) return self.torchs_deleter(pointer);
   wrapper_deallocate(pointer, block->bytes, cuda::card(), reinterpret_cast<Stream>(block->stream));
@@ -137,12 +141,7 @@ void release(void* pointer) {
 
 void empty_cache(void* allocator, PoolId pool) {
   torchs<empty_cache>(allocator, pool);
-  wrapper_empty_cache();
-}
-
-// Emptying one pool, as a MemPool does when it dies, leaves the rest as it is.
-void empty_pool_or_cache(void* allocator, PoolId pool) {
-  pool == PoolId{} ? empty_cache(allocator, pool) : torchs<empty_cache>(allocator, pool);
+  if (!self.can_empty_one_pool || pool == PoolId{}) wrapper_empty_cache();
 }
 
 [[noreturn]] void throw_with_our_figures(const std::string& torchs_text) {
@@ -157,11 +156,12 @@ void* raw_alloc_with_stream(void* allocator, size_t bytes, Stream stream);
 // A pool's request, or one that the wrapper has failed. PyTorch then fails it too, unless a pool lends its blocks for
 // that case, and so counts it, records it and calls the observers.
 void* hand_over(void* allocator, size_t bytes, Stream stream, uint32_t site, bool in_pool) {
+  struct Handing {
+    ~Handing() { handed_over = {}; }
+  };
   const auto ask_torch = [&] {
-    struct Restore {
-      ~Restore() { handed_over.site = 0, handed_over.may_borrow = true; }
-    } restore;
-    handed_over = {site, in_pool, false};
+    const Handing until_it_returns;
+    handed_over = {site, in_pool};
     return torchs<raw_alloc_with_stream>(allocator, bytes, stream);
   };
   try {
@@ -313,9 +313,9 @@ int require_slot(std::initializer_list<const char*> signatures) {
 }
 
 template <auto method>
-void replace(std::initializer_list<const char*> signatures, decltype(method) ours = method) {
+void replace(std::initializer_list<const char*> signatures) {
   void*& entry = self.table[kHeaderWords + require_slot(signatures)];
-  torchs<method> = reinterpret_cast<decltype(method)>(std::exchange(entry, reinterpret_cast<void*>(ours)));
+  torchs<method> = reinterpret_cast<decltype(method)>(std::exchange(entry, reinterpret_cast<void*>(method)));
 }
 
 void*** current_allocator() {
@@ -348,11 +348,8 @@ void switch_on() {
   replace<reset_totals>({"21resetAccumulatedStatsEa"});
   replace<largest_block>({"9cacheInfoEaPm"});
   replace<refuse_to_share>({"14shareIpcHandleEPv"});
-  if (slot_of({"10emptyCacheEv"}) >= 0) {  // before torch 2.8 it names no pool
-    replace<empty_cache>({"10emptyCacheEv"});
-  } else {
-    replace<empty_cache>({"10emptyCacheESt4pairIyyE"}, empty_pool_or_cache);
-  }
+  replace<empty_cache>({"10emptyCacheESt4pairIyyE", "10emptyCacheEv"});
+  self.can_empty_one_pool = slot_of({"10emptyCacheEv"}) < 0;
   if (!redirect_in_c10("cudaMalloc", reinterpret_cast<void*>(lend_segment)) ||
       !redirect_in_c10("cudaFree", reinterpret_cast<void*>(take_segment_back))) {
     throw std::runtime_error("its calls to cudaMalloc and cudaFree were not found");
@@ -371,7 +368,6 @@ void prove() {
   using Attach = void (*)(void*, std::function<void(const c10::TraceEntry&)>);
   reinterpret_cast<Attach>(self.table[kHeaderWords + self.tracker_slot])(self.allocator, follow_pools);
   const c10::Stream stream = self.current_stream(-1);
-  handed_over.has_asked = false;
   const DataPtr block = torchs<allocate>(self.allocator, kOddBytes);
   const DeviceStats stats = torchs<device_stats>(self.allocator, stream.device.card);
   check(block.deleter == self.torchs_deleter && block.context == block.data, "the layout of a tensor's pointer");
@@ -381,7 +377,7 @@ void prove() {
   torchs<reset_totals>(self.allocator, stream.device.card);
 
   check(stream.device.card == cuda::card() && block.device.card == cuda::card(), "the layout of a device");
-  check(handed_over.has_asked, "the way that a segment is taken");
+  check(self.was_asked_in_proof, "the way that a segment is taken");
   using Entry = c10::TraceEntry;
   const auto is_told = [&](const Entry& entry, Entry::Action action) {
     const bool is_segment = action >= Entry::kSegmentAlloc;
@@ -399,6 +395,7 @@ void prove() {
             stats.early.reserved_bytes[c10::kAll].current == kPageBytes && stats.early.active[c10::kAll].current == 1,
         "the layout of the statistics");
   self.late_stats_offset = reinterpret_cast<const char*>(active) - reinterpret_cast<const char*>(&stats);
+  pthread_atfork(nullptr, nullptr, [] { self.is_in_fork = true; });
 }
 
 }  // namespace

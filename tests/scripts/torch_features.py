@@ -159,6 +159,7 @@ def graph_trees():
 
 @feature
 def mem_pool():
+    cuda.memory._set_allocator_settings(f"expandable_segments:{IS_OURS}")  # as some trainers do; it must change nothing
     with cuda.use_mem_pool(pool := new_pool()):
         inside = mib(3500)
         assert "out of memory" in oom_text(mib, 3500)
