@@ -76,7 +76,7 @@ def _install(order: Order) -> None:
         assert isinstance(allocator, Pluggable)
         allocator.prepare(Device("cuda", "card", context_bytes=order.context_bytes))
         allocator.room = Room(0, 0)  # until the card is known
-        allocator.follow_the_programs_fraction()
+        allocator.follow_the_programs_settings()
     except (AllocatorError, DeviceError) as error:
         _end(str(error))
     allocator.open_at_first_request(lambda: _measure(allocator, order), _end)

@@ -68,6 +68,7 @@ class Allocator(ABC):
         """Become this process's CUDA allocator, holding at most the budget with the context included."""
         self.prepare(device)
         self.open(device, budget_bytes)
+        self.follow_the_programs_settings()
 
     def prepare(self, device: Device) -> None:
         """The half of `start` that must come before CUDA starts."""
@@ -85,9 +86,10 @@ class Allocator(ABC):
             self._open_among_cards(budget_bytes)
         else:
             self._open_on_current_card(budget_bytes)
-        self.follow_the_programs_fraction()
 
-    def follow_the_programs_fraction(self) -> None:
+    def follow_the_programs_settings(self) -> None:
+        """A trial of a job does not call this, since there its keys may override them."""
+
         @wrap("torch._C:_cuda_setMemoryFraction")
         def set_and_follow(set_fraction: Original, fraction: float, card: int) -> None:
             set_fraction(fraction, card)

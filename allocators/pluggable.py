@@ -53,6 +53,9 @@ class Pluggable(Allocator):
         self._set_fraction = current("torch._C:_cuda_setMemoryFraction")
         self._snapshots = Snapshots(self.card)
 
+    def follow_the_programs_settings(self) -> None:
+        super().follow_the_programs_settings()
+
         @wrap("torch._C:_accelerator_setAllocatorSettings")
         def keep_segments_fixed(apply: Original, settings: str) -> None:
             """Expandable segments would take their memory from the driver, and not from the backend."""

@@ -61,7 +61,8 @@ uint32_t site() {
 }
 
 void add(void* pointer, size_t bytes, void* stream, uint32_t site) {
-  const books_entry block{reinterpret_cast<uintptr_t>(pointer), bytes, reinterpret_cast<uintptr_t>(stream), 0, site, false};
+  const books_entry block{
+      reinterpret_cast<uintptr_t>(pointer), bytes, reinterpret_cast<uintptr_t>(stream), 0, site, false};
   std::lock_guard lock(self.mutex);
   self.blocks.emplace(pointer, block);
   self.record(block);

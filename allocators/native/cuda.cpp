@@ -216,7 +216,8 @@ bool captures_on(Stream stream) {
 }
 
 bool is_capturing(Stream stream) {
-  return captures_on(stream) || (stream && captures_on(nullptr)) || std::any_of(watched.begin(), watched.end(), captures_on);
+  return captures_on(stream) || (stream && captures_on(nullptr)) ||
+         std::any_of(watched.begin(), watched.end(), captures_on);
 }
 
 bool can_map_pages() {

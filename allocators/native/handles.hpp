@@ -76,7 +76,9 @@ class Handles {
     std::optional<PhysicalMemory> id{};
     std::vector<char*> origins{};
 
-    bool is_mapped_from(char* origin) const { return std::find(origins.begin(), origins.end(), origin) != origins.end(); }
+    bool is_mapped_from(char* origin) const {
+      return std::find(origins.begin(), origins.end(), origin) != origins.end();
+    }
   };
 
   size_t index_of(uint64_t offset) const {

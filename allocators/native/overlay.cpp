@@ -234,7 +234,8 @@ void begin_pool(void* allocator, Card card, PoolId id, c10::StreamFilter takes) 
 void end_pool(void* allocator, Card card, PoolId id) {
   torchs<end_pool>(allocator, card, id);
   std::unique_lock lock(self.pools_mutex);
-  const auto pool = std::find_if(self.pools.begin(), self.pools.end(), [&](const OpenPool& each) { return each.id == id; });
+  const auto pool =
+      std::find_if(self.pools.begin(), self.pools.end(), [&](const OpenPool& each) { return each.id == id; });
   if (pool == self.pools.end()) return;
   const Stream current = pool->current;
   self.pools.erase(pool);
@@ -342,7 +343,8 @@ void switch_on() {
   replace<record_stream>({"12recordStreamERKN3c107DataPtrENS3_4cuda10CUDAStreamE"});
   replace<begin_pool>({"19beginAllocateToPoolEaSt4pairIyyESt8functionIFbP11CUstream_stEE"});
   replace<end_pool>({"17endAllocateToPoolEaSt4pairIyyE"});
-  replace<restore_pool>({"22setCheckpointPoolStateEaSt10shared_ptrIN3c104cuda20CUDACachingAllocator14AllocatorStateEE"});
+  replace<restore_pool>(
+      {"22setCheckpointPoolStateEaSt10shared_ptrIN3c104cuda20CUDACachingAllocator14AllocatorStateEE"});
   replace<device_stats>({"14getDeviceStatsEa"});
   replace<reset_peaks>({"14resetPeakStatsEa"});
   replace<reset_totals>({"21resetAccumulatedStatsEa"});
@@ -384,7 +386,8 @@ void prove() {
     return entry.action == action && entry.address == block.data && entry.stream == self.handle_of(stream) &&
            entry.bytes == (is_segment ? kPageBytes : kOddBytes);
   };
-  const auto actions = {Entry::kSegmentAlloc, Entry::kAlloc, Entry::kFreeRequested, Entry::kFreeCompleted, Entry::kSegmentFree};
+  const auto actions = {Entry::kSegmentAlloc, Entry::kAlloc, Entry::kFreeRequested, Entry::kFreeCompleted,
+                        Entry::kSegmentFree};
   const std::vector<Entry> seen = std::exchange(self.seen_in_proof, {});
   check(std::equal(seen.begin(), seen.end(), actions.begin(), actions.end(), is_told), "the layout of a trace's entry");
 

@@ -180,7 +180,8 @@ class Remap {
     drop_old_views(stream);
     View view{nullptr, 0, {}};
     for (const Span& piece : pieces) {
-      view.bytes += view.pieces.emplace_back(Span{handles_.edge_below(piece.start), handles_.edge_above(piece.end)}).bytes();
+      view.bytes +=
+          view.pieces.emplace_back(Span{handles_.edge_below(piece.start), handles_.edge_above(piece.end)}).bytes();
     }
     view.base = cuda::try_reserve_addresses(view.bytes);
     if (view.base) {
@@ -226,7 +227,8 @@ class Remap {
     return true;
   }
 
-  // A capture forbids waiting, so there they are unmapped later. They are out of use at once, to keep placement the same.
+  // A capture forbids waiting, so there they are unmapped later. They are out of use at once, to keep placement the
+  // same.
   void drop_old_views(Stream stream) {
     std::vector<uint64_t> last_uses;
     size_t idle_bytes = 0;
@@ -239,7 +241,8 @@ class Remap {
       std::sort(last_uses.begin(), last_uses.end());
       for (auto next = views_.begin(); next != views_.end();) {
         const auto view = next++;
-        if (!view->blocks && view->last_use <= last_uses[last_uses.size() / 2]) dropped_.splice(dropped_.end(), views_, view);
+        if (!view->blocks && view->last_use <= last_uses[last_uses.size() / 2])
+          dropped_.splice(dropped_.end(), views_, view);
       }
       forget_free_seats();
     }
@@ -311,14 +314,16 @@ const char* remap_prove_aliases() {
     char* const alias = base + kPageBytes;
     Handles page(base);
     page.extend(kPageBytes, kPageBytes);
-    if (!base || !page.map(alias, {0, kPageBytes}, kPageBytes)) throw std::runtime_error("the card has no page to spare");
+    if (!base || !page.map(alias, {0, kPageBytes}, kPageBytes))
+      throw std::runtime_error("the card has no page to spare");
     constexpr uint64_t kWord = 0x0123456789abcdef, kLast = kPageBytes - sizeof kWord;
     cuda::write_word(base, kWord);
     cuda::write_word(alias + kLast, ~kWord);
     const bool is_shared = cuda::read_word(alias) == kWord && cuda::read_word(base + kLast) == ~kWord;
     page.truncate(0);
     cuda::free_addresses(base, 2 * kPageBytes);
-    if (!is_shared) throw std::runtime_error("bytes written through one mapping of a page were not read through another");
+    if (!is_shared)
+      throw std::runtime_error("bytes written through one mapping of a page were not read through another");
   });
 }
 

@@ -49,7 +49,8 @@ class SpinLock {
 
   __attribute__((noinline)) std::atomic<void*>* enter_among_threads() {
     if (holder_.load(std::memory_order_relaxed) == me()) return nullptr;
-    for (void* nobody = nullptr; !holder_.compare_exchange_strong(nobody, me(), std::memory_order_acquire); nobody = nullptr) {
+    for (void* nobody = nullptr; !holder_.compare_exchange_strong(nobody, me(), std::memory_order_acquire);
+         nobody = nullptr) {
       std::this_thread::yield();
     }
     if (is_new_) {

@@ -18,7 +18,8 @@ inline Pieces room_in(const Pieces& view, const std::vector<Span>& gaps, size_t 
   Pieces found;
   uint64_t shown_before = 0, found_bytes = 0;
   for (const Span& shown : view) {
-    auto gap = std::partition_point(gaps.begin(), gaps.end(), [&](const Span& each) { return each.end <= shown.start; });
+    auto gap =
+        std::partition_point(gaps.begin(), gaps.end(), [&](const Span& each) { return each.end <= shown.start; });
     for (; gap != gaps.end() && gap->start < shown.end; ++gap) {
       const uint64_t start = std::max(gap->start, shown.start), end = std::min(gap->end, shown.end);
       if (const uint64_t at = shown_before + start - shown.start; found.empty() || at != position + found_bytes) {
@@ -46,7 +47,8 @@ inline Pieces gather(const std::vector<Span>& gaps, const Handles& handles, size
     if (head.bytes() < before_edge.bytes() && before_edge.bytes() < bytes) head = before_edge;
     unused.push_back({before_edge.end, gap.end});
   }
-  // The top goes first, and then the largest gaps. They have the largest handles, and are the likeliest to be free again.
+  // The top goes first, and then the largest gaps. They have the largest handles, and are the likeliest to be free
+  // again.
   std::rotate(unused.begin(), unused.end() - 1, unused.end());
   std::stable_sort(unused.begin() + 1, unused.end(), [](Span a, Span b) { return a.bytes() > b.bytes(); });
 

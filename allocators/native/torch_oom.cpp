@@ -35,8 +35,10 @@ std::string oom_text(const std::string& torchs_text, int64_t live_bytes, int64_t
   const std::string opening = "Of the allocated memory ";
   std::string text = torchs_text.substr(0, std::min(torchs_text.find(opening), torchs_text.find('\n')));
   text += opening + size_text(live_bytes + idle_in_pools_bytes) + " is allocated by PyTorch, ";
-  if (idle_in_pools_bytes) text += "with " + size_text(idle_in_pools_bytes) + " allocated in private pools (e.g., CUDA Graphs), ";
-  text += "and " + size_text(reserved_bytes - live_bytes - idle_in_pools_bytes) + " is reserved by PyTorch but unallocated. ";
+  if (idle_in_pools_bytes)
+    text += "with " + size_text(idle_in_pools_bytes) + " allocated in private pools (e.g., CUDA Graphs), ";
+  text += "and " + size_text(reserved_bytes - live_bytes - idle_in_pools_bytes) +
+          " is reserved by PyTorch but unallocated. ";
   return text + "The allocator is alloclab's " + allocator + ".";
 }
 

@@ -54,7 +54,8 @@ bool redirect_in_c10(const char* function, void* to) {
   for (size_t i = 0; i < entry(DT_PLTRELSZ) / sizeof *relocations; ++i) {
     if (std::strcmp(names + symbols[ELF64_R_SYM(relocations[i].r_info)].st_name, function) != 0) continue;
     const uintptr_t address = library->l_addr + relocations[i].r_offset, page_bytes = getpagesize();
-    if (mprotect(reinterpret_cast<void*>(address & ~(page_bytes - 1)), page_bytes, PROT_READ | PROT_WRITE)) return false;
+    if (mprotect(reinterpret_cast<void*>(address & ~(page_bytes - 1)), page_bytes, PROT_READ | PROT_WRITE))
+      return false;
     *reinterpret_cast<void**>(address) = to;
     return true;
   }

@@ -1,5 +1,5 @@
-// Finds its way in PyTorch's libraries, which are loaded, by the names that they export. No header of PyTorch's is used,
-// so one build serves every release.
+// Finds its way in PyTorch's libraries, which are loaded, by the names that they export. No header of PyTorch's is
+// used, so one build serves every release.
 #pragma once
 
 #include <initializer_list>

@@ -32,7 +32,8 @@ struct Physical {
   int device;
   size_t mappings = 0;
   bool released = false, in_file = false;
-  std::map<size_t, uint64_t> words{};  // that the driver's copies have written, by offset, where there are no real numbers
+  std::map<size_t, uint64_t>
+      words{};  // that the driver's copies have written, by offset, where there are no real numbers
 };
 
 struct Mapping {
@@ -145,7 +146,8 @@ CUresult check_properties(const CUmemAllocationProp* properties) {
 // A program may check its mappings by copying a word through them, which then works without real numbers too.
 uint64_t* word_at(uintptr_t address, size_t bytes, bool writes) {
   const std::vector<Placed> placed = physical_places(address, bytes);
-  if (bytes != sizeof(uint64_t) || address % bytes || placed.empty() || !is_accessible(address, bytes, writes)) return nullptr;
+  if (bytes != sizeof(uint64_t) || address % bytes || placed.empty() || !is_accessible(address, bytes, writes))
+    return nullptr;
   if (reservation_of(address, bytes)->real_numbers) return static_cast<uint64_t*>(as_pointer(address));
   return &state.physical.at(placed[0].handle).words[placed[0].offset];
 }
@@ -159,7 +161,8 @@ std::vector<Placed> physical_places(uintptr_t address, size_t bytes) {
   auto each = reservation->mappings.upper_bound(address);
   if (each != reservation->mappings.begin()) --each;
   for (; each != reservation->mappings.end() && each->first < address + bytes; ++each) {
-    const uintptr_t start = std::max(address, each->first), end = std::min(address + bytes, each->first + each->second.bytes);
+    const uintptr_t start = std::max(address, each->first),
+                    end = std::min(address + bytes, each->first + each->second.bytes);
     if (start < end) found.push_back({start, end - start, each->second.handle, start - each->first});
   }
   return found;

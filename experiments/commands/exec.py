@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import ctypes
 import hashlib
+import itertools
 import json
 import logging
 import os
@@ -49,6 +50,8 @@ def main(arguments: Sequence[str]) -> NoReturn:
     options, command = parser.parse_intermixed_args(arguments[:cut]), arguments[cut + 1 :]
     if not command:
         raise BadInput("give the job's command after --, as in: exec allocator=remap -- python train.py")
+    if "=" in command[0]:  # as a shell takes NAME=VALUE before a program
+        command = ["env", *command]
     keys = _read_keys(options.keys)
     order, allocator = _choose_allocator(keys, options.config_dir)
     if not (program := shutil.which(command[0])):
@@ -121,12 +124,10 @@ def _require_a_card() -> None:
 
 
 def _refuse_isolated_python(command: Sequence[str]) -> None:
-    if Path(command[0]).name.startswith("python"):
-        for argument in command[1:]:
-            if not re.fullmatch(r"-[bBdEiIOPqsSuvx]+", argument):
-                break
-            if set(argument) & set("EIS"):
-                raise BadInput(f"under python {argument} the allocator cannot be loaded: leave out -E, -I and -S")
+    program, *arguments = [*itertools.dropwhile(lambda word: word == "env" or "=" in word, command)] or [""]
+    flags = itertools.takewhile(re.compile(r"-[bBdEiIOPqsSuvx]+").fullmatch, arguments)
+    if Path(program).name.startswith("python") and set("".join(flags)) & set("EIS"):
+        raise BadInput("an isolated Python cannot load the allocator: leave out -E, -I and -S")
 
 
 def _with_cap(order: in_job.Order, allocator: Pluggable, keys: dict[str, str]) -> in_job.Order:

@@ -18,7 +18,7 @@ def test_the_example_keeps_every_rule(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_each_fault_fails_its_own_rule_and_the_others_still_run(tmp_path, monkeypatch):
     faults = {
-        "self._cuda.cudaStreamSynchronize(c_void_p(other))": "pass",
+        "self._cuda.cudaStreamWaitEvent(c_void_p(stream), last_free[other], 0)": "pass",
         "size = -(-size //": "size == 300 << 20 and ctypes.string_at(1)\n            size = -(-size //",
         "return self._cap_bytes": "return self._cap_bytes + 1",
     }

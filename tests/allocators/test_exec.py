@@ -53,7 +53,7 @@ def test_ctrl_c_reaches_the_job_once_and_a_closed_pipe_ends_it(mock, execute):
 def test_a_command_that_sets_its_own_path_and_torchs_variable_still_gets_the_allocator(mock, execute, tmp_path):
     (tmp_path / "job.py").write_text(SAYS_ITS_BYTES)
     script = f"PYTHONPATH={mock['PYTHONPATH']} PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync {sys.executable} job.py"
-    done = execute("-v", "sh", "-c", script)
+    done = execute("-v", "SCRIPT=" + script, "sh", "-c", 'eval "$SCRIPT"')
     assert done.stdout == "77\n"
     assert "backend:cudaMallocAsync is dropped" in done.stderr and "remap serves cuda:0" in done.stderr
 

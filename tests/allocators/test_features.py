@@ -44,7 +44,8 @@ def test_on_the_mock_card(backend, mock, tmp_path):
 def test_in_an_environment_that_has_only_torch(backend, mock, tmp_path, request):
     if (given := request.config.getoption("--environment")) is None:
         pytest.skip("needs an environment to run in: make environment-check")
-    check_features(backend, request.config.invocation_params.dir / given / "bin/python", mock, tmp_path)
+    python = request.config.invocation_params.dir / given / "bin/python"
+    check_features(backend, python, mock | {"MOCK_ANY_RELEASE": "1"}, tmp_path)
 
 
 @pytest.mark.gpu

@@ -66,7 +66,8 @@ int cuMemAddressReserve(void** start, size_t bytes, size_t, void*, uint64_t) {
 
 int cuMemAddressFree(char* start, size_t bytes) {
   --stub_views_held;
-  return require(file_mapped_at.lower_bound(start) == file_mapped_at.lower_bound(start + bytes) && munmap(start, bytes) == 0);
+  return require(file_mapped_at.lower_bound(start) == file_mapped_at.lower_bound(start + bytes) &&
+                 munmap(start, bytes) == 0);
 }
 
 int cuMemCreate(uint64_t* file, size_t bytes, const int* properties, uint64_t) {

@@ -13,6 +13,7 @@ from ...devices.units import MIB, format_bytes
 from ..conclusion import status_of
 from ..conclusion.one_run import unfinished
 from ..findings.base import Finding
+from ..job.slurm import SUBMITTING
 from ..records.figures import LOST_UNDER_A_CAP
 from ..records.files import CURES
 from ..records.options import JobOptions
@@ -97,6 +98,6 @@ def _command_of(job: JobOptions) -> str:
     """As the user would type it. `exec` needs the card, so under Slurm it goes inside the job."""
     program, *arguments = job.argv
     name = os.path.basename(program)
-    if name in ("sbatch", "srun"):
+    if name in SUBMITTING:
         return f"COMMAND  # for the command that {name} runs on the node"
     return shlex.join([name if shutil.which(name) == program else program, *arguments])

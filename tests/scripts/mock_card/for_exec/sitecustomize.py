@@ -13,6 +13,8 @@ class BeforeTorch:
             from alloclab.devices import Device
             from alloclab.devices.virtual import VirtualGPU
 
+            if "MOCK_ANY_RELEASE" in os.environ:  # this is how a new one gets checked
+                sys.modules["alloclab.allocators.in_job"].NEWEST_TORCH = (99,)
             VirtualGPU(Device("virtual", "mock", 24135 << 20, 371 << 20, (8, 6), 82, 1536, 100 << 10, 6 << 20))
 
 
