@@ -16,7 +16,7 @@ class WrapperStats(ctypes.Structure):
         for field in (
             *("live_bytes", "peak_live_bytes", "allocations"),
             *("reserved_bytes", "peak_reserved_bytes"),
-            *("ooms", "oom_requested_bytes", "oom_live_bytes", "oom_largest_free_bytes"),
+            *("ooms", "oom_requested_bytes", "oom_live_bytes", "oom_reserved_bytes", "oom_largest_free_bytes"),
             *("refused_cards", "refused_shares", "peak_foreign_bytes"),
         )
     )

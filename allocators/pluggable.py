@@ -51,7 +51,7 @@ class Pluggable(Allocator):
             raise AllocatorError(f"{self.name} cannot be installed: another of alloclab's allocators already is")
         self._require(core().overlay_switch_on(self.name.encode()))
         self._set_fraction = current("torch._C:_cuda_setMemoryFraction")
-        self._snapshots = Snapshots(self.card)
+        self._snapshots = Snapshots(self)
 
     def follow_the_programs_settings(self) -> None:
         super().follow_the_programs_settings()
@@ -104,6 +104,7 @@ class Pluggable(Allocator):
             raise AllocatorError(f"{self.name} is not the active allocator: the program has installed another")
         self._use_current_card()
         self._require(core().overlay_prove())
+        self._snapshots.clear_history()
         super()._open_and_prove()
         self._tell_torch_the_cap(None)
         if self._fraction is not None:
@@ -223,4 +224,4 @@ class Pluggable(Allocator):
         if not native.ooms:
             return None
         largest = native.oom_largest_free_bytes if self._functions and self._functions.largest_free else None
-        return Oom(native.oom_requested_bytes, native.oom_live_bytes, self.recent_stats().reserved_bytes, largest)
+        return Oom(native.oom_requested_bytes, native.oom_live_bytes, native.oom_reserved_bytes, largest)

@@ -15,9 +15,13 @@ from typing import Any
 from ..devices.device import PAGE_BYTES
 from ..devices.patching import Original, wrap
 from .core import BooksEntry, address_of, core
+from .interface import Allocator
 
 Stack = list[dict[str, Any]]
 _NO_POOL = (0, 0)
+# In a snapshot whose segments are made up for the viewer, but for those of private pools. It has the allocator's name,
+# and its `card_bytes` and `cap_bytes` where they are known.
+OF_A_BACKEND = "alloclab"
 
 
 def segment_with(address: int, total_bytes: int, blocks: Iterable[tuple[int, int, Stack]]) -> dict[str, Any]:
@@ -65,9 +69,10 @@ def _stretches(entries: Iterable[BooksEntry]) -> list[list[int]]:
 
 
 class Snapshots:
-    def __init__(self, card: Callable[[], int]) -> None:
-        self._card = card
+    def __init__(self, allocator: Allocator) -> None:
+        self._allocator, self._card = allocator, allocator.card
         self._stacks: list[Stack] = [[]]  # by site
+        self.clear_history: Callable[[], object] = lambda: None  # of PyTorch's own events
         core().sites_start_for_history(self._site_here)
         wrap("torch._C:_cuda_record_memory_history")(self._record)
         wrap("torch._C:_cuda_record_memory_history_legacy")(self._record_the_old_way)
@@ -82,11 +87,13 @@ class Snapshots:
 
     def _record(self, record: Original, *args: Any) -> None:
         record(*args)
+        self.clear_history = lambda: (record(None, *args[1:]), record(*args))
         enabled, context, _stacks, most_events, clear, *_ = *args, False  # older releases cannot clear
         self._follow(bool(enabled), bool(context), most_events if enabled == "all" else 0, clear)
 
     def _record_the_old_way(self, record: Original, *args: Any) -> None:
         record(*args)
+        self.clear_history = lambda: (record(False, *args[1:]), record(*args))
         enabled, context, most_events, *_ = args
         self._follow(enabled, context, most_events, clear=False)
 
@@ -105,7 +112,15 @@ class Snapshots:
         if events and all(asked[2:]):
             traces, card = snapshot["device_traces"], self._card()
             traces[card] = list(heapq.merge(traces[card], self._events(events), key=lambda event: event["time_us"]))
-        return snapshot
+        return snapshot | {OF_A_BACKEND: self._facts(snapshot["device_traces"])}
+
+    def _facts(self, traces: list[list[dict[str, Any]]]) -> dict[str, Any]:
+        facts: dict[str, Any] = {"allocator": self._allocator.name}
+        failures = [event for trace in traces for event in trace if event["action"] == "oom"]
+        if failures and (oom := self._allocator.last_oom()):
+            facts["card_bytes"] = oom.reserved_bytes + failures[-1]["device_free"]
+            facts["cap_bytes"] = min(facts["card_bytes"], self._allocator.room.cap_bytes)
+        return facts
 
     def _segments(self, blocks: Sequence[BooksEntry], events: Sequence[BooksEntry]) -> list[dict[str, Any]]:
         """A backend has no segments in PyTorch's sense, but the viewer needs one around every block that it shows."""

@@ -15,7 +15,7 @@ typedef size_t (*measure_fn)(void);
 struct wrapper_stats {
   uint64_t live_bytes, peak_live_bytes, allocations;  // with the tensors in private pools
   uint64_t reserved_bytes, peak_reserved_bytes;
-  uint64_t ooms, oom_requested_bytes, oom_live_bytes, oom_largest_free_bytes;  // of the latest OOM
+  uint64_t ooms, oom_requested_bytes, oom_live_bytes, oom_reserved_bytes, oom_largest_free_bytes;  // of the latest OOM
   uint64_t refused_cards;       // requests for another card than the one that is served
   uint64_t refused_shares;      // calls to share a tensor with another process
   uint64_t peak_foreign_bytes;  // of private pools that took their memory from elsewhere than the backend

@@ -225,7 +225,9 @@ void require_card(int device) {
 void* take(size_t bytes, int device, Stream stream, uint32_t site) { return serve(bytes, device, stream, site); }
 
 void note_oom(size_t bytes, Stream stream, uint32_t site, bool in_pool) {
+  const uint64_t reserved_bytes = reserved().bytes;
   Lock lock;
+  self.stats.oom_reserved_bytes = reserved_bytes;
   recording.add(TRACE_OOM, nullptr, bytes, in_pool ? stream_in_pool(stream) : stream, site);
   ++self.stats.ooms;
   self.stats.oom_requested_bytes = bytes;

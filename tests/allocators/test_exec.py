@@ -8,6 +8,9 @@ import sys
 import mock_exec
 import pytest
 
+from alloclab.devices.units import MIB
+from alloclab.traces.formats.readers import read_trace
+
 TENSOR = "import sys, torch\nkept = torch.empty(77, dtype=torch.uint8, device='cuda')\n"
 SAYS_ITS_BYTES = TENSOR + "print(torch.cuda.memory_allocated())"  # PyTorch's own allocator rounds them to 512
 
@@ -56,6 +59,23 @@ def test_a_command_that_sets_its_own_path_and_torchs_variable_still_gets_the_all
     done = execute("-v", "SCRIPT=" + script, "sh", "-c", 'eval "$SCRIPT"')
     assert done.stdout == "77\n"
     assert "backend:cudaMallocAsync is dropped" in done.stderr and "remap serves cuda:0" in done.stderr
+
+
+def test_a_snapshot_of_an_oom_gives_the_true_room_although_views_have_more_addresses(execute, tmp_path):
+    program = """
+import torch
+take = lambda mib: torch.empty(mib << 20, dtype=torch.uint8, device="cuda")
+torch.cuda.memory._record_memory_history()
+kept = [take(2000) for _ in range(10)][1::2]
+take(9000)
+try:
+    take(14000)
+except torch.OutOfMemoryError:
+    torch.cuda.memory._dump_snapshot("oom.pickle")"""
+    assert execute("", sys.executable, "-c", program).returncode == 0
+    trace = read_trace(tmp_path / "oom.pickle")
+    assert (trace.allocator, trace.peak_live_bytes, trace.has_segments) == ("remap", 20000 * MIB, False)
+    assert trace.card_bytes == trace.cap_bytes == (24135 - 371) * MIB
 
 
 @pytest.mark.slow

@@ -2,26 +2,37 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from ...allocators.snapshots import Stack, segment_with
+from ...allocators.snapshots import OF_A_BACKEND, Stack, segment_with
 from ..format import Kind, Trace
 from ..ranges import blocks_in, extents, segments_before
-from .private_pools import private_streams
+from .private_pools import private_streams, with_pools_held
 
 _NO_POOL = (0, 0)
 
 
 def to_snapshot(trace: Trace) -> dict[str, Any]:
+    if trace.has_segments:
+        return _snapshot(trace, segments_before(trace, len(trace)))
+    # The viewer needs segments, so a backend's are made up. Those of its private pools are blocks within them.
+    held = with_pools_held(trace)
+    blocks_only = replace(held, events=held.events[~np.isin(held.events["kind"], (Kind.RESERVE, Kind.RELEASE))])
+    facts = {"allocator": trace.allocator, "card_bytes": trace.card_bytes, "cap_bytes": trace.cap_bytes}
+    return _snapshot(blocks_only, extents(blocks_only)) | {OF_A_BACKEND: facts}
+
+
+def _snapshot(trace: Trace, segments: list[tuple[int, int, Hashable]]) -> dict[str, Any]:
     shared: dict[tuple[str, int, str], dict[str, Any]] = {}
     stacks = [
         [shared.setdefault(frame, dict(zip(("filename", "line", "name"), frame, strict=True))) for frame in site]
         for site in trace.sites
     ]
-    expandable, pooled = trace.allocator == "expandable", not trace.has_segments
-    segments = extents(trace) if pooled else segments_before(trace, len(trace))
+    expandable = trace.allocator == "expandable"
     actions = {
         Kind.ALLOC: ("alloc",),
         Kind.FREE: ("free_requested", "free_completed"),
@@ -29,17 +40,13 @@ def to_snapshot(trace: Trace) -> dict[str, Any]:
         Kind.RELEASE: ("segment_unmap" if expandable else "segment_free",),
         Kind.OOM: ("oom",),
     }
-    rows = trace.events.tolist()
-    if pooled:  # its private pools lie within the segments that are made up for it
-        rows = [row for row in rows if row[-1] not in (Kind.RESERVE, Kind.RELEASE)]
-        rows[:0] = [(address, size, 0, 0, Kind.RESERVE) for address, size, _ in segments]
     pool_ids = {stream: (0, stream) for stream in private_streams(trace).tolist()}
     events, reserved = [], 0
-    for address, size, site, stream, kind in rows:
+    for address, size, site, stream, kind in trace.events.tolist():
         reserved += size * ((kind == Kind.RESERVE) - (kind == Kind.RELEASE))
         where = {"addr": address}
         if kind == Kind.OOM:
-            where = {"device_free": max(trace.cap_bytes - reserved, 0)} if trace.cap_bytes else {}
+            where = {"device_free": max(trace.cap_bytes - reserved, 0)} if trace.cap_bytes and reserved else {}
         for action in actions.get(kind, ()):
             events.append(
                 {

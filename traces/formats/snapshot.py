@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+from ...allocators.snapshots import OF_A_BACKEND
 from ...devices.device import PAGE_BYTES
 from ...devices.units import MIB, format_bytes
 from ..builder import Builder
@@ -57,8 +58,10 @@ def _one_device(snapshot: dict[str, Any], index: int, events: list[dict[str, Any
         e["action"] == "segment_map" for e in events
     )
     held = Ranges(merge=expandable)
+    backend = snapshot.get(OF_A_BACKEND)
     for segment in segments:
-        held.add(segment["address"], segment["total_size"], stream_of(segment, "segment_pool_id"))
+        if not backend or any(segment["segment_pool_id"]):
+            held.add(segment["address"], segment["total_size"], stream_of(segment, "segment_pool_id"))
     for event in reversed(events):
         if event["action"] in RESERVES:
             held.remove(event["addr"], event["size"])
@@ -70,7 +73,14 @@ def _one_device(snapshot: dict[str, Any], index: int, events: list[dict[str, Any
     options = options_in(settings)
     trace = builder.build(held, source="a PyTorch snapshot", allocator=allocator, allocator_options=options)
     trace.events["site"][: len(start_sites)] = start_sites
-    _find_card(trace, [event.get("device_free") for event in events if event["action"] == "oom"])
+    if backend:
+        trace.allocator, trace.allocator_options = backend["allocator"] and str(backend["allocator"]), {}
+        if backend.get("cap_bytes"):
+            trace.cap_bytes = min(int(backend["cap_bytes"]), MOST_BYTES)
+        if backend.get("card_bytes"):
+            trace.card_bytes = min(int(backend["card_bytes"]), MOST_BYTES)
+    else:
+        _find_card(trace, [event.get("device_free") for event in events if event["action"] == "oom"])
     if not events:
         trace.notes.append("the snapshot has no events, only its final state: call _record_memory_history() earlier")
     elif trace.start_events:
