@@ -18,5 +18,4 @@ class BeforeTorch:
             VirtualGPU(Device("virtual", "mock", 24135 << 20, 371 << 20, (8, 6), 82, 1536, 100 << 10, 6 << 20))
 
 
-if "ALLOCLAB_EXEC" in os.environ:
-    sys.meta_path.insert(0, BeforeTorch)
+sys.meta_path.insert(0, BeforeTorch)
