@@ -14,12 +14,14 @@ from typing import Any, NoReturn
 from ..devices import Device, DeviceError
 from ..devices.device import Room
 from ..devices.on_import import on_import
+from ..devices.patching import patch
 from ..devices.torch_build import NEWEST_TORCH, OLDEST_TORCH, release_of
 from .caching import SETTINGS_VARIABLES, set_torch_options
 from .interface import AllocatorError, load_backend
 from .pluggable import Pluggable
 
 VARIABLE = "ALLOCLAB_EXEC"
+_HAS_ITS_OWN = "the job installs a pluggable allocator of its own: take that out, or run it without alloclab exec"
 
 
 @dataclass(frozen=True)
@@ -77,6 +79,7 @@ def _install(order: Order) -> None:
         allocator.prepare(Device("cuda", "card", context_bytes=order.context_bytes))
         allocator.room = Room(0, 0)  # until the card is known
         allocator.follow_the_programs_settings()
+        patch("torch._C:_cuda_changeCurrentAllocator", lambda _: _end(_HAS_ITS_OWN))
     except (AllocatorError, DeviceError) as error:
         _end(str(error))
     allocator.open_at_first_request(lambda: _measure(allocator, order), _end)

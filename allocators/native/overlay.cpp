@@ -368,7 +368,10 @@ void prove() {
     if (!holds) throw std::runtime_error(what + " is not as expected");
   };
   using Attach = void (*)(void*, std::function<void(const c10::TraceEntry&)>);
-  reinterpret_cast<Attach>(self.table[kHeaderWords + self.tracker_slot])(self.allocator, follow_pools);
+  const auto attach = reinterpret_cast<Attach>(self.table[kHeaderWords + self.tracker_slot]);
+  static bool is_attached = false;  // a proof that failed on a full card may be tried again
+  if (!std::exchange(is_attached, true)) attach(self.allocator, follow_pools);
+  self.seen_in_proof.clear();
   const c10::Stream stream = self.current_stream(-1);
   const DataPtr block = torchs<allocate>(self.allocator, kOddBytes);
   const DeviceStats stats = torchs<device_stats>(self.allocator, stream.device.card);
@@ -388,7 +391,7 @@ void prove() {
   };
   const auto actions = {Entry::kSegmentAlloc, Entry::kAlloc, Entry::kFreeRequested, Entry::kFreeCompleted,
                         Entry::kSegmentFree};
-  const std::vector<Entry> seen = std::exchange(self.seen_in_proof, {});
+  const std::vector<Entry>& seen = self.seen_in_proof;
   check(std::equal(seen.begin(), seen.end(), actions.begin(), actions.end(), is_told), "the layout of a trace's entry");
 
   const int64_t* const requested = std::find(std::begin(stats.rest), std::end(stats.rest), kOddBytes);

@@ -116,8 +116,7 @@ class Remap {
     const uint64_t old_end = handles_.end();
     if (!grow(whole.end, bytes)) return nullptr;
     if (map(handles_.base() + whole.start, {whole}, stream)) return take(place, bytes, stream);
-    shrink(old_end);
-    return nullptr;
+    return fail(old_end);
   }
 
   Heap::Place place_of(const Span& piece) const { return heap_.find_at(piece.start, piece.bytes()); }
@@ -130,10 +129,11 @@ class Remap {
     return true;
   }
 
-  // So that a request which fails leaves the layout as it was.
-  void shrink(uint64_t end) {
-    handles_.truncate(end);
+  // A request that fails leaves the layout as it was.
+  void* fail(uint64_t old_end) {
+    handles_.truncate(old_end);
     wrapper_note_reserved(handles_.held_bytes());
+    return nullptr;
   }
 
   bool try_to_map(char* address, const Pieces& pieces) {
@@ -141,7 +141,7 @@ class Remap {
       return handles_.map(std::exchange(address, address + piece.bytes()), piece, cap_bytes_);
     };
     const bool is_mapped = std::all_of(pieces.begin(), pieces.end(), maps);
-    wrapper_note_reserved(handles_.held_bytes());
+    if (is_mapped) wrapper_note_reserved(handles_.held_bytes());
     return is_mapped;
   }
 
@@ -191,8 +191,7 @@ class Remap {
       }
       unmap(view);
     }
-    shrink(old_end);
-    return nullptr;
+    return fail(old_end);
   }
 
   Seat& remember(Seat seat, size_t bytes) {
@@ -206,7 +205,8 @@ class Remap {
   }
 
   void* take_seat(Seat& seat, Stream stream) {
-    if (seat.releases != handles_.releases() && !map(seat.address, seat.pieces, stream)) return nullptr;
+    const bool is_mapped = seat.releases == handles_.releases();
+    if (!is_mapped && !map(seat.address, seat.pieces, stream)) return fail(handles_.end());
     seat.releases = handles_.releases();
     for (const Span& piece : seat.pieces) take(place_of(piece), piece.bytes(), stream);
     seat.is_taken = true;

@@ -124,6 +124,12 @@ def test_a_release_that_has_not_been_checked_ends_the_job_at_its_import(mock, ex
     assert "and the job has 2.99.0" in done.stderr
 
 
+def test_a_job_that_installs_another_allocator_is_ended(execute):
+    program = "import torch\ntorch.cuda.memory.change_current_allocator(torch.cuda.memory._get_current_allocator())"
+    done = execute("", sys.executable, "-c", program)
+    assert done.returncode == 2 and "a pluggable allocator of its own" in done.stderr
+
+
 def test_a_backend_that_fails_its_proof_ends_the_job_before_its_first_tensor(mock, execute, tmp_path):
     (tmp_path / "broken.py").write_text(
         "from alloclab.allocators.remap import Remap\n"

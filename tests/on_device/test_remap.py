@@ -118,6 +118,15 @@ def test_it_moves_pages_when_others_have_taken_what_it_gave_back():
     del between
 
 
+def test_a_request_that_the_card_refuses_leaves_nothing_behind():
+    theirs = ctypes.c_void_p()
+    assert driver.cudaMalloc(ctypes.byref(theirs), ctypes.c_size_t(torch.cuda.mem_get_info()[0] - 100 * MIB)) == 0
+    with pytest.raises(torch.OutOfMemoryError):
+        take(101 * MIB)
+    driver.cudaFree(theirs)
+    assert taken_from_the_card() == allocator.stats().peak_reserved_bytes == 0
+
+
 def test_a_page_is_unmapped_only_after_every_stream_is_done_with_it():
     side = torch.cuda.Stream()
     with rig.stream_check():
