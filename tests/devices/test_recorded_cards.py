@@ -12,8 +12,6 @@ from tools.card_check.card_side import CardSide
 
 RECORDED, OPERATORS = ROOT / "tests/recorded", ROOT / "benchmarks/card/operators.py"
 H100 = CardSide.load(RECORDED / "h100_80gb/card.json")
-# card.json has remap's figure from before it had views. This one is of the same trial, with them, on a real H200.
-RESERVED_WITH_VIEWS = {"remap-layerwise": 4038 << 20}
 slow = pytest.mark.slow
 
 
@@ -41,13 +39,17 @@ def test_a_virtual_trial_has_the_figures_of_the_real_one(tmp_path, name):
 
 
 @slow
-@pytest.mark.parametrize("name", ["caching-cnn", "caching-concat", "expandable-layerwise", "remap-layerwise"])
-def test_a_cards_trace_replays_to_what_the_card_reserved(trials, name):
-    path, real = RECORDED / f"h100_80gb/{name}.zip", H100.trials[name]
-    line = f"workload=snapshot device=h100_80gb budget=7GiB min_budget=false allocator={name.partition('-')[0]}"
+@pytest.mark.parametrize(
+    "trace",
+    ["h100_80gb/caching-cnn", "h100_80gb/caching-concat", "h100_80gb/expandable-layerwise", "h200/remap-layerwise"],
+)
+def test_a_cards_trace_replays_to_what_the_card_reserved(trials, trace):
+    card, name = trace.split("/")
+    path, real = RECORDED / f"{trace}.zip", CardSide.load(RECORDED / card / "card.json").trials[name]
+    line = f"workload=snapshot device={card} budget=7GiB min_budget=false allocator={name.partition('-')[0]}"
     (replayed,) = trials(line, f"workload.path={path}")
     assert Trace.load(path).peak_live_bytes == pytest.approx(real.peak_live_bytes, rel=1e-3)
-    assert replayed["peak_reserved_bytes"] == RESERVED_WITH_VIEWS.get(name, real.peak_reserved_bytes)
+    assert replayed["peak_reserved_bytes"] == real.peak_reserved_bytes
 
 
 @slow
