@@ -18,7 +18,7 @@ from .core import BooksEntry, address_of, core
 from .interface import Allocator
 
 Stack = list[dict[str, Any]]
-_NO_POOL = (0, 0)
+NO_POOL = (0, 0)
 # In a snapshot whose segments are made up for the viewer, but for those of private pools. It has the allocator's name,
 # and its `card_bytes` and `cap_bytes` where they are known.
 OF_A_BACKEND = "alloclab"
@@ -41,7 +41,7 @@ def segment_with(address: int, total_bytes: int, blocks: Iterable[tuple[int, int
         **dict.fromkeys(("allocated_size", "active_size", "requested_size"), used_bytes),
         "stream": 0,
         "segment_type": "small" if total_bytes == PAGE_BYTES else "large",
-        "segment_pool_id": _NO_POOL,
+        "segment_pool_id": NO_POOL,
         "is_expandable": False,
         "frames": [],
         "blocks": listed,
@@ -103,8 +103,8 @@ class Snapshots:
 
     def _snapshot(self, take: Original, *args: Any) -> dict[str, Any]:
         """Its argument may name a pool, and then whether the history is wanted."""
-        snapshot, asked = take(*args), (args[0] if args else None) or _NO_POOL
-        if asked[:2] != _NO_POOL:
+        snapshot, asked = take(*args), (args[0] if args else None) or NO_POOL
+        if asked[:2] != NO_POOL:
             return snapshot
         blocks, events = _read_books()
         segments = snapshot["segments"] + self._segments(blocks, events)
@@ -140,7 +140,7 @@ class Snapshots:
                 "addr": event.address,
                 "size": event.bytes,
                 "stream": event.stream,
-                "pool_id": _NO_POOL,
+                "pool_id": NO_POOL,
                 "time_us": event.time_us,
                 "frames": self._stacks[event.site],
             }

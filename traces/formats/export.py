@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from ...allocators.snapshots import OF_A_BACKEND, Stack, segment_with
+from ...allocators.snapshots import NO_POOL, OF_A_BACKEND, Stack, segment_with
 from ..format import Kind, Trace
 from ..ranges import blocks_in, extents, segments_before
 from .private_pools import private_streams, with_pools_held
-
-_NO_POOL = (0, 0)
 
 
 def to_snapshot(trace: Trace) -> dict[str, Any]:
@@ -54,7 +52,7 @@ def _snapshot(trace: Trace, segments: list[tuple[int, int, Hashable]]) -> dict[s
                     **where,
                     "size": size,
                     "stream": stream,
-                    "pool_id": pool_ids.get(stream, _NO_POOL),
+                    "pool_id": pool_ids.get(stream, NO_POOL),
                     "time_us": len(events),
                     "frames": stacks[site],
                 }
@@ -67,7 +65,7 @@ def _snapshot(trace: Trace, segments: list[tuple[int, int, Hashable]]) -> dict[s
     return {
         "segments": [
             segment_with(address, total, blocks(address, total))
-            | {"stream": stream, "segment_pool_id": pool_ids.get(stream, _NO_POOL), "is_expandable": expandable}
+            | {"stream": stream, "segment_pool_id": pool_ids.get(stream, NO_POOL), "is_expandable": expandable}
             for address, total, stream in segments
         ],
         "device_traces": [events],
