@@ -30,6 +30,7 @@ from ...devices import discover
 from ...devices.libraries import library_path
 from ...devices.presets import preset
 from ...devices.units import format_bytes, parse_bytes
+from ...devices.whole_file import whole_file
 from ...probe.torch_import import STARTUP_FOLDER, STARTUP_VARIABLE
 from ...trials.errors import BadInput
 
@@ -39,7 +40,8 @@ _KEYS = "allocator, allocator.OPTION, utilization and budget"
 def main(arguments: Sequence[str]) -> NoReturn:
     parser = argparse.ArgumentParser(
         prog="alloclab exec",
-        usage="%(prog)s [allocator=NAME] [allocator.OPTION=VALUE] [utilization=SHARE | budget=SIZE] -- COMMAND",
+        usage="%(prog)s [allocator=NAME] [allocator.OPTION=VALUE]\n"
+        "                     [utilization=SHARE | budget=SIZE] -- COMMAND",
         description="Run a job on a real card under an allocator, remap by default. This is no trial: the job computes "
         "and writes its files, and its output, signals and exit status are its own. It may use the whole card unless "
         "you give a cap. With -v, each process says when the allocator starts to serve it.",
@@ -105,9 +107,9 @@ def _kept(columns: bytes) -> str:
 
     path = cache_folder() / "plans" / f"{hashlib.sha256(columns).hexdigest()}.columns"
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_suffix(f".{os.getpid()}")
-    partial.write_bytes(columns)
-    return str(partial.replace(path))
+    with whole_file(path) as partial:
+        partial.write_bytes(columns)
+    return str(path)
 
 
 def _require_a_card() -> None:
