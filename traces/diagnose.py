@@ -13,7 +13,7 @@ from .. import devices
 from ..devices.units import format_bytes
 from .format import Frame, Trace, native
 from .oom_record import Holder
-from .ranges import blocks_in, segments_before
+from .ranges import gaps_in, segments_before
 from .verdict import judge
 
 _MOST_HOLDERS = 20
@@ -88,13 +88,9 @@ def overlap_in(trace: Trace) -> str | None:
 
 def largest_free_block(trace: Trace, index: int) -> int | None:
     """Within what the allocator held. None for a pool, whose extent a trace does not record."""
-    blocks, largest = np.sort(trace.live_before(index), order="address"), None
-    for address, size, _ in segments_before(trace, index):
-        inside = blocks_in(blocks, address, size)
-        starts = (inside["address"] - np.uint64(address)).astype(np.int64)
-        ends = starts + (inside["bytes"].astype(np.int64) + 511) // 512 * 512
-        largest = max(largest or 0, int((np.append(starts, size) - np.append(0, ends)).max()))
-    return largest
+    if not (segments := segments_before(trace, index)):
+        return None
+    return max((gap.bytes for gap in gaps_in(segments, trace, index)), default=0)
 
 
 def describe_request(trace: Trace, index: int, card_bytes: int | None, cap_bytes: int | None) -> dict[str, Any]:

@@ -107,9 +107,13 @@ class Trace:
         live[events] += np.array(list(self.workspaces.values())) - self.events["bytes"][events].astype(np.int64)
         return int(live.max())
 
+    def live_indices(self, index: int) -> np.ndarray:
+        """Of the ALLOC events whose blocks are live just before this event."""
+        return np.flatnonzero((self.events["kind"][:index] == Kind.ALLOC) & (self.ends[:index] >= index))
+
     def live_before(self, index: int) -> np.ndarray:
-        """The ALLOC events whose blocks are live just before this event."""
-        return self.events[:index][(self.events["kind"][:index] == Kind.ALLOC) & (self.ends[:index] >= index)]
+        """Those events themselves."""
+        return self.events[self.live_indices(index)]
 
     @property
     def final_oom(self) -> int | None:

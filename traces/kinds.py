@@ -12,7 +12,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from .events import ACTIVATIONS, KINDS, KV, OTHER, PARAMETERS, STEP_PHASE
-from .format import Frame, Kind, Trace
+from .format import Frame, Trace
 
 LABEL_FILE = "<kind>"
 
@@ -30,8 +30,7 @@ _BY_FRAME = (
 
 def label_blocks(trace: Trace, index: int, kinds: Mapping[int, int]) -> None:
     """Labels the blocks that are live just before this event. `kinds` has an index into KINDS for each address."""
-    events = trace.events
-    live = np.flatnonzero((events["kind"][:index] == Kind.ALLOC) & (trace.ends[:index] >= index))
+    events, live = trace.events, trace.live_indices(index)
     labelled: dict[tuple[int, int], int] = {}
     for event, address, site in zip(live, events["address"][live].tolist(), events["site"][live].tolist(), strict=True):
         kind = kinds.get(address)
@@ -91,6 +90,18 @@ def peak_event(trace: Trace) -> int:
 
 def bytes_by_kind(trace: Trace, index: int) -> dict[str, int]:
     """Of the blocks that are live just before this event."""
-    live = np.flatnonzero((trace.events["kind"][:index] == Kind.ALLOC) & (trace.ends[:index] >= index))
+    live = trace.live_indices(index)
     kinds, sizes = kinds_of_blocks(trace)[live], trace.events["bytes"][live]
     return {name: int(sizes[kinds == kind].sum()) for kind, name in enumerate(KINDS)}
+
+
+def kind_name(kind: str) -> str:
+    """A result's kind, as people read it."""
+    return "KV" if kind == "kv" else kind
+
+
+def reported_kinds(*, generates: bool) -> list[str]:
+    """For each of KINDS, the kind of a result that counts it."""
+    if generates:
+        return [{"parameters": "weights", "kv": "kv"}.get(kind, "activations") for kind in KINDS]
+    return ["activations" if kind == "kv" else kind for kind in KINDS]

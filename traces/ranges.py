@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import bisect
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ..devices.device import PAGE_BYTES
 from ..devices.units import GIB
 from .format import Kind, Trace
+
+_ROUNDING = 512  # of a block's size
 
 
 class Ranges:
@@ -60,6 +63,27 @@ def blocks_in(blocks: np.ndarray, address: int, size: int) -> np.ndarray:
     """Of events sorted by address, those that start in this range."""
     first, last = np.searchsorted(blocks["address"], np.array([address, address + size], np.uint64))
     return blocks[first:last]
+
+
+class Gap(NamedTuple):
+    address: int
+    bytes: int
+    below: int | None  # the ALLOC event of the live block on that side. None at the end of a segment
+    above: int | None
+
+
+def gaps_in(segments: Iterable[tuple[int, int, Hashable]], trace: Trace, index: int) -> Iterator[Gap]:
+    """What is free in these segments just before this event."""
+    live = trace.live_indices(index)
+    live = live[np.argsort(trace.events["address"][live])]
+    blocks = trace.events[live]
+    for address, size, _ in segments:
+        first, last = np.searchsorted(blocks["address"], np.array([address, address + size], np.uint64))
+        starts = (blocks["address"][first:last] - np.uint64(address)).astype(np.int64)
+        ends = np.append(0, starts + -(-blocks["bytes"][first:last].astype(np.int64) // _ROUNDING) * _ROUNDING)
+        sizes, sides = np.append(starts, size) - ends, [None, *live[first:last].tolist(), None]
+        for place in np.flatnonzero(sizes > 0).tolist():
+            yield Gap(address + int(ends[place]), int(sizes[place]), sides[place], sides[place + 1])
 
 
 def extents(trace: Trace) -> list[tuple[int, int, Hashable]]:

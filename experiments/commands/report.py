@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from ...trials.errors import BadInput
-from ...trials.records.files import SWEEP
+from ...trials.records.files import PAGE, SWEEP
 from ..reports.build import build_report
 from ..reports.sweep_data import read_sweep
 from ..reports.terminal import row, say
 from ..sweeps import mlflow_store as store
-from ..sweeps.mlflow_view import links_of
+from ..sweeps.mlflow_address import ui_address
+from ..sweeps.mlflow_view import links_of, page_link
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -23,17 +25,32 @@ def main(arguments: Sequence[str]) -> int:
         if not (manifests := list(Path("multirun").glob(f"*/*/{SWEEP}"))):
             raise BadInput("there is no sweep under multirun/: run one with -m, or name its folder")
         folder = max(manifests, key=lambda path: path.stat().st_mtime).parent
-    files, sweep, uri = build_report(folder), read_sweep(folder), store.tracking_uri()
+    sweep, uri = read_sweep(folder), store.tracking_uri()
+    address, client, runs = ui_address(uri), None, {}
+    with _or_a_warning(uri):
+        opened, experiment_id = store.open_store(uri, sweep.experiment)
+        runs = {run.data.tags.get("trial"): run for run in store.runs_of(opened, experiment_id, sweep.sweep_id)}
+        client = opened
+    trials = {each.folder: runs[each.folder.name].info for each in sweep.rows if each.folder.name in runs}
+    links = {place: page_link(address, run.experiment_id, run.run_id) for place, run in trials.items()}
+    files = build_report(folder, links)
     row("table", str(files[1]))
+    if client and (parent := runs.get(None)):
+        with _or_a_warning(uri):
+            for path in files:
+                client.log_artifact(parent.info.run_id, str(path))
+            for place, run in trials.items():
+                client.log_artifact(run.run_id, str(place / PAGE))
+            row("MLflow", "\n".join(links_of(address, parent)))
+    elif client:
+        row("MLflow", "this store does not have the sweep")
+    return 0
+
+
+@contextmanager
+def _or_a_warning(uri: str) -> Iterator[None]:
     try:
-        client, experiment_id = store.open_store(uri, sweep.experiment)
-        parents = [run for run in store.runs_of(client, experiment_id, sweep.sweep_id) if "trial" not in run.data.tags]
-        for path in files if parents else ():
-            client.log_artifact(parents[0].info.run_id, str(path))
+        yield
     except Exception as error:  # each kind of store has its own
         said = f"{store.without_password(uri)} said: {store.complaint(error)}"
         say(f"warning: the report stays on disk only, since {said}", stderr=True)
-        return 0
-    links = links_of(store.ui_address(uri), parents[0]) if parents else ["this store does not have the sweep"]
-    row("MLflow", "\n".join(links))
-    return 0

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...trials.conclusion import Conclusion
-from ...trials.records.files import LOG, RESULT
+from ...trials.records.files import LOG, PAGE, RESULT
 from ...trials.records.result import INTERRUPTED, Result
 from ...trials.records.secrets import hidden
 from ..config.compose import compose_all
@@ -25,6 +25,7 @@ from ..reports.sweep_data import write_manifest
 from ..reports.terminal import device_of, print_line, print_summary, program, row, say, versions_of
 from ..sweeps import mlflow_store as store
 from ..sweeps.local import Runner, deferred_signals, run_trials
+from ..sweeps.mlflow_address import served_port
 from ..sweeps.mlflow_runs import Tracker
 from ..sweeps.resume import Ledger
 
@@ -86,7 +87,7 @@ def execute(
             )
             tracker.wait()
             if trial_set.sweep_folder and report and not stop:
-                reports = build_report(trial_set.sweep_folder)
+                reports = build_report(trial_set.sweep_folder, tracker.page_links())
             status = "KILLED" if stop else "FINISHED"
         finally:
             tracker.close(status, reports)
@@ -125,11 +126,13 @@ def _print_ending(trial_set: TrialSet, results: dict[Path, Result], tracker: Tra
     else:
         for folder, result in results.items():
             row("result", str(folder / RESULT))
+            if (folder / PAGE).exists():
+                row("view", str(folder / PAGE))
             if result["status"] in ("failed", "timeout") or trial_set.trials[0].spec.job:
                 row("log", str(folder / LOG))
     if tracker.recorded and tracker.links:
         row("MLflow", "\n".join(tracker.links))
-        if not store.is_served(tracker.uri):
+        if not (store.is_served(tracker.uri) or served_port(tracker.uri)):
             row("", f"(serve it with `{program()} ui`)")
     if tracker.view_error and not tracker.error:
         row(

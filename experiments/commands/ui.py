@@ -1,9 +1,8 @@
-"""`alloclab ui`: MLflow's UI on loopback, and the link to the latest sweep."""
+"""`alloclab ui`: MLflow's UI on loopback, and the links to the newest run."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
 import os
 import socket
 import subprocess
@@ -17,27 +16,27 @@ from ...trials.errors import BadInput
 from ..reports.terminal import say
 from ..sweeps import mlflow_store as store
 from ..sweeps.local import deferred_signals
-from ..sweeps.mlflow_view import latest_sweep, links_of
-
-_HOST = "127.0.0.1"
+from ..sweeps.mlflow_address import HOST, STORE_VARIABLE, USUAL_PORTS, free_port, server_arguments, ui_address
+from ..sweeps.mlflow_view import links_of, newest_run
 
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="alloclab ui", description="Browse the runs in MLflow, on loopback.")
-    parser.add_argument("--port", type=int, help=f"default {store.UI_PORT}, or the next that is free")
+    parser.add_argument("--port", type=int, help=f"default {USUAL_PORTS[0]}, or the next that is free")
     parser.add_argument("--experiment", default="alloclab", help="the one to link to")
     options, uri = parser.parse_args(arguments), store.tracking_uri()
     port = None if store.is_served(uri) else _free_port(options.port)
     try:
         client, experiment_id = store.open_store(uri, options.experiment)
-        parent = latest_sweep(client, experiment_id)
+        newest = newest_run(client, experiment_id)
     except Exception as error:  # each kind of store has its own
         say(f"cannot open the MLflow store {store.without_password(uri)}: {store.complaint(error)}", stderr=True)
         return 1
-    address = store.ui_address(uri) if port is None else f"http://{_HOST}:{port}"
+    address = ui_address(uri) if port is None else f"http://{HOST}:{port}"
     links = store.runs_link(address, experiment_id)
-    if parent:
-        links = "\n".join([*links_of(address, parent), f"That is the latest sweep. All runs: {links}"])
+    if newest:
+        what = "sweep" if "sweep_id" in newest.data.tags else "run"
+        links = "\n".join([*links_of(address, newest), f"That is the latest {what}. All runs: {links}"])
     if port is None:
         say("The store has its own UI: ", links)
         return 0
@@ -47,18 +46,14 @@ def main(arguments: Sequence[str]) -> int:
 def _free_port(asked: int | None) -> int:
     if asked is not None and not 0 < asked < 65536:
         raise BadInput(f"--port {asked} is not allowed: it must be from 1 to 65535")
-    for port in [asked] if asked else range(store.UI_PORT, store.UI_PORT + 20):
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind((_HOST, port))
-            return port
-    raise BadInput(f"port {asked or store.UI_PORT} is in use: choose another with --port")
+    if not (port := free_port([asked] if asked else USUAL_PORTS)):
+        raise BadInput(f"port {asked or USUAL_PORTS[0]} is in use: choose another with --port")
+    return port
 
 
 def _serve(uri: str, port: int, links: str) -> int:
-    # Left alone, MLflow starts 16 processes that take over 3 GiB.
-    command = [sys.executable, "-m", "mlflow", "server", "--host", _HOST, "--port", str(port), "--workers", "1"]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": uri}
+    command = [sys.executable, "-m", "mlflow", *server_arguments(port)]
+    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", STORE_VARIABLE: uri}
     with deferred_signals() as stop, tempfile.TemporaryFile() as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:
@@ -78,4 +73,4 @@ def _serve(uri: str, port: int, links: str) -> int:
 
 def _is_listening(port: int) -> bool:
     with socket.socket() as probe:
-        return probe.connect_ex((_HOST, port)) == 0
+        return probe.connect_ex((HOST, port)) == 0

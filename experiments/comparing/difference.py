@@ -10,6 +10,7 @@ from typing import Any
 
 from ...devices.units import format_bytes
 from ...traces.diagnose import line_of
+from ...traces.kinds import kind_name
 from ..reports.terminal import printable, row, say, wrapped
 from .moved_lines import moved_lines
 from .peak import Peak
@@ -113,7 +114,7 @@ def print_difference(difference: Difference, old_name: str, new_name: str) -> No
     say((headline, "bold"))
     for name, peak in ((old_name, old), (new_name, new)):
         row(name, peak.source)
-    if kinds := [f"{kind} {_signed(size)}" for kind, size in difference.by_kind.items() if size]:
+    if kinds := [f"{kind_name(kind)} {_signed(size)}" for kind, size in difference.by_kind.items() if size]:
         row("by kind", ", ".join(kinds))
     lines, rest = difference.by_line[:_LINES_SHOWN], difference.by_line[_LINES_SHOWN:]
     if rest:

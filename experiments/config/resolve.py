@@ -69,6 +69,7 @@ def resolve_with_config(composed: Composed) -> tuple[TrialSpec, dict[str, Any]]:
         rerun_uncapped=keys.flag("rerun_uncapped"),
         timeout_s=keys.positive("timeout_s", 10**7),
         notes=notes,
+        given=sorted(set(keys.given)),
         host_memory_bytes=_host_memory(keys, is_this_machine=device.kind != "virtual" and not composed.remote),
     )
     levers_of(keys, spec)  # only a user's job takes them

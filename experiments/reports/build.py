@@ -2,47 +2,34 @@
 
 from __future__ import annotations
 
-import base64
 import csv
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import jinja2
-
 from ...devices.whole_file import whole_file
-from ...traces.format import TraceError
 from ...trials.records.figures import least_budget_bytes
-from ...trials.records.files import REPORT, TABLE, TRACE
+from ...trials.records.files import PAGE, REPORT, TABLE
 from ..config.trials import flatten
-from .charts import memory_against_time, peaks_by_kind
-from .effects import effects_of, heading_of
-from .recommendations import Recommendation, recommendations_of
+from .effects import effects_of
+from .pages import write_report_page, write_trial_page
+from .recommendations import recommendations_of
 from .sweep_data import Row, Sweep, read_sweep
-from .tables import (
-    allocators_side_by_side,
-    grid_of,
-    layers_of,
-    outcome_of,
-    sources,
-    trial_table,
-)
-from .terminal import device_of, printable, row, say, summary_rows
+from .tables import outcome_of
+from .terminal import printable, row, say
 from .terminal_sweep import print_sweep
-from .trial_picture import draw_trial
 
-_COLUMNS_IN_A_FRAME = 4  # of a map, where MLflow shows the page
 _LISTS = ("doubts", "doubt_codes", "inexact", "refused_connections")
 
 
-def build_report(folder: Path) -> list[Path]:
-    """Prints it, and returns the files written."""
+def build_report(folder: Path, links: Mapping[Path, str] | None = None) -> list[Path]:
+    """Prints it, and returns the files written. `links` lead from a trial's folder to its page in MLflow."""
     sweep = read_sweep(folder)
     recommendations = recommendations_of(sweep)
-    warnings = [f"{path} is damaged, so that trial is left out" for path in sweep.damaged]
-    pictures = [_picture(each.folder, warnings) for each in sweep.rows]
-    with whole_file(folder / REPORT) as partial:
-        partial.write_text(printable(_page(sweep, recommendations, pictures, warnings)), "utf-8")
+    for each in sweep.rows:
+        if not (each.folder / PAGE).exists():
+            write_trial_page(each)
+    warnings = write_report_page(folder, sweep, recommendations, links or {})
     with whole_file(folder / TABLE) as partial:
         _write_csv(sweep, [each.row for each in recommendations], partial)
     for warning in warnings:
@@ -60,40 +47,6 @@ def sweep_answer(folder: Path) -> dict[str, Any]:
         "recommended": [sweep.rows.index(each.row) for each in recommendations_of(sweep) if each.row],
         "no_effect": [effect.key for effect in effects_of(sweep) if effect.is_none],
     }
-
-
-def _picture(folder: Path, warnings: list[str]) -> Path | None:
-    try:
-        return draw_trial(folder)
-    except TraceError:
-        warnings.append(f"{folder / TRACE} is damaged, so that trial has no picture")
-        return None
-
-
-def _page(
-    sweep: Sweep, recommendations: Sequence[Recommendation], pictures: Sequence[Path | None], warnings: Sequence[str]
-) -> str:
-    template = jinja2.Environment(autoescape=True).from_string(Path(__file__).with_name("page.html").read_text("utf-8"))
-    chosen = [each.row for each in recommendations if each.row]
-    return template.render(
-        sweep=sweep,
-        devices=dict.fromkeys(device_of(each.result) for each in sweep.rows if "device" in each.result),
-        recommendations=recommendations,
-        chosen=chosen,
-        effects=effects_of(sweep),
-        effects_heading=heading_of(sweep),
-        sources=sources(sweep),
-        grid=grid_of(sweep, _COLUMNS_IN_A_FRAME) or grid_of(sweep),
-        layers=layers_of(sweep),
-        table=trial_table(sweep),
-        peaks=peaks_by_kind(sweep),
-        chart=memory_against_time(sweep, chosen),
-        allocators=allocators_side_by_side(sweep),
-        trials=[(each, picture, summary_rows(each.result)) for each, picture in zip(sweep.rows, pictures, strict=True)],
-        warnings=warnings,
-        outcome_of=outcome_of,
-        png=lambda data: f"data:image/png;base64,{base64.b64encode(data).decode()}",
-    )
 
 
 def _cell(value: Any) -> Any:

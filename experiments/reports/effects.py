@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ...devices.units import format_bytes
 from .measures import SAME, TIMES, Time
-from .sweep_data import Row, Sweep, memory_of
+from .sweep_data import Row, Sweep, have_least_caps
 
 Figures = list[tuple[float, Row]]
 
@@ -70,8 +70,11 @@ def _comparisons(sweep: Sweep, key: str) -> list[list[Row]]:
 
 def _effect(sweep: Sweep, key: str) -> Effect:
     groups = _comparisons(sweep, key)
-    memories = [_memories(rows, key) for rows in groups]
-    changes = [_change_in_fit(key, groups), _largest_change(sweep, key, "memory", memories, format_bytes, lambda _: 0)]
+    weighable = [_weighable(rows, key) for rows in groups]
+    footing = "least cap" if all(map(have_least_caps, weighable)) else "peak live"
+    memories = [_memories(rows, footing == "least cap") for rows in weighable]
+    in_memory = _largest_change(sweep, key, "memory", memories, format_bytes, lambda _: 0, f"{footing} ")
+    changes = [_change_in_fit(key, groups), in_memory]
     for time in TIMES:
         times = [figures for rows in groups for figures in _times(rows, time)]
         noise = lambda row, time=time: time.spread_of(row.result)  # noqa: E731
@@ -91,11 +94,13 @@ def _effect(sweep: Sweep, key: str) -> Effect:
     return Effect(key, found, unknown)
 
 
-def _memories(rows: Sequence[Row], key: str) -> Figures:
-    """Live memory is the same under every allocator, so only the least budget tells them apart."""
-    if key.partition(".")[0] == "allocator":
-        rows = [row for row in rows if "min_budget_bytes" in row.result]
-    return [(size, row) for size, row in zip(memory_of(rows), rows, strict=True) if size is not None]
+def _weighable(rows: Sequence[Row], key: str) -> list[Row]:
+    """Live memory is the same under every allocator, so only the least cap tells them apart."""
+    return [row for row in rows if key.partition(".")[0] != "allocator" or "min_budget_bytes" in row.result]
+
+
+def _memories(rows: Sequence[Row], by_cap: bool) -> Figures:
+    return [(size, row) for row in rows if (size := row.memory_bytes(by_cap)) is not None]
 
 
 def _times(rows: Sequence[Row], time: Time) -> list[Figures]:
@@ -124,6 +129,7 @@ def _largest_change(
     groups: Sequence[Figures],
     show: Callable[[float], str],
     noise: Callable[[Row], float],
+    figure_name: str = "",
 ) -> Change | None:
     compared, apart = [figures for figures in groups if len(figures) > 1], []
     for figures in compared:
@@ -136,7 +142,7 @@ def _largest_change(
     factor, ends, _ = max(apart, key=lambda each: each[0])
     size = f"{factor:.1f} times" if 2 <= factor < 1e6 else f"{factor - 1:.1%}" if factor < 2 else "from nothing"
     where = _only_with(sweep, key, [row for *_, row in apart], [row for figures in compared for _, row in figures])
-    return Change(measure, factor, f"{'up to ' if len(compared) > 1 else ''}{size}{where} ({ends})")
+    return Change(measure, factor, f"{'up to ' if len(compared) > 1 else ''}{size}{where} ({figure_name}{ends})")
 
 
 def _only_with(sweep: Sweep, key: str, changed: Sequence[Row], compared: Sequence[Row]) -> str:

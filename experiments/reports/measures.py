@@ -51,6 +51,20 @@ def times_of(result: Result) -> str:
     return ", ".join(f"{time.name} {time.brief(seconds)}{time.per}" for time, seconds in known if seconds)
 
 
+def peak_words(result: Result) -> str:
+    """Peak live. A trial that ran out shows what the whole job would hold, or that it is more than it came to."""
+    if whole := figures.whole_peak_bytes(result):
+        return format_bytes(whole) + (" uncapped" if "uncapped" in result.get("oom", {}) else "")
+    least = figures.least_peak_of_oom(result)
+    return f"{format_bytes(least)} or more" if least else ""
+
+
+def resident_kv_words(result: Result) -> str:
+    """A least budget holds for the KV that the trial kept on the card. Under a lower budget the runtime keeps less."""
+    resident = result.get("resident_kv_bytes")
+    return f" for its {format_bytes(resident)} of resident KV" if resident else ""
+
+
 def least_budget_of(result: Result) -> str:
     """Rounded up, so that it can be given as `budget`. Empty if it was not measured."""
     if (least := figures.least_budget_bytes(result)) is None:

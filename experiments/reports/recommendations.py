@@ -16,8 +16,8 @@ from ...trials.keys import GROUPS
 from ..config.compose import defaults
 from ..config.quoting import command_line
 from ..config.trials import flatten
-from .measures import DECODE, PREFILL, SAME, TIMES, Time, least_budget_of, times_of
-from .sweep_data import Row, Sweep, grouped, memory_of
+from .measures import DECODE, PREFILL, SAME, TIMES, Time, least_budget_of, resident_kv_words, times_of
+from .sweep_data import Row, Sweep, grouped, have_least_caps
 
 # Trials that differ in these are different jobs, and none of them is a better way to run another.
 _JOB_KEYS = ("device", "model", "tokens", "new_tokens", "dtype", "prompt", "workload.path", "workload.args")
@@ -94,7 +94,8 @@ def recommend(job: str, rows: Sequence[Row]) -> Recommendation:
 
 def _figures(row: Row) -> str:
     live = format_bytes(row.result["peak_live_bytes"]) if "peak_live_bytes" in row.result else ""
-    memory = {"live": live, "least budget": least_budget_of(row.result), "under": row.allocator}
+    least = least_budget_of(row.result)
+    memory = {"live": live, "least budget": least and least + resident_kv_words(row.result), "under": row.allocator}
     parts = [times_of(row.result), *(f"{name} {text}" for name, text in memory.items() if text)]
     return f"{', '.join(filter(None, parts))} ({f'times {row.time_basis}' if row.seconds else row.basis})"
 
@@ -102,7 +103,8 @@ def _figures(row: Row) -> str:
 def _best(rows: Sequence[Row]) -> Row:
     if timed := [row for row in rows if row.seconds]:
         rows = _fastest(timed)
-    sizes = [math.inf if size is None else size for size in memory_of(rows)]
+    by_cap = have_least_caps(rows)
+    sizes = [math.inf if (size := row.memory_bytes(by_cap)) is None else size for row in rows]
     lean = [(size, row) for size, row in zip(sizes, rows, strict=True) if size <= min(sizes) * SAME]
     return min(lean, key=lambda each: (*_departures(each[1]), each[0]))[1]
 

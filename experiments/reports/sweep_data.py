@@ -12,7 +12,7 @@ from typing import Any
 
 from ...trials.conclusion import Conclusion
 from ...trials.errors import BadInput
-from ...trials.records.figures import is_estimated, whole_s
+from ...trials.records.figures import is_estimated, whole_peak_bytes, whole_s
 from ...trials.records.files import RESULT, SWEEP, read_json, read_result, write_json
 from ...trials.records.result import Result
 from ...trials.records.result_shape import is_sentences
@@ -71,6 +71,11 @@ class Row:
         peak = self.result.get("peak_live_bytes")
         return None if peak is None or not self.fits else peak - self.result.get("resident_kv_bytes", 0)
 
+    def memory_bytes(self, by_cap: bool) -> int | None:
+        """Without resident KV: its least cap, or else its whole job's peak. Compare trials on one footing only."""
+        whole = self.result["min_budget_bytes"] if by_cap else whole_peak_bytes(self.result)
+        return None if whole is None else whole - self.result.get("resident_kv_bytes", 0)
+
     @property
     def basis(self) -> str:
         return BASES.get(self.result.get("device_kind", ""), "")
@@ -98,6 +103,14 @@ class Sweep:
     planned: int
     damaged: list[Path] = field(default_factory=list)  # results that cannot be read
 
+    @cached_property
+    def _numbers(self) -> dict[int, int]:
+        return {id(row): number for number, row in enumerate(self.rows)}
+
+    def number_of(self, row: Row) -> int:
+        """Its place among the rows, by which a report's address names it."""
+        return self._numbers[id(row)]
+
 
 def grouped(rows: Sequence[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
     groups = defaultdict(list)
@@ -106,19 +119,8 @@ def grouped(rows: Sequence[Row], key: Callable[[Row], str]) -> dict[str, list[Ro
     return groups
 
 
-def memory_of(rows: Sequence[Row]) -> list[int | None]:
-    """On one footing, and without resident KV: each trial's least cap if all have one, else its whole job's peak."""
-    by_cap = all("min_budget_bytes" in row.result for row in rows)
-
-    def size(row: Row) -> int | None:
-        if by_cap:
-            return row.result["min_budget_bytes"]
-        if row.fits:
-            return row.result.get("peak_live_bytes")
-        return row.result.get("oom", {}).get("uncapped", {}).get("peak_live_bytes")
-
-    sizes = [(size(row), row.result.get("resident_kv_bytes", 0)) for row in rows]
-    return [None if whole is None else whole - resident for whole, resident in sizes]
+def have_least_caps(rows: Sequence[Row]) -> bool:
+    return all("min_budget_bytes" in row.result for row in rows)
 
 
 def write_manifest(plan: TrialSet, command: str, sweep_id: str) -> None:

@@ -9,12 +9,14 @@ from statistics import median
 
 from ...devices.units import format_bytes
 from ...trials.conclusion import Conclusion
+from ...trials.records.figures import whole_peak_bytes
 from ...trials.records.result import Result
-from .measures import SAME, TIMES, Time, is_lossy, least_budget_of
+from .measures import SAME, TIMES, Time, is_lossy, least_budget_of, peak_words
 from .sweep_data import Row, Sweep, grouped
 from .terminal import VERSION_NAMES
 
 MOST_COLUMNS = 6
+LEAST_FOR_KV = "least budget for its KV"  # with less KV on the card, the same job runs in less
 Values = tuple[str, ...]
 
 
@@ -127,23 +129,24 @@ def time_column(time: Time) -> str:
 
 
 def _size(row: Row, key: str) -> str:
-    """Empty for a trial that was cut short, whose peak so far would look lean."""
-    return format_bytes(row.result[key]) if row.conclusion.is_decided and key in row.result else ""
+    """Empty for a trial that ran out or was cut short, whose peak so far would look lean."""
+    return format_bytes(row.result[key]) if row.fits and key in row.result else ""
 
 
 def figures_of(row: Row) -> dict[str, str]:
     """By the name of a column. What the trial lacks is empty."""
-    result = row.result
+    result, has_kv = row.result, row.result.get("resident_kv_bytes")
     seconds = {time: time.seconds_of(result) for time in TIMES}
     return {
         "outcome": conclusion_words(result),
-        "live": _size(row, "peak_live_bytes"),
+        "live": peak_words(result),
         **{time_column(time): time.number(value) if value else "" for time, value in seconds.items()},
         "need": f"{result['need']:.3f}" if "need" in result else "",
-        "least budget": least_budget_of(result),
+        "least budget": "" if has_kv else least_budget_of(result),
+        LEAST_FOR_KV: least_budget_of(result) if has_kv else "",
         "reserved": _size(row, "peak_reserved_bytes"),
         "managed": _size(row, "managed_bytes"),
-        "page moves": f"{result['page_moves']:,}" if "page_moves" in result else "",
+        "page moves": f"{result['page_moves']:,}" if result.get("page_moves") else "",
         "ranks": str(result.get("world_size", "")),
         "steps run": str(result.get("steps", "")),
     }
@@ -157,7 +160,7 @@ def layers_of(sweep: Sweep, *, short: bool = False) -> tuple[str, list[Layer]]:
     else:
         layers.append(Layer("What fits", lambda row: conclusion_words(row.result, short=short)))
     spans = {
-        ("Peak live", "live"): _span([row.result.get("peak_live_bytes") for row in sweep.rows if row.fits]),
+        ("Peak live", "live"): _span([whole_peak_bytes(row.result) for row in sweep.rows]),
         ("Need", "need"): _span([row.result.get("need") for row in sweep.rows]),
     }
     for time in TIMES:
@@ -179,7 +182,7 @@ def _span(figures: Sequence[float | None]) -> float:
 def _cell(column: str, row: Row) -> str:
     if not (figure := figures_of(row)[column]):
         return "-" if row.fits else "OOM" if "oom" in row.result else row.conclusion.status
-    return figure + "?" * bool(row.doubts) + " OOM" * (not row.fits) + " lossy" * row.is_lossy
+    return "OOM, " * (not row.fits) + figure + "?" * bool(row.doubts) + " lossy" * row.is_lossy
 
 
 def _versions_that_differ(sweep: Sweep) -> list[str]:

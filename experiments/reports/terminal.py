@@ -15,15 +15,15 @@ from ...devices.units import GIB, format_bytes
 from ...trials.conclusion import Conclusion
 from ...trials.records.figures import has_context, is_estimated
 from ...trials.records.result import Figures, Result
-from ..cures.rows import cure_rows, idle_lever_rows, lever_rows
-from .measures import is_lossy, least_budget_of, times_of
+from ..cures.rows import Rows, cure_rows, idle_lever_rows, lever_rows
+from .measures import is_lossy, least_budget_of, peak_words, resident_kv_words, times_of
 from .terminal_oom import diagnosis_rows, holder_lines, kinds_line
 
 _SEEN = {"largest_batch": "the largest batch", "evaluation": "an evaluation", "save": "a save", "end": "the job's end"}
 _PHASES = {"script": "start-up or step 1", "evaluation": "an evaluation", "saving": "a save"}
 _KINDS = {"cuda": "real GPU", "virtual": "virtual GPU", "cpu": "CPU"}
 _INDENT, _NARROWEST = " " * 13, 30
-_LEFT_WHOLE = ("", "result", "results", "report", "table", "log", "MLflow")
+_LEFT_WHOLE = ("", "result", "results", "report", "view", "table", "log", "MLflow")
 _HOLDERS, _HOLDER_INDENT = ("live", "lines"), 20  # rows with a source line on each line, after its size and count
 VERSION_NAMES = {"python": "Python", "torch": "torch", "cuda": "CUDA"}
 _LINES_SHOWN = 3
@@ -80,7 +80,7 @@ def print_line(name: str, result: Result) -> None:
     conclusion = Conclusion.of(result)
     detail = conclusion.reason.partition("\n")[0]
     if conclusion.is_decided:
-        live = "peak_live_bytes" in result and f"live {format_bytes(result['peak_live_bytes'])}"
+        live = (peak := peak_words(result)) and f"live {peak}"
         need = "need" in result and f"need {result['need']:.3f}"
         parts = result.get("oom", {}).get("verdict"), is_lossy(result) and "lossy", live, need, times_of(result)
         detail = ", ".join(part for part in parts if part)
@@ -93,7 +93,7 @@ def print_line(name: str, result: Result) -> None:
     say((status, colour_of(conclusion)), head[len(status) :], (detail, "dim"))
     for doubt in conclusion.doubts if conclusion.open_doubts else ():
         row("doubt", doubt)
-    for label, text in idle_lever_rows(result) + _cure(result):
+    for label, text in idle_lever_rows(result) + remedy_rows(result):
         row(label, text)
     if inexact := result.get("inexact"):
         row("inexact", inexact[0] + (f" (and {len(inexact) - 1} more)" if len(inexact) > 1 else ""))
@@ -114,7 +114,13 @@ def print_summary(name: str, result: Result) -> None:
         row(label, text)
 
 
-def summary_rows(result: Result) -> list[tuple[str, str]]:
+def summary_rows(result: Result) -> Rows:
+    diagnosis = diagnosis_rows(result["oom"]) if "oom" in result else []
+    changes = lever_rows(result) + diagnosis + remedy_rows(result) + tried_rows(result)
+    return doubt_rows(result) + figure_rows(result) + changes + remark_rows(result)
+
+
+def figure_rows(result: Result) -> Rows:
     modelled = "a model of its policy" if result.get("allocator_source") == "model" else "the real allocator"
     rows = {
         "device": "device" in result and device_of(result),
@@ -140,13 +146,20 @@ def summary_rows(result: Result) -> list[tuple[str, str]]:
         "plan": "plan_hit_rate" in result and _plan(result),
         "why": "oom" not in result and result.get("reason"),
     }
+    return [(label, text) for label, text in rows.items() if text]
+
+
+def doubt_rows(result: Result) -> Rows:
+    return [("doubt", text) for text in result.get("doubts", ())]
+
+
+def tried_rows(result: Result) -> Rows:
+    return cure_rows(result.get("cures"), result.get("oom", {}).get("uncapped", {}).get("est_step_s"))
+
+
+def remark_rows(result: Result) -> Rows:
     lists = ("refused", "refused_connections"), ("inexact", "inexact"), ("note", "notes")
-    remarks = [(label, text) for label, key in lists for text in result.get(key, ())]
-    diagnosis = diagnosis_rows(result["oom"]) if "oom" in result else []
-    doubts = [("doubt", text) for text in result.get("doubts", ())]
-    cures = cure_rows(result.get("cures"), result.get("oom", {}).get("uncapped", {}).get("est_step_s"))
-    changes = lever_rows(result) + diagnosis + _cure(result) + cures
-    return doubts + [(label, text) for label, text in rows.items() if text] + changes + remarks
+    return [(label, text) for label, key in lists for text in result.get(key, ())]
 
 
 def versions_of(result: Result) -> str:
@@ -186,7 +199,7 @@ def _seen(result: Result) -> str:
     return f"{text}; the peak fell in {_PHASES.get(phase, phase)}" if phase else text
 
 
-def _cure(result: Result) -> list[tuple[str, str]]:
+def remedy_rows(result: Result) -> Rows:
     if "remedy" not in result:
         return []
     sentence, *to_paste = result["remedy"].split("\n")
@@ -196,15 +209,20 @@ def _cure(result: Result) -> list[tuple[str, str]]:
 def _memory(result: Result) -> str:
     labels = {"peak_live_bytes": "live", "peak_reserved_bytes": "reserved", "budget_bytes": "budget"}
     text = ", ".join(f"{label} {format_bytes(result[key])}" for key, label in labels.items() if key in result)
-    cut_short = not Conclusion.of(result).is_decided and "peak_live_bytes" in result
-    return f"so far: {text}" if cut_short else text
+    if "peak_live_bytes" not in result or result.get("oom", {}).get("verdict") == "host":
+        return text
+    if "oom" in result:
+        return f"{text} (the peaks until it ran out)"
+    return text if Conclusion.of(result).fits else f"so far: {text}"
 
 
 def _need(result: Result) -> str:
     if "need" not in result:
         return ""
-    least = f"least budget {least_budget_of(result)}, {'with the' if has_context(result) else 'without a'} context"
-    return f"{result['need']:.3f} of live; {least}"
+    least = least_budget_of(result) + resident_kv_words(result)
+    context = "with the" if has_context(result) else "without a"
+    less = ". With less KV on the card it can run in less" if resident_kv_words(result) else ""
+    return f"{result['need']:.3f} of live; least budget {least}, {context} context{less}"
 
 
 def _plan(result: Result) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...devices.units import format_bytes
+from ...traces.kinds import kind_name
 from ...traces.oom_record import Holder, OomRecord
 
 _MEANINGS = {
@@ -84,8 +85,7 @@ def _uncapped(oom: OomRecord) -> str:
 
 
 def kinds_line(peak_by_kind: dict[str, int]) -> str:
-    sizes = {"KV" if kind == "kv" else kind: size for kind, size in peak_by_kind.items()}
-    return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in sizes.items() if size)
+    return ", ".join(f"{kind_name(kind)} {format_bytes(size)}" for kind, size in peak_by_kind.items() if size)
 
 
 def holder_lines(holders: list[Holder]) -> str:

@@ -10,11 +10,12 @@ from rich.console import Console
 from .effects import effects_of, heading_of
 from .recommendations import Recommendation
 from .sweep_data import Row, Sweep
-from .tables import MOST_COLUMNS, Grid, conclusion_words, grid_of, layers_of, sources, trial_table
+from .tables import LEAST_FOR_KV, MOST_COLUMNS, Grid, conclusion_words, grid_of, layers_of, sources, trial_table
 from .terminal import row, say, wrapped
 
 _GAP = "  "
-_DROPPED_FIRST = ("steps run", "ranks", "page moves", "managed", "reserved", "CUDA", "Python", "least budget", "need")
+_DROPPED_FIRST = ("steps run", "ranks", "page moves", "managed", "reserved", "CUDA", "Python")
+_DROPPED_FIRST += (LEAST_FOR_KV, "least budget", "need")
 _LONGEST_CELL = 40
 _LONGEST_KEY = 24  # beside its effects
 _RECOMMENDED = "*"

@@ -1,44 +1,58 @@
-"""The summary that an MLflow run shows as its description. That is Markdown, so all of it is one block of code."""
+"""What an MLflow run shows as its description: the answer, and then the rest of the summary.
+
+MLflow reads it as Markdown, whose blocks of code do not wrap. So each row is a block of HTML on a line of its own,
+inside which Markdown means nothing.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import html
+import re
 
-from ...trials.conclusion import Conclusion
 from ...trials.records.result import Result
+from ..cures.rows import Rows
+from ..reports.answer import TO_PASTE, answer_rows, detail_rows
 from ..reports.effects import effects_of
 from ..reports.recommendations import recommendations_of
 from ..reports.sweep_data import Sweep
-from ..reports.terminal import printable, summary_rows
+from ..reports.terminal import printable
 
-_LABEL_WIDTH = 11  # a fence that is indented by more than 3 is text, so no user's line can end the block
-_FENCE, _CUT = "```", "(too long to show in full)"
+_RULE, _CUT = "<hr>", "<div>(too long to show in full)</div>"
 
 
-def describe_trial(result: Result, longest: int) -> str:
-    return _block([("outcome", Conclusion.of(result).headline), *summary_rows(result)], longest)
+def describe_trial(result: Result, command: str, longest: int) -> str:
+    return _within(longest, [*_paragraphs(answer_rows(result, command)), _RULE, *_paragraphs(detail_rows(result))])
 
 
 def describe_sweep(sweep: Sweep, longest: int) -> str:
-    rows: list[tuple[str, str | None]] = []
+    rows = [("outcome", f"{sum(row.fits for row in sweep.rows)} of {sweep.planned} trials fit")]
     for best in recommendations_of(sweep):
-        rows += [("job", best.job), ("when", best.when), ("best", best.text), ("command", best.command)]
-        rows.append(("to use", best.to_paste))
-        rows.append(("cure", best.cure))
+        sentence, *to_paste = (best.cure or "").split("\n")
+        rows += [("job", best.job), ("when", best.when), ("best", best.text)]
+        rows += [("cure", sentence), *(("", line) for line in to_paste)]
+        rows += [("command", best.command or ""), ("to use", best.to_paste or "")]
         rows += [("doubt", doubt) for doubt in (best.row.doubts if best.row else ())]
     rows += [("effect", f"{effect.key}: {text}") for effect in effects_of(sweep) for text in effect.sentences]
-    return _block([(label, text) for label, text in rows if text], longest)
+    return _within(longest, _paragraphs([(label, text) for label, text in rows if text]))
 
 
-def _block(rows: Iterable[tuple[str, str]], longest: int) -> str:
-    """At most `longest` characters. Only whole rows are kept, since a command that was cut short would still run."""
-    lines, room = [], longest - len(f"{_FENCE}\n{_CUT}\n{_FENCE}")
+def _paragraphs(rows: Rows) -> list[str]:
+    paragraphs = []
     for label, text in rows:
-        text = ("\n" + " " * _LABEL_WIDTH).join(text.splitlines())
-        line = f"{label:<{_LABEL_WIDTH - 1}} " + printable(text)
-        if len(line) < room:
-            lines.append(line)
-            room -= len(line) + 1
-        elif _CUT not in lines:
-            lines.append(_CUT)
-    return "\n".join([_FENCE, *lines, _FENCE])
+        lines = html.escape(printable(text), quote=False).splitlines()
+        body = "<br>".join(re.sub(r"(?<![^ ]) ", "\u00a0", line) for line in lines)  # or runs of spaces would shrink
+        head = f"<b>{label.capitalize() if label.islower() else label}:</b> " if label else ""
+        paragraphs.append(f"<div>{head}<code>{body}</code></div>" if label in TO_PASTE else f"<div>{head}{body}</div>")
+    return paragraphs
+
+
+def _within(longest: int, paragraphs: list[str]) -> str:
+    """At most `longest` characters. Only whole rows are kept, since a command that was cut short would still run."""
+    kept, room = [], longest - len(_CUT) - 1
+    for paragraph in paragraphs:
+        if len(paragraph) < room:
+            kept.append(paragraph)
+            room -= len(paragraph) + 1
+        elif _CUT not in kept:
+            kept.append(_CUT)
+    return "\n".join(kept)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import importlib
 import time
 from collections.abc import Callable, Sequence
@@ -11,20 +12,29 @@ from typing import Any
 
 from ...devices.units import GIB
 from ...trials.conclusion import Conclusion
-from ...trials.records.figures import decode_s_per_token, is_estimated, least_budget_bytes, prefill_s, whole_s
-from ...trials.records.files import CONFIG, LOG, PICTURE, PLAN, RESULT, TRACE, read_progress
+from ...trials.records.figures import (
+    decode_s_per_token,
+    is_estimated,
+    least_budget_bytes,
+    prefill_s,
+    whole_peak_bytes,
+    whole_s,
+)
+from ...trials.records.files import CONFIG, LOG, PAGE, PICTURE, PLAN, RESULT, TRACE, read_progress
 from ...trials.records.result import INTERRUPTED, Result, without_unknowns
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet
+from ..reports.pages import write_trial_page
 from ..reports.recommendations import recommendations_of
-from ..reports.sweep_data import BASES, read_sweep
-from ..reports.tables import outcome_of
+from ..reports.sweep_data import BASES, Row, read_sweep
+from ..reports.tables import conclusion_words, outcome_of
 from ..reports.terminal import printable
 from ..reports.trial_picture import draw_trial
 from . import mlflow_store as store
+from .mlflow_address import ui_address
 from .mlflow_description import describe_sweep, describe_trial
 from .mlflow_params import followers_of, used_params
-from .mlflow_view import ANSWERS, DESCRIPTION, ORDER, RECOMMENDED, links_of, save_view
+from .mlflow_view import ANSWERS, DESCRIPTION, ORDER, RECOMMENDED, links_of, page_link, save_view
 
 _LONGEST_VALUE, _LONGEST_NAME = 5000, 250
 _TAGS = ("status", "reason", "device_kind", "allocator_source", "text", "remedy")
@@ -32,10 +42,7 @@ _CAVEATS = ("doubts", "inexact")
 _LISTS = (*_CAVEATS, "doubt_codes", "refused_connections")
 _KNOBS = ("chunk_size", "num_kv_buffers", "block_size", "utilization", "tokens", "new_tokens", "batch", "value")
 _IN_GIB = {  # MLflow's table cuts off a count of bytes
-    "peak_live_bytes": "live_gib",
-    "peak_reserved_bytes": "reserved_gib",
     "min_budget_bytes": "min_budget_gib",
-    "least_budget_bytes": "least_budget_gib",
     "managed_bytes": "managed_gib",
 }
 _MARK = "\u2605 "  # before the name of a recommended run
@@ -54,8 +61,14 @@ def numbers_of(params: dict[str, Any], result: Result) -> dict[str, float]:
     if conclusion.fits and "peak_live_bytes" in result and "resident_kv_bytes" in result:
         fields["peak_without_resident_kv_bytes"] = result["peak_live_bytes"] - result["resident_kv_bytes"]
     fields |= {f"peak_by_kind/{kind}_gib": _short(size / GIB) for kind, size in result.get("peak_by_kind", {}).items()}
-    fields["least_budget_bytes"] = least_budget_bytes(result)
+    if least_bytes := least_budget_bytes(result):
+        fields |= {"least_budget_bytes": least_bytes, "least_budget_gib": _short(least_bytes / GIB, decimal.ROUND_UP)}
     fields |= {name: _short(fields[key] / GIB) for key, name in _IN_GIB.items() if fields.get(key) is not None}
+    if whole_bytes := whole_peak_bytes(result):  # or the trial that ran out soonest would be drawn as the leanest
+        fields["live_gib"] = _short(whole_bytes / GIB)
+    if conclusion.fits and "peak_reserved_bytes" in result:
+        fields["reserved_gib"] = _short(result["peak_reserved_bytes"] / GIB)
+    fields |= {key: _short(result[key]) for key in ("need", "est_step_s") if key in result}
     estimated = "est_" if is_estimated(result) else ""
     if prefill := prefill_s(result):
         fields[f"{estimated}time_s"] = _short(whole_s(result) or 0)
@@ -81,9 +94,9 @@ def _memory_over_time(folder: Path, result: Result) -> list[dict[str, Any]]:
     return [*samples, without_unknowns(last)]
 
 
-def _short(figure: float) -> float:
-    """Few enough digits for a column of MLflow's table."""
-    return float(f"{figure:.5g}")
+def _short(figure: float, rounding: str = decimal.ROUND_HALF_EVEN) -> float:
+    """To 4 digits, as the terminal gives it."""
+    return float(decimal.Context(4, rounding).create_decimal(str(figure)))
 
 
 def _tags_of(trial: Trial, result: Result) -> dict[str, str]:
@@ -94,8 +107,14 @@ def _tags_of(trial: Trial, result: Result) -> dict[str, str]:
     tags["environment"] = result.get("environment")
     if "device" in result:
         tags["device"] = f"{result['device']} ({BASES[result['device_kind']]})"
-    tags[DESCRIPTION] = describe_trial(result, _LONGEST_VALUE)
+    tags[DESCRIPTION] = describe_trial(result, command_line(trial.overrides), _LONGEST_VALUE)
     return {key: printable(value)[:_LONGEST_VALUE] for key, value in tags.items() if value}
+
+
+def _name_of(name: str, result: Result, mark: str = "") -> str:
+    """MLflow's own table and charts show a run's name and no tag, so it opens with any outcome but a plain "fits"."""
+    words = conclusion_words(result, short=True)
+    return printable(mark + ("" if words == "fits" else f"[{words}] ") + name)[:_LONGEST_NAME]
 
 
 def _command_tag(command: str) -> str:
@@ -137,6 +156,7 @@ class Tracker:
     def trial_ended(self, trial: Trial, result: Result, *, reused: bool = False) -> None:
         self._times.setdefault(trial.folder, [_now_ms()]).append(_now_ms())
         self._thread.submit(draw_trial, trial.folder)
+        self._thread.submit(write_trial_page, Row(trial.name, trial.params, trial.overrides, trial.folder, result))
         self._submit(lambda: self._client and self._record(trial, result, reused))
 
     def wait(self) -> None:
@@ -155,12 +175,14 @@ class Tracker:
         self._submit(self._find_links)
         self._thread.shutdown()
 
+    def page_links(self) -> dict[Path, str]:
+        """To each trial's memory view, by its folder."""
+        address = ui_address(self.uri)
+        return {folder: page_link(address, self._experiment_id, self.run_ids[folder]) for folder in self.recorded}
+
     def _find_links(self) -> None:
-        address = store.ui_address(self.uri)
-        if self.parent_id:
-            self.links = links_of(address, self._client.get_run(self.parent_id))
-        else:
-            self.links = [store.runs_link(address, self._experiment_id, each) for each in self.run_ids.values()]
+        for run_id in [self.parent_id] if self.parent_id else self.run_ids.values():
+            self.links += links_of(ui_address(self.uri), self._client.get_run(run_id))
 
     def _submit(self, call: Callable[[], object]) -> None:
         def guarded() -> None:
@@ -207,7 +229,7 @@ class Tracker:
         for each in recommendations_of(sweep):
             if each.row and (run_id := self.run_ids.get(each.row.folder)):
                 self._client.set_tag(run_id, RECOMMENDED, each.when or "yes")
-                self._client.update_run(run_id, name=_MARK + printable(each.row.name)[: _LONGEST_NAME - len(_MARK)])
+                self._client.update_run(run_id, name=_name_of(each.row.name, each.row.result, _MARK))
 
     def _run_of(self, trial: Trial) -> str:
         if earlier := self._earlier.pop(trial.folder, None):
@@ -256,6 +278,7 @@ class Tracker:
             when = int(sample["time_s"] * 1000)
             metrics += [Metric(f"memory/{key}", sample[key], when, step) for key in sample if key.endswith("_bytes")]
         self._client.log_batch(run_id, metrics, params, tags)
-        for name in (RESULT, CONFIG, LOG, TRACE, PLAN, PICTURE):
+        self._client.update_run(run_id, name=_name_of(trial.name, result))
+        for name in (RESULT, CONFIG, LOG, TRACE, PLAN, PICTURE, PAGE):
             if (path := trial.folder / name).is_file() and path.stat().st_size:
                 self._client.log_artifact(run_id, str(path))

@@ -15,8 +15,6 @@ from filelock import FileLock
 from ...trials.imports import without_collection
 from .sqlite_store import ensure_migrated, follow_move, sqlite_path, sqlite_uri
 
-UI_PORT = 5000
-
 
 def tracking_uri() -> str:
     return os.environ.get("MLFLOW_TRACKING_URI") or sqlite_uri(Path("mlflow.db").absolute())
@@ -28,10 +26,6 @@ def without_password(text: str) -> str:
 
 def is_served(uri: str) -> bool:
     return uri.startswith(("http://", "https://"))
-
-
-def ui_address(uri: str) -> str:
-    return without_password(uri).rstrip("/") if is_served(uri) else f"http://127.0.0.1:{UI_PORT}"
 
 
 def runs_link(address: str, experiment_id: str, run_id: str | None = None) -> str:

@@ -11,7 +11,7 @@ import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-from ...trials.records.files import REPORT
+from ...trials.records.files import PAGE, REPORT
 from ..reports.measures import SAME
 from .mlflow_store import runs_link
 
@@ -20,7 +20,8 @@ ORDER = "trial_number"  # a metric. Sorted by date, MLflow would fold the trials
 RECOMMENDED, DESCRIPTION = "recommended", "mlflow.note.content"  # tags
 _TIMES = ("est_decode_ms", "decode_ms", "est_prefill_s", "prefill_s", "est_step_s")
 ANSWERS = (*_TIMES, "live_gib", "need")
-_FIGURES = (*ANSWERS, "least_budget_gib", "reserved_gib", "page_moves")
+_LEAST = "least_budget_gib"
+_FIGURES = (*ANSWERS, _LEAST, "reserved_gib")
 _SECTION = "Answers"
 
 Metrics = Mapping[str, float]
@@ -38,9 +39,11 @@ def _charted(trials: Sequence[Metrics]) -> list[str]:
 
 
 def _view(parent_id: str, values: Mapping[str, Collection[str]], trials: Sequence[Metrics]) -> dict[str, Any]:
-    widths = {f"params.`{key}`": _width(min(max(7, *map(len, each)), 24)) for key, each in values.items()}
-    widths["tags.`outcome`"] = _width(9)
-    widths |= {f"metrics.`{key}`": _width(max(len(key), 7)) for key in _FIGURES}
+    widths = {"tags.`outcome`": _width(9)}
+    widths |= {f"params.`{key}`": _width(min(max(7, *map(len, each)), 24)) for key, each in values.items()}
+    # With less KV on the card a job runs in less than its least budget, which a column's name has no room to say.
+    figures = [key for key in _FIGURES if key != _LEAST or not any(each.get("resident_kv_bytes") for each in trials)]
+    widths |= {f"metrics.`{key}`": _width(max(len(key), 7)) for key in figures}
     widths |= {f"tags.`{RECOMMENDED}`": _width(12), "tags.`device`": _width(20), "tags.`version.torch`": _width(13)}
     widths["tags.`remedy`"] = _width(60)
     always_shown = {"attributes.`Run Name`": _width(6), "runDateAndNestInfo": _width(2)}  # of the date, only its icon
@@ -71,17 +74,24 @@ def save_view(
     client.set_tag(parent_id, "view", "saved")
 
 
-def links_of(address: str, parent: Any) -> list[str]:
-    """To a sweep's report and to its table, as far as it has them; else to its parent run."""
-    experiment_id, parent_id, links = parent.info.experiment_id, parent.info.run_id, []
-    if DESCRIPTION in parent.data.tags:  # which it was given with its report
-        links.append(runs_link(address, experiment_id, f"{parent_id}/artifacts/{REPORT}"))
-    if "view" in parent.data.tags:
-        links.append(f"{runs_link(address, experiment_id)}&viewStateShareKey={parent_id}")
-    return links or [runs_link(address, experiment_id, parent_id)]
+def links_of(address: str, run: Any) -> list[str]:
+    """To a sweep's report and to its table, as far as it has them. Else to the run, and to a trial's memory view."""
+    experiment_id, run_id, links = run.info.experiment_id, run.info.run_id, []
+    if "status" in run.data.tags:  # which only a trial has
+        return [runs_link(address, experiment_id, run_id), page_link(address, experiment_id, run_id)]
+    if DESCRIPTION in run.data.tags:  # which it was given with its report
+        links.append(runs_link(address, experiment_id, f"{run_id}/artifacts/{REPORT}"))
+    if "view" in run.data.tags:
+        links.append(f"{runs_link(address, experiment_id)}&viewStateShareKey={run_id}")
+    return links or [runs_link(address, experiment_id, run_id)]
 
 
-def latest_sweep(client: Any, experiment_id: str) -> Any:
-    """The newest parent run that has a view, or None."""
-    found = client.search_runs([experiment_id], "tags.view = 'saved'", max_results=1, order_by=["start_time DESC"])
-    return found[0] if found else None
+def page_link(address: str, experiment_id: str, run_id: str) -> str:
+    return runs_link(address, experiment_id, f"{run_id}/artifacts/{PAGE}")
+
+
+def newest_run(client: Any, experiment_id: str) -> Any:
+    """The run that began last, or its sweep if it is in one. None if there is no run."""
+    for run in client.search_runs([experiment_id], max_results=1, order_by=["start_time DESC"]):
+        return client.get_parent_run(run.info.run_id) or run
+    return None

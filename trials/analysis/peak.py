@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...devices.units import KIB
 from ...traces.diagnose import bytes_by_line, holders, line_of
 from ...traces.format import Trace
-from ...traces.kinds import bytes_by_kind, peak_event, step_ends
+from ...traces.kinds import bytes_by_kind, peak_event, reported_kinds, step_ends
 from ..findings.unseen import Growth
 from ..records.result import Figures
 
@@ -21,13 +21,10 @@ def describe_peak(trace: Trace, known: Figures, *, generates: bool) -> Figures:
     index, figures = peak_event(trace), Figures()
     if not trace.peak_live_bytes:
         return figures
-    kinds = bytes_by_kind(trace, index)
-    kv_bytes = kinds.pop("kv")
-    if generates:
-        weights = kinds.pop("parameters")
-        kinds = {"weights": weights, "kv": kv_bytes, "activations": sum(kinds.values()), "other": 0}
-    else:
-        kinds["activations"] += kv_bytes
+    names = reported_kinds(generates=generates)
+    kinds = dict.fromkeys(["weights", "kv", "activations", "other"] if generates else names, 0)
+    for name, size in zip(names, bytes_by_kind(trace, index).values(), strict=True):
+        kinds[name] += size
     kinds["other"] += known["peak_live_bytes"] - trace.peak_live_bytes  # what the trace missed
     if kinds["other"] >= 0:
         figures["peak_by_kind"] = kinds

@@ -73,10 +73,7 @@ def _words(change: _Change, spec: TrialSpec, measured: Figures, context_bytes: i
     name, least_bytes = change.allocator.name, replayed["min_budget_bytes"]
     modelled = " (a model of its policy)" if replayed["allocator_source"] == "model" else ""
     needs = f"in a replay of the whole job it needs {format_bytes(least_bytes)}"
-    budget_mib = math.ceil((least_bytes + LOST_UNDER_A_CAP.get(name, 0) + context_bytes) / MIB)
-    budget = f"{min(budget_mib, measured['device_bytes'] // MIB)}MiB"
-    has_own_cap = spec.budget_bytes == measured["device_bytes"]  # no key set it, so the script did
-    raising = "remove the script's memory fraction" if has_own_cap else f"budget={budget}"
+    raising = _raising(spec, least_bytes + LOST_UNDER_A_CAP.get(name, 0) + context_bytes, measured["device_bytes"])
     if not change.is_another_allocator:
         return f"a higher cap finishes it; {needs}:\n{raising}"
 
@@ -84,6 +81,7 @@ def _words(change: _Change, spec: TrialSpec, measured: Figures, context_bytes: i
     lines = [raising] if change.raises_the_cap else []
     if not spec.job:
         lines = [" ".join([f"allocator={name}", *lines])]
+        what += f"{without}," if (without := spec.without_options("allocator")) else ""
     elif name in _VARIABLES:
         lines.append(f"export PYTORCH_CUDA_ALLOC_CONF={_VARIABLES[name]}")
     else:
@@ -92,6 +90,15 @@ def _words(change: _Change, spec: TrialSpec, measured: Figures, context_bytes: i
         what += ", with RMM in the job's environment," if name == "rmm" else ""
         what += ", with the plan.zip of a trial under allocator=planned," if plan else ""
     return "\n".join([f"{what} finishes it; {needs}:", *lines])
+
+
+def _raising(spec: TrialSpec, budget_bytes: int, device_bytes: int) -> str:
+    """With the key that the trial's command has, since it may not have both."""
+    if spec.budget_bytes == device_bytes:  # no key set the cap, so the script did
+        return "remove the script's memory fraction"
+    if "utilization" in spec.given:
+        return f"utilization={min(math.ceil(1000 * budget_bytes / device_bytes) / 1000, 1):g}"
+    return f"budget={min(math.ceil(budget_bytes / MIB), device_bytes // MIB)}MiB"
 
 
 def _command_of(job: JobOptions) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...devices.units import format_bytes
 from ...traces.format import Trace
+from ...traces.kinds import kind_name
 from ..conclusion import conclude, fits_words
 from ..findings.base import Finding
 from ..records.cure import Cure
@@ -38,7 +39,7 @@ def _largest_kind(uncapped: Run) -> str:
     if not (kinds := uncapped.figures.get("peak_by_kind")):
         return ""
     kind = max(kinds, key=kinds.__getitem__)
-    return f". The largest kind of memory at its peak is {kind}, {format_bytes(kinds[kind])}"
+    return f". The largest kind of memory at its peak is {kind_name(kind)}, {format_bytes(kinds[kind])}"
 
 
 def _other_settings(context: Context) -> Steps[str | None]:
@@ -49,8 +50,9 @@ def _other_settings(context: Context) -> Steps[str | None]:
         return None
     step_s = run.figures.get("est_decode_s_per_token")
     speed = f", and decode in an estimated {1000 * step_s:,.0f} ms a token" if step_s else ""
+    changes = f"These changes{leaner.without}," if leaner.without else "These changes"
     return (
-        "These changes cost no quality, and finished it on the virtual GPU. They keep "
+        f"{changes} cost no quality, and finished it on the virtual GPU. They keep "
         f"{format_bytes(leaner.host_bytes)} in host RAM{speed}:\n{' '.join(leaner.keys)}"
     )
 

@@ -41,6 +41,21 @@ def whole_s(result: Result) -> float | None:
     return prefill + (result.get("new_tokens", 1) - 1) * (decode_s_per_token(result) or 0)
 
 
+def whole_peak_bytes(result: Result) -> int | None:
+    """Peak live of the whole job. An OOM's own peak is only where it died, so this is its uncapped run's."""
+    if Conclusion.of(result).fits or result.get("oom", {}).get("verdict") == "host":
+        return result.get("peak_live_bytes")
+    uncapped = result.get("oom", {}).get("uncapped", {})
+    return uncapped["peak_live_bytes"] if "perfect_allocator_finishes" in uncapped else None
+
+
+def least_peak_of_oom(result: Result) -> int | None:
+    """Where the whole job's peak is not known: what it had asked for when it died."""
+    oom = result.get("oom", {})
+    asked_bytes = oom.get("live_bytes", 0) + oom.get("requested_bytes", 0)
+    return max(asked_bytes, result["peak_live_bytes"]) if oom and "peak_live_bytes" in result else None
+
+
 def has_context(result: Result) -> bool:
     """A replayed recording has none, and nor has the CPU."""
     return "cap_bytes" in result and "events" not in result

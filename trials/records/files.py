@@ -13,7 +13,7 @@ from .result import Result, Sample, without_unknowns
 from .result_shape import is_result, is_sample
 
 SPEC, RESULT, CONFIG, LOG = "spec.json", "result.json", "config.yaml", "trial.log"
-TRACE, PLAN, PICTURE = "trace.zip", "plan.zip", "memory.png"
+TRACE, PLAN, PICTURE, PAGE = "trace.zip", "plan.zip", "memory.png", "memory.html"
 RUN = ".alloclab-run"  # from a worker to its parent
 INPUTS = ".inputs"  # what a user's job read, and how it found each
 ENDED = ".ended"  # holds the trial's fingerprint, once its result is final

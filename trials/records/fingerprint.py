@@ -51,7 +51,7 @@ def _stamps(paths: Any) -> list[tuple[str, int, int]]:
 
 def spec_fingerprint(spec: TrialSpec, *, for_plan: bool = False) -> str:
     """What a script reads is known only once it has run: see rehearsal/inputs.py."""
-    data = spec.to_json() | {"notes": [], "timeout_s": 0, "options": spec.kind.identity(spec, for_plan)}
+    data = spec.to_json() | {"notes": [], "given": [], "timeout_s": 0, "options": spec.kind.identity(spec, for_plan)}
     files = [Path(inspect.getfile(load_backend(spec.allocator.backend)))]
     if spec.generation and spec.generation.folder:
         files += Path(spec.generation.folder).iterdir()

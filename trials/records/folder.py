@@ -14,7 +14,7 @@ from .spec import read_spec
 
 _OF_A_TRIAL = (
     *(files.SPEC, files.RESULT, files.CONFIG, files.LOG, PROGRESS, files.TRACE, files.PLAN, files.PICTURE),
-    *(files.CHECKSUMS, files.INPUTS, files.ENDED, files.LEFT, files.RANKS, files.HELD_BACK, files.LAYER),
+    *(files.PAGE, files.CHECKSUMS, files.INPUTS, files.ENDED, files.LEFT, files.RANKS, files.HELD_BACK, files.LAYER),
     *(files.UNCAPPED, files.REPLAY, files.OTHER_SIDE, files.CURES, "remedies"),
     "input-*.zip",  # a recording, as it was read
     ".alloclab-*",

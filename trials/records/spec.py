@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -78,6 +79,7 @@ class TrialSpec:
     rerun_uncapped: bool = True
     timeout_s: int | float = 3600
     notes: list[str] = field(default_factory=list)  # what the user should know about how the config was read
+    given: list[str] = field(default_factory=list)  # the keys in its command, which a cure's must not contradict
     host_memory_bytes: int | None = None  # of one of the job's machines; None for no limit
     measured: bool = True  # False for the runs that only serve the measured one
     uneven_routing: bool = False  # set in a run that tries the worst routing of a mixture of experts
@@ -102,9 +104,13 @@ class TrialSpec:
     def aside(self, *, trace: bool = False) -> TrialSpec:
         """For a run that only serves the measured one: it has shapes only, is not timed, and has no later stages."""
         generation = self.generation and replace(self.generation, pretrained=False, prompt=None, warmup=1, repeats=0)
-        return replace(
-            self, generation=generation, trace=trace, min_budget=False, rerun_uncapped=False, notes=[], measured=False
-        )
+        alone = replace(self, min_budget=False, rerun_uncapped=False, notes=[], given=[], measured=False)
+        return replace(alone, generation=generation, trace=trace)
+
+    def without_options(self, group: str, kept: Collection[str] = ()) -> str:
+        """Words for a cure that makes another choice in this group, and so needs its given options left out."""
+        given = [key for key in self.given if key.startswith(f"{group}.") and key.partition(".")[2] not in kept]
+        return f", without {' or '.join(given)}" if given else ""
 
     def allocator_of(self, figures: Figures) -> AllocatorSpec:
         """The one that a run had, since a user's job may choose its own."""

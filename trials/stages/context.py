@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from ...devices.units import format_bytes
 from ..conclusion import conclude
-from ..records.files import ENDED, PICTURE, PLAN, PROGRESS, RESULT, TRACE, write_result
+from ..records.files import ENDED, PAGE, PICTURE, PLAN, PROGRESS, RESULT, TRACE, write_result
 from ..records.spec import TrialSpec
 from ..run import Purpose, Run
 from .worker_process import WorkerProcess
@@ -64,7 +64,7 @@ class Context:
     def clear_folder(self) -> None:
         """The user may have named a used folder."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        for stale in (ENDED, RESULT, PROGRESS, TRACE, PLAN, PICTURE):
+        for stale in (ENDED, RESULT, PROGRESS, TRACE, PLAN, PICTURE, PAGE):
             (self.folder / stale).unlink(missing_ok=True)
 
     def run(self, purpose: Purpose, deadline: float = 0) -> Steps[Run]:

@@ -1,0 +1,40 @@
+"""What a trial's page and its run in MLflow say: first the answer, and then the rest of its summary."""
+
+from __future__ import annotations
+
+from ...devices.units import format_bytes
+from ...trials.conclusion import Conclusion
+from ...trials.records.figures import is_estimated
+from ...trials.records.result import Result
+from ..cures.rows import Rows, lever_rows
+from .measures import is_lossy, times_of
+from .terminal import device_of, doubt_rows, figure_rows, remark_rows, remedy_rows, tried_rows
+from .terminal_oom import diagnosis_rows
+
+TO_PASTE = ("", "command", "to use")  # the labels of rows that are code
+
+
+def answer_rows(result: Result, command: str) -> Rows:
+    """The outcome, the cause, the cure and the command."""
+    conclusion, oom = Conclusion.of(result), result.get("oom")
+    outcome = [conclusion.headline + (", lossy" if is_lossy(result) else "")]
+    outcome += [device_of(result)] if "device" in result else []
+    if conclusion.fits and "peak_live_bytes" in result:
+        outcome.append(f"peak live {format_bytes(result['peak_live_bytes'])}")
+    if times := times_of(result):
+        outcome.append(f"{times} ({'estimated' if is_estimated(result) else 'measured'})")
+    cause = diagnosis_rows(oom)[0][1] if oom else conclusion.reason
+    return [
+        ("outcome", "; ".join(outcome)),
+        *([("cause", cause)] if cause else []),
+        *remedy_rows(result),
+        ("command", command),
+    ]
+
+
+def detail_rows(result: Result, *, with_lines: bool = True) -> Rows:
+    """What bears on the answer comes first. A memory view lists the source lines itself."""
+    diagnosis = diagnosis_rows(result["oom"])[1:] if "oom" in result else []
+    said = ("device", "why") if with_lines else ("device", "why", "live", "lines")
+    figures = [(label, text) for label, text in diagnosis + figure_rows(result) if label not in said]
+    return doubt_rows(result) + tried_rows(result) + figures + lever_rows(result) + remark_rows(result)
