@@ -25,7 +25,7 @@ class Holding(NamedTuple):
 
     line: int  # an index into `Blocks.lines`
     bytes: int
-    count: int
+    blocks: int
 
 
 class Blocks:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ...devices.units import GIB, format_bytes
 from ...traces.kinds import kind_name
 from ...trials.records.figures import least_peak_of_oom, whole_peak_bytes
-from .colours import kind_colour
+from .colours import KIND_COLOURS, kind_colour
 from .measures import SAME, TIMES, Time, peak_words
 from .recommendations import by_job, frontier
 from .sweep_data import Row, Sweep, grouped
@@ -49,6 +49,12 @@ def peak_bars(sweep: Sweep) -> list[Bar]:
             parts.append(Part("still to come when it ran out", "", lacking_bytes))
         bars.append(Bar(row, parts, peak_words(row.result)))
     return bars
+
+
+def legend_of(bars: Sequence[Bar]) -> dict[str, str]:
+    """The colour of each part that any bar has, in the order in which kinds are stacked."""
+    found = {part.name: part.colour for bar in bars for part in bar.parts}
+    return {name: found[name] for name in map(kind_name, KIND_COLOURS) if name in found} | found
 
 
 def trade_offs(sweep: Sweep, chosen: Sequence[Row]) -> list[dict[str, Any]]:

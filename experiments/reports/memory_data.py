@@ -24,17 +24,19 @@ _STRETCHES = 1000  # in each of which the blocks that are left out have one tota
 class MemoryData:
     def __init__(self, blocks: Blocks, result: Result) -> None:
         self._blocks, self._trace = blocks, blocks.trace
-        self._extents, self._pool = extents(self._trace), []
-        used_bytes = sum(size for _, size, _ in self._extents)
-        reserved_bytes = result.get("peak_reserved_bytes", 0)
-        # On the CPU the addresses are malloc's, and the allocator only replayed the trace.
+        self._extents = extents(self._trace)
+        self._span_bytes = sum(size for _, size, _ in self._extents)
+        reserved_bytes, has_failed = result.get("peak_reserved_bytes", 0), blocks.failure is not None
+        # A pool records no segments. On the CPU the addresses are malloc's, and the allocator only replayed the trace.
         is_pool = not self._trace.has_segments and reserved_bytes > 0 and result.get("device_kind") != "cpu"
-        self._is_remapped = is_pool and used_bytes > reserved_bytes + _SLACK_BYTES
-        if is_pool and not self._is_remapped:
-            if blocks.failure is not None:  # the pool's unused end is a gap too
-                address, size, stream = self._extents.pop()
-                self._extents.append((address, size + max(reserved_bytes - used_bytes, 0), stream))
-            self._pool = self._extents
+        self._is_remapped = is_pool and self._span_bytes > reserved_bytes + _SLACK_BYTES
+        took_its_cap = has_failed or reserved_bytes + _SLACK_BYTES >= result.get("cap_bytes", 0)
+        self._pool = []  # its ranges, where they are known
+        if is_pool and took_its_cap and not self._is_remapped:
+            *others, (address, size, stream) = self._extents
+            unused_bytes = max(reserved_bytes - self._span_bytes, 0)
+            self._pool = [*others, (address, size + unused_bytes, stream)]
+            self._span_bytes += unused_bytes if has_failed else 0
 
         events = {"the peak": blocks.peak} | ({} if blocks.failure is None else {"the failed request": blocks.failure})
         self._moments = [self._moment(name, event) for name, event in events.items()]
@@ -54,7 +56,7 @@ class MemoryData:
             "phases": trace.phases,
             "cap": trace.cap_bytes,
             "top": blocks.top_bytes(),
-            "span": sum(size for _, size, _ in self._extents),
+            "span": self._span_bytes,
             "kinds": [{"name": kind_name(kind), "colour": kind_colour(kind)} for kind in blocks.kinds],
             "lines": blocks.lines,
             "steady": blocks.steady_lines().tolist(),

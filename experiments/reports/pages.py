@@ -22,7 +22,7 @@ from ..config.quoting import command_line
 from . import colours
 from .answer import TO_PASTE, answer_rows, detail_rows
 from .blocks import Blocks
-from .charts import MOST_PANELS, peak_bars, trade_offs
+from .charts import MOST_PANELS, legend_of, peak_bars, trade_offs
 from .effects import effects_of, heading_of
 from .job_names import job_name
 from .memory_data import MemoryData
@@ -96,7 +96,7 @@ def write_report_page(
         "layers": layers_of(sweep),
         "table": table.only([index for index, name in enumerate(table.columns) if name != "outcome"]),
         "bars": bars,
-        "legend": {part.name: part.colour for bar in bars for part in bar.parts},
+        "legend": legend_of(bars),
         "panels": trade_offs(sweep, chosen),
         "most_panels": MOST_PANELS,
         "allocators": allocators_side_by_side(sweep),

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import decimal
 import importlib
 import time
 from collections.abc import Callable, Sequence
@@ -10,18 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from ...devices.units import GIB
 from ...trials.conclusion import Conclusion
-from ...trials.records.figures import (
-    decode_s_per_token,
-    is_estimated,
-    least_budget_bytes,
-    prefill_s,
-    whole_peak_bytes,
-    whole_s,
-)
-from ...trials.records.files import CONFIG, LOG, PAGE, PICTURE, PLAN, RESULT, TRACE, read_progress
-from ...trials.records.result import INTERRUPTED, Result, without_unknowns
+from ...trials.records.files import CONFIG, LOG, PAGE, PICTURE, PLAN, RESULT, TRACE
+from ...trials.records.result import INTERRUPTED, Result
 from ..config.quoting import command_line
 from ..config.trials import Trial, TrialSet
 from ..reports.pages import write_trial_page
@@ -33,70 +23,14 @@ from ..reports.trial_picture import draw_trial
 from . import mlflow_store as store
 from .mlflow_address import ui_address
 from .mlflow_description import describe_sweep, describe_trial
+from .mlflow_metrics import CAVEATS, memory_over_time, numbers_of
 from .mlflow_params import followers_of, used_params
-from .mlflow_view import ANSWERS, DESCRIPTION, ORDER, RECOMMENDED, links_of, page_link, save_view
+from .mlflow_view import DESCRIPTION, ORDER, RECOMMENDED, links_of, page_link, save_view
 
 _LONGEST_VALUE, _LONGEST_NAME = 5000, 250
 _TAGS = ("status", "reason", "device_kind", "allocator_source", "text", "remedy")
-_CAVEATS = ("doubts", "inexact")
-_LISTS = (*_CAVEATS, "doubt_codes", "refused_connections")
-_KNOBS = ("chunk_size", "num_kv_buffers", "block_size", "utilization", "tokens", "new_tokens", "batch", "value")
-_IN_GIB = {  # MLflow's table cuts off a count of bytes
-    "min_budget_bytes": "min_budget_gib",
-    "managed_bytes": "managed_gib",
-}
+_LISTS = (*CAVEATS, "doubt_codes", "refused_connections")
 _MARK = "\u2605 "  # before the name of a recommended run
-
-
-def numbers_of(params: dict[str, Any], result: Result) -> dict[str, float]:
-    """Knobs are metrics too, because MLflow sorts params as strings."""
-    fields: dict[str, Any] = {key: params.get(key) for key in _KNOBS} | result
-    fields |= {f"oom_{key}": value for key, value in result.get("oom", {}).items()}
-    if (conclusion := Conclusion.of(result)).is_decided:
-        fields["fits"] = conclusion.fits
-    else:  # or the trial that got least far would sort as the leanest
-        for kind in ("live", "reserved"):
-            fields[f"peak_{kind}_so_far_bytes"] = fields.pop(f"peak_{kind}_bytes", None)
-    fields |= {key: len(result.get(key, ())) for key in _CAVEATS}
-    if conclusion.fits and "peak_live_bytes" in result and "resident_kv_bytes" in result:
-        fields["peak_without_resident_kv_bytes"] = result["peak_live_bytes"] - result["resident_kv_bytes"]
-    fields |= {f"peak_by_kind/{kind}_gib": _short(size / GIB) for kind, size in result.get("peak_by_kind", {}).items()}
-    if least_bytes := least_budget_bytes(result):
-        fields |= {"least_budget_bytes": least_bytes, "least_budget_gib": _short(least_bytes / GIB, decimal.ROUND_UP)}
-    fields |= {name: _short(fields[key] / GIB) for key, name in _IN_GIB.items() if fields.get(key) is not None}
-    if whole_bytes := whole_peak_bytes(result):  # or the trial that ran out soonest would be drawn as the leanest
-        fields["live_gib"] = _short(whole_bytes / GIB)
-    if conclusion.fits and "peak_reserved_bytes" in result:
-        fields["reserved_gib"] = _short(result["peak_reserved_bytes"] / GIB)
-    fields |= {key: _short(result[key]) for key in ("need", "est_step_s") if key in result}
-    estimated = "est_" if is_estimated(result) else ""
-    if prefill := prefill_s(result):
-        fields[f"{estimated}time_s"] = _short(whole_s(result) or 0)
-        fields[f"{estimated}prefill_s"] = _short(prefill)
-    if decode := decode_s_per_token(result):
-        fields[f"{estimated}decode_ms"] = _short(1000 * decode)
-    fields = dict.fromkeys(ANSWERS) | fields  # the Compare page plots the metric that was logged first
-    return {key: float(v) for key, v in fields.items() if isinstance(v, int | float) and key != "format_version"}
-
-
-def _memory_over_time(folder: Path, result: Result) -> list[dict[str, Any]]:
-    """MLflow shows a series by its last point. A trial that was cut short ends on what it held then."""
-    samples = [dict(sample) for sample in read_progress(folder)[0] if "live_bytes" in sample]
-    if Conclusion.of(result).fits or not samples or "peak_live_bytes" not in result:
-        return samples
-    oom = result.get("oom", {})
-    last = {
-        "time_s": samples[-1]["time_s"],
-        "live_bytes": oom.get("live_bytes"),
-        "peak_live_bytes": result["peak_live_bytes"],
-        "reserved_bytes": oom.get("reserved_bytes"),
-    }
-    return [*samples, without_unknowns(last)]
-
-
-def _short(figure: float, rounding: str = decimal.ROUND_HALF_EVEN) -> float:
-    """To 4 digits, as the terminal gives it."""
-    return float(decimal.Context(4, rounding).create_decimal(str(figure)))
 
 
 def _tags_of(trial: Trial, result: Result) -> dict[str, str]:
@@ -274,7 +208,7 @@ class Tracker:
         metrics = [Metric(key, value, now, 0) for key, value in numbers_of(used, result).items()]
         if self.parent_id:
             metrics.append(Metric(ORDER, self._trial_set.trials.index(trial), now, 0))
-        for step, sample in enumerate(_memory_over_time(trial.folder, result)):
+        for step, sample in enumerate(memory_over_time(trial.folder, result)):
             when = int(sample["time_s"] * 1000)
             metrics += [Metric(f"memory/{key}", sample[key], when, step) for key in sample if key.endswith("_bytes")]
         self._client.log_batch(run_id, metrics, params, tags)

@@ -1,8 +1,8 @@
 """What a sweep's links open in MLflow: its report, and a view of the runs table with the columns that answer it.
 
 A view is JSON in a tag of the experiment, as the UI's Share button saves it. MLflow leaves out the columns for which no
-run has a value, so one view serves every workload. On a first visit MLflow's assistant takes a quarter of the window,
-which at 1440 by 900 leaves the table 15 rows and 820 pixels. So columns are narrow, and the first link is the report's.
+run has a value, so one view serves every workload. On another server than ours, MLflow's assistant takes a quarter
+of the window, which at 1440 by 900 leaves the table 820 pixels. So columns are narrow.
 """
 
 from __future__ import annotations

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def test_the_report_the_csv_and_explain_carry_doubts(sweep_with, capsys):
         assert "the least memory that fits, with doubts" in text
     assert "1 of 1, 1 with doubts" in html
     assert DOUBT in printed
-    assert '<td class="doubted">fits, with doubts' in html
+    assert re.search('<td class="doubted"><a [^>]*>fits, with doubts', html)
     assert "Doubt: The job caught an &lt;OOM&gt;." in html
     rows = [(row["outcome"], row["doubts"], row["inexact"]) for row in csv.DictReader(table.read_text().splitlines())]
     assert rows == [("OOM: fragmentation (model)", "", ""), ("fits, with doubts", DOUBT, "a; b")]

@@ -46,7 +46,7 @@ def test_an_effect_that_needs_another_setting_names_it():
 
     sweep = sweep_of({"allocator": ["caching", "remap"], "runtime": ["layerwise", "concat"]}, result)
     assert said(sweep)["allocator"] == (
-        "memory: up to 5.0%, only with runtime=concat (20.00 GiB at remap, 21.00 GiB at caching)"
+        "memory: up to 5.0%, only with runtime=concat (least cap 20.00 GiB at remap, 21.00 GiB at caching)"
     )
 
 

@@ -3,20 +3,22 @@
 import json
 import os
 import re
-import shutil
-import signal
+import socket
 from pathlib import Path
 from unittest import mock
 
 import pytest
-from command_line import environment, query, start
+from browser import chromium_page, serving_ui
+from command_line import environment, query
 from in_process import alloclab_here
 from made_up_sweeps import MAIN_SWEEP, result_like_the_main_sweeps
 from markdown_it import MarkdownIt
+from playwright.sync_api import expect
 
 from alloclab.devices.units import GIB
 from alloclab.experiments.commands.run import execute
-from alloclab.experiments.sweeps import mlflow_runs
+from alloclab.experiments.sweeps import mlflow_address, mlflow_runs
+from alloclab.experiments.sweeps.mlflow_address import free_port
 from alloclab.experiments.sweeps.mlflow_description import describe_trial
 from alloclab.trials.conclusion import Conclusion
 from alloclab.trials.records.files import write_result
@@ -49,10 +51,10 @@ def test_the_link_names_a_view_whose_columns_the_trials_have(tmp_path, small_log
         data = run.data.to_dictionary()
         columns = (column.replace("`", "").split(".", 1) for column in view["selectedColumns"])
         shown = {key: data[group][key] for group, key in columns if key in data[group]}
-        assert (shown["allocator"], shown["need"]) == (result["allocator"], result["need"])
+        assert (shown["allocator"], shown["need"]) == (result["allocator"], round(result["need"], 3))
         assert shown["outcome"].startswith("fits")
         for key, field in (("live_gib", "peak_live_bytes"), ("reserved_gib", "peak_reserved_bytes")):
-            assert shown[key] == pytest.approx(result[field] / GIB, rel=1e-4)
+            assert shown[key] == round(result[field] / GIB, 4 if result[field] < GIB else 2)
         assert "live 120 MiB" in data["tags"]["mlflow.note.content"]
     assert "the least memory that fits" in client.get_run(parent).data.tags["mlflow.note.content"]
     assert links_in(alloclab_here(tmp_path, "report").out) == links_in(done.out)
@@ -72,11 +74,40 @@ def test_a_store_that_refuses_the_view_still_gets_the_sweep(tmp_path, small_log,
 
 
 @pytest.mark.parametrize("reason", [MARKUP, MARKUP * 500])
-def test_a_description_is_one_block_of_code_whatever_it_quotes(reason):
-    text = describe_trial({"status": "failed", "reason": reason, "notes": [MARKUP, "last"]}, 5000)
+def test_a_description_is_one_block_of_our_own_html_whatever_it_quotes(reason):
+    text = describe_trial({"status": "failed", "reason": reason, "notes": [MARKUP, "last"]}, "a  '<b>'", 5000)
     (block,) = MarkdownIt().parse(text)
-    assert (block.type, len(text) <= 5000, text.endswith("last\n```")) == ("fence", True, True)
-    assert "# <img src=x> [a](b)" in block.content
+    assert (block.type, len(text) <= 5000, text.endswith("last</div>")) == ("html_block", True, True)
+    assert set(re.findall(r"</?(\w+)", text)) == {"div", "b", "br", "hr", "code"}
+    assert "# &lt;img src=x&gt; [a](b)" in text and "<code>a \u00a0'&lt;b&gt;'</code>" in text
+
+
+def test_a_description_opens_with_the_answer():
+    result = json.loads((Path(__file__).parents[1] / "stored/v1_script/1/result.json").read_text())
+    labels = re.findall(r"<b>(\w+):", describe_trial(result, "alloclab", 5000).partition("<hr>")[0])
+    assert labels == ["Outcome", "Cause", "Cure", "Command"]
+
+
+@pytest.mark.slow
+def test_ui_leads_to_the_newest_run_and_later_links_have_its_port(tmp_path, small_log):
+    alloclab_here(tmp_path, sweep_of(small_log))
+    trial = f"workload=snapshot workload.path={small_log} allocator=arena"
+    before = alloclab_here(tmp_path, trial).out
+    port = free_port(range(20_000 + os.getpid() % 5000, 30_000))
+    with serving_ui(tmp_path, f"--port {port}") as links:
+        assert links_in(" ".join(links[:2])) == links_in(before)
+        assert "/artifacts/memory.html" in links[1]
+        after = alloclab_here(tmp_path, trial).out
+        assert (after.count(f"127.0.0.1:{port}/"), "serve it" in after, "serve it" in before) == (2, False, True)
+        (other := tmp_path / "other").mkdir()
+        assert f":{port}/" not in alloclab_here(other, trial).out
+
+
+def test_a_link_avoids_a_port_that_something_else_has(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        monkeypatch.setattr(mlflow_address, "USUAL_PORTS", range(port, port + 20))
+        assert port < int(mlflow_address.ui_address("sqlite:///a.db").rpartition(":")[2]) < port + 20
 
 
 def log_the_main_sweep(plan_of):
@@ -95,48 +126,33 @@ def log_the_main_sweep(plan_of):
 
 @pytest.mark.slow
 def test_a_first_visit_at_1440_by_900_shows_the_answers_without_a_click(tmp_path, plan_of, capsys):
-    from playwright.sync_api import expect, sync_playwright
-
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")) and not os.environ.get("CI"):
-        pytest.skip("needs chromium on PATH")
     with mock.patch.dict(os.environ, environment(tmp_path), clear=True):
         results = log_the_main_sweep(plan_of)
     decode_ms = [1000 * result["est_decode_s_per_token"] for result in results]
-    ui, shots = start(tmp_path, "ui", PYTHONUNBUFFERED="1"), Path(os.environ.get("ALLOCLAB_SCREENSHOTS", tmp_path))
-    try:
-        report_link, table_link = ui.stdout.readline().strip(), ui.stdout.readline().strip()
+    shots = Path(os.environ.get("ALLOCLAB_SCREENSHOTS", tmp_path))
+    with serving_ui(tmp_path) as (report_link, table_link, _), chromium_page() as page:
         assert links_in(f"{report_link} {table_link}") == links_in(capsys.readouterr().out)  # the port may differ
-        with sync_playwright() as playwright:
-            browser = playwright.chromium.launch(executable_path=chromium)
-            page = browser.new_page(viewport={"width": 1440, "height": 900})
-            page.route(re.compile(r"^https?://(?!127\.0\.0\.1:)"), lambda route: route.abort())
-            expect.set_options(timeout=90_000)
-            page.goto(report_link)
-            report = page.frame_locator("iframe")
-            expect(cells := report.locator("#first-map td")).to_have_count(24)
-            assert sorted(text.split()[0] for text in cells.all_inner_texts()) == sorted(
-                f"{ms:.0f}" for ms in decode_ms
-            )
-            for shown in (*cells.all(), report.get_by_text("under caching"), report.get_by_text("no effect")):
-                expect(shown).to_be_in_viewport(ratio=0.99, timeout=5000)
-            page.screenshot(path=shots / "report.png")
+        page.goto(report_link)
+        report = page.frame_locator("iframe")
+        expect(cells := report.locator("#first-map td")).to_have_count(24)
+        assert sorted(text.split()[0] for text in cells.all_inner_texts()) == sorted(f"{ms:.0f}" for ms in decode_ms)
+        for shown in (*cells.all(), report.get_by_text("under caching"), report.get_by_text("no effect")):
+            expect(shown).to_be_in_viewport(ratio=0.99, timeout=5000)
+        page.screenshot(path=shots / "report.png")
 
-            page.goto(table_link)
-            for index in range(10):
-                row = page.locator(f'.ag-center-cols-container [row-index="{index}"]')
-                expect(decode := row.locator('[col-id="metrics.`est_decode_ms`"]')).to_be_in_viewport(ratio=0.99)
-                assert float(decode.inner_text()) == pytest.approx(decode_ms[index], rel=1e-4)
-            expect(page.get_by_role("link", name="\u2605 allocator=caching")).to_be_in_viewport()
-            page.screenshot(path=shots / "runs.png")
+        page.goto(table_link)
+        for index in range(10):
+            row = page.locator(f'.ag-center-cols-container [row-index="{index}"]')
+            expect(decode := row.locator('[col-id="metrics.`est_decode_ms`"]')).to_be_in_viewport(ratio=0.99)
+            assert float(decode.inner_text()) == round(decode_ms[index], 1 if decode_ms[index] >= 100 else 2)
+        expect(page.get_by_role("link", name="\u2605 allocator=caching")).to_be_in_viewport()
+        page.screenshot(path=shots / "runs.png")
 
-            page.goto(f"{page.url}&compareRunsMode=CHART")
-            for axis in (*MAIN_SWEEP, "est_decode_ms"):
-                expect(page.locator(".parcoords text.label", has_text=axis)).to_be_in_viewport()
+        page.goto(f"{page.url}&compareRunsMode=CHART")
+        for axis in (*MAIN_SWEEP, "est_decode_ms"):
+            expect(page.locator(".parcoords text.label", has_text=axis)).to_be_in_viewport()
 
-            runs = json.dumps([run for (run,) in query(tmp_path, "select run_uuid from tags where key = 'trial'")])
-            page.goto(f"{table_link.partition('#')[0]}#/compare-runs?runs={runs}&experiments=[%221%22]")
-            plotted = ["allocator", "chunk_size", "num_kv_buffers", "est_decode_ms"]
-            expect(page.locator(".axis-title")).to_have_text(plotted)
-    finally:
-        ui.send_signal(signal.SIGINT)
-        assert ui.wait(30) == 0
+        runs = json.dumps([run for (run,) in query(tmp_path, "select run_uuid from tags where key = 'trial'")])
+        page.goto(f"{table_link.partition('#')[0]}#/compare-runs?runs={runs}&experiments=[%221%22]")
+        plotted = ["allocator", "chunk_size", "num_kv_buffers", "est_decode_ms"]
+        expect(page.locator(".axis-title")).to_have_text(plotted)

@@ -3,9 +3,11 @@
 import csv
 import itertools
 import json
+import random
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,17 +18,23 @@ from matplotlib.image import imread
 from synthetic import trace_of
 
 from alloclab.devices.units import GIB, MIB
+from alloclab.experiments.reports import pages
+from alloclab.experiments.reports.blocks import Blocks
 from alloclab.experiments.reports.build import build_report
-from alloclab.experiments.reports.charts import memory_against_time
+from alloclab.experiments.reports.charts import peak_bars, trade_offs
+from alloclab.experiments.reports.colours import KIND_COLOURS, LINE_COLOURS
+from alloclab.experiments.reports.memory_data import MemoryData
+from alloclab.experiments.reports.pages import write_report_page
 from alloclab.experiments.reports.recommendations import by_job, recommend
 from alloclab.experiments.reports.sweep_data import Row, Sweep
+from alloclab.experiments.reports.tables import figures_of, trial_table
+from alloclab.experiments.reports.terminal import summary_rows
 from alloclab.experiments.reports.terminal_sweep import print_sweep
-from alloclab.experiments.reports.trial_picture import colour_of, draw_trial
-from alloclab.traces.address_map import address_map, floor_of, live_at
+from alloclab.experiments.reports.trial_picture import draw_trial
+from alloclab.experiments.sweeps.mlflow_metrics import numbers_of
 from alloclab.traces.builder import Builder
-from alloclab.traces.events import GRADIENTS, PARAMETERS
 from alloclab.traces.format import Kind
-from alloclab.traces.kinds import label_blocks
+from alloclab.trials.analysis.peak import describe_peak
 
 STORED, BASE = Path(__file__).parents[1] / "stored/v1", 1 << 40
 FITS = {"status": "ok", "device_kind": "virtual", "peak_live_bytes": 20 * GIB, "peak_reserved_bytes": 21 * GIB}
@@ -100,10 +108,39 @@ def test_different_jobs_each_get_their_own_answer(key):
     assert (large.command, large.cure) == (None, f"for {key}=2: Use remap.")
 
 
-def test_memory_against_time_is_drawn_only_where_trials_differ():
-    assert memory_against_time(sweep_over({"allocator": ALLOCATORS}, [FITS]), []) is None
-    leaner = FITS | {"peak_live_bytes": GIB, "est_prefill_s": 20}
-    assert memory_against_time(sweep_over({"chunk": ["$x^$", 2]}, [FITS, leaner]), []).startswith(b"\x89PNG")
+def test_memory_against_time_is_drawn_only_where_trials_differ_and_a_small_difference_looks_small():
+    assert not trade_offs(sweep_over({"allocator": ALLOCATORS}, [FITS]), [])
+    leaner = FITS | {"peak_live_bytes": GIB, "est_prefill_s": 12.5 * 1.003}
+    (panel,) = trade_offs(sweep_over({"chunk": [1, 2]}, [FITS, leaner]), [])
+    (low, high), (slower, faster) = panel["y"]["ends"], sorted((each["y"] for each in panel["points"]), reverse=True)
+    assert low < faster and slower < high and (slower - faster) / (high - low) < 0.03
+
+
+@pytest.mark.parametrize(
+    ("uncapped", "words", "size"),
+    [
+        ({"peak_live_bytes": 30 * GIB, "perfect_allocator_finishes": False}, "30.00 GiB uncapped", 30),
+        ({"peak_live_bytes": 9 * GIB}, "24.00 GiB or more", 24),  # of a recording that stops at its OOM
+        (None, "24.00 GiB or more", 24),
+    ],
+)
+def test_a_trial_that_ran_out_early_is_nowhere_the_leanest(uncapped, words, size):
+    oom = {"verdict": "capacity", "live_bytes": 8 * GIB, "requested_bytes": 16 * GIB}
+    died = FRAGMENTED | {"peak_live_bytes": 8 * GIB, "peak_reserved_bytes": 9 * GIB, "peak_by_kind": {"kv": 8 * GIB}}
+    died["oom"] = oom | ({"uncapped": uncapped} if uncapped else {})
+    sweep = sweep_over({"chunk": [1, 2]}, [FITS | {"peak_by_kind": {"kv": 20 * GIB}}, died])
+    assert (figures_of(sweep.rows[1])["live"], figures_of(sweep.rows[1])["reserved"]) == (words, "")
+    assert [bar.bytes for bar in peak_bars(sweep)] == [20 * GIB, size * GIB]
+    metrics = numbers_of({}, died)
+    assert (metrics.get("live_gib"), "reserved_gib" in metrics) == (30 if size == 30 else None, False)
+
+
+def test_a_least_budget_says_when_it_counts_resident_kv():
+    sweep = sweep_over({"chunk": [1, 2]}, [FITS | {"resident_kv_bytes": 5 * GIB}])
+    assert trial_table(sweep).columns.count("least budget for its KV") == 1
+    assert "least budget" not in trial_table(sweep).columns
+    for text in (recommend("", sweep.rows).text, dict(summary_rows(sweep.rows[0].result))["need"]):
+        assert "least budget 21.00 GiB for its 5.00 GiB of resident KV" in text
 
 
 def test_the_page_and_the_csv_show_what_holds_the_peak(tmp_path):
@@ -127,57 +164,79 @@ def test_a_users_text_stays_text_in_the_page_and_the_csv(tmp_path, trials, small
     assert "[red]" in alloclab_here(tmp_path, "report").out.partition("What fits")[2]
     page = (folder / "report.html").read_text()
     assert "&lt;img src=x" in page
-    assert not re.search(r"""<img src=x|<script|(src|href)=["']?http""", page)
+    assert not re.search(r"""<img src=x|(src|href)=["']?http""", page)
     with (folder / "report.csv").open() as file:
         assert [row["config.workload.path"] for row in csv.DictReader(file)] == [f"'{names[0]}", names[1]]
     assert trials("", *shlex.split(re.search(r"python \S+ (.*SUM.*)", done.out)[1]))[0]["status"] == "ok"
 
 
-def test_the_address_map_shows_a_hole():
-    builder = Builder()
-    builder.add(Kind.RESERVE, BASE, 8 * MIB)
-    for index in range(3):
-        builder.alloc(BASE + index * 2 * MIB, 2 * MIB if index < 2 else MIB, 0)
-    builder.free(BASE + 2 * MIB, 0, 0)
-    pixels = address_map(builder.build(), rows=4)
-    np.testing.assert_allclose(pixels.live[:, -2:].T, [[1, 1, 0.5, 0], [1, 0, 0.5, 0]], atol=1e-9)
-    assert pixels.reserved.min() == 1
-    assert address_map(trace_of((name, 100) for name in range(5000))).live.shape == (240, 500)
-
-
 @pytest.fixture
 def mostly_weights():
-    """1,000 MiB of weights between two places of 2 MiB, which are in use by turns."""
+    """1,000 MiB of weights, beside which two lines take 2 MiB by turns."""
     builder = Builder()
     builder.add(Kind.RESERVE, BASE, 1004 * MIB)
-    builder.alloc(BASE + 2 * MIB, 1000 * MIB, 0)
-    for address in [BASE, BASE + 1002 * MIB] * 100:
-        builder.alloc(address, 2 * MIB, 0)
+    builder.alloc(BASE + 2 * MIB, 1000 * MIB, 0, builder.site([("model.py", 1, "from_pretrained")]))
+    for line, address in [(2, BASE), (3, BASE + 1002 * MIB)] * 100:
+        builder.alloc(address, 2 * MIB, 0, builder.site([("$x^$.py", line, "forward")]))
         builder.free(address, 0, 0)
     return builder.build()
 
 
-def test_the_floor_is_folded_out_of_the_address_map(mostly_weights):
-    floor = floor_of(mostly_weights)
-    assert floor.tolist() == [1]
-    pixels = address_map(mostly_weights, rows=2, kinds=np.arange(402) % 4, folded=floor, window=(2, 6))
-    assert (pixels.span_bytes, pixels.moments.tolist()) == (4 * MIB, [2, 3, 4, 5])
-    np.testing.assert_allclose(pixels.live, [[1, 0, 0, 0], [0, 0, 1, 0]], atol=1e-9)
-    np.testing.assert_allclose(pixels.live_by_kind[2], [[1, 0, 0, 0], [0, 0, 0, 0]], atol=1e-9)
-    every_event = live_at(mostly_weights, mostly_weights.where(Kind.ALLOC), np.arange(402))
-    np.testing.assert_array_equal(every_event, mostly_weights.live_bytes())
-
-
-def test_a_picture_is_filled_by_what_changes_and_not_by_the_weights(tmp_path, mostly_weights):
+@pytest.mark.parametrize(("workload", "name"), [("script", "parameters"), ("inference", "weights")])
+def test_a_picture_has_the_results_kinds_and_the_lines_that_come_and_go(tmp_path, mostly_weights, workload, name):
     folder = shutil.copytree(STORED / "1", tmp_path / "trial")
-    for index in range(3, 402, 2):
-        label_blocks(mostly_weights, index, {BASE + 2 * MIB: PARAMETERS, BASE: GRADIENTS})
+    result = json.loads((folder / "result.json").read_text()) | {"workload": workload}
+    (folder / "result.json").write_text(json.dumps(result))
     mostly_weights.save(folder / "trace.zip")
-    (folder / "memory.png").write_bytes(b"of an earlier design IEND\xaeB`\x82")
     image = imread(draw_trial(folder))[..., :3]
-    shares = {
-        kind: np.isclose(image, to_rgb(colour_of(kind)), atol=0.01).all(-1).mean()
-        for kind in ("parameters", "gradients", "activations")
+    above, below = image[: len(image) // 2], image[len(image) // 2 + 10 :]
+
+    def share(part, colour):
+        return np.isclose(part, to_rgb(colour), atol=0.01).all(-1).mean()
+
+    assert share(above, KIND_COLOURS[name]) > 0.2 and share(below, KIND_COLOURS[name]) == 0
+    assert share(below, LINE_COLOURS[0]) > 0.01  # a legend's swatch is a hundredth of that
+    in_result = describe_peak(mostly_weights, {"peak_live_bytes": 1002 * MIB}, generates=workload == "inference")
+    data = MemoryData(Blocks(mostly_weights, result), result).with_at_most(1000)
+    in_view = {
+        kind["name"]: size for kind, size in zip(data["kinds"], data["moments"][0]["byKind"], strict=True) if size
     }
-    assert shares["parameters"] < 0.001
-    assert min(shares["gradients"], shares["activations"]) > 0.02
+    assert in_view == {kind: size for kind, size in in_result["peak_by_kind"].items() if size}
+    assert in_view[name] == 1000 * MIB
+
+
+@pytest.mark.parametrize("allocator", ["arena", "rmm"])
+def test_the_largest_gap_in_a_pool_is_the_one_that_the_allocator_reported(trials, small_log, allocator):
+    (result,) = trials(f"workload=snapshot workload.path={small_log} allocator={allocator} budget=126MiB")
+    blocks = Blocks.of_trial(result["folder"], result)
+    failure = MemoryData(blocks, result).with_at_most(1)["moments"][-1]
+    assert (failure["request"], failure["live"]) == (50 * MIB, 60 * MIB)
+    assert failure["gaps"][0]["bytes"] == result["oom"]["largest_free_bytes"]
+    assert failure["free"]["bytes"] == result["oom"]["reserved_bytes"] - 60 * MIB
+
+
+@pytest.mark.slow
+def test_a_report_of_200_trials_stays_under_20_mb_and_says_what_it_left_out(tmp_path):
+    rng = random.Random(0)
+    steps = ((name, size) for name in range(15_000) for size in (rng.randrange(1, GIB), 0))
+    trace_of(steps).save(tmp_path / "trace.zip")
+    sweep = sweep_over({"value": list(range(200))}, [FITS])
+    sweep = replace(sweep, rows=[replace(row, folder=tmp_path) for row in sweep.rows])
+    write_report_page(tmp_path, sweep, [], {})
+    page = (tmp_path / "report.html").read_text()
+    assert 15e6 < len(page.encode()) < 20e6
+    assert page.count('<div class="memory"') == 200 == page.count("This view leaves out")
+    assert "the smallest and briefest blocks of 200 trials" in page
+
+
+def test_a_report_with_no_room_for_every_view_keeps_those_that_matter(tmp_path, mostly_weights, monkeypatch):
+    mostly_weights.save(tmp_path / "trace.zip")
+    sweep = sweep_over({"value": list(range(4))}, [FITS, FITS, FITS, FRAGMENTED])
+    sweep = replace(sweep, rows=[replace(row, folder=tmp_path) for row in sweep.rows])
+    chosen = [recommend("", sweep.rows[1:2])]
+    write_report_page(tmp_path, sweep, chosen, {})
+    monkeypatch.setattr(pages, "MOST_REPORT_BYTES", (tmp_path / "report.html").stat().st_size + 45_000)
+    write_report_page(tmp_path, sweep, chosen, {})
+    overview, *each = (tmp_path / "report.html").read_text().split('<template id="trial-')
+    assert ["no room" in part for part in each] == [True, False, True, False]
+    assert "the memory views of 2 trials" in overview

@@ -127,7 +127,10 @@ def test_a_killed_sweep_resumes_and_records_each_trial_once(tmp_path):
     assert "2 of 4 trials had finished" in alloclab_here(tmp_path, *command).out
     assert (tmp_path / "ran").read_text() == "abccd"
     runs = query(tmp_path, f"select name, status {ACTIVE} order by name")
-    names = ["sweep over workload.args", *(f"\u2605 workload.args={x}" for x in "abcd")]  # each is a job of its own
+    names = [
+        "sweep over workload.args",
+        *(f"\u2605 [fits?] workload.args={x}" for x in "abcd"),
+    ]  # each is a job of its own
     assert runs == [(name, "FINISHED") for name in names]
     assert query(tmp_path, "select count(*) from runs where status = 'RUNNING'") == [(0,)]
 
@@ -164,7 +167,7 @@ def test_what_a_run_logs(tmp_path):
     assert (params["allocator"], params["chunk"], params["chunk_size"]) == ("rmm", "128", "128")
     assert (metrics["chunk_size"], metrics["fits"], metrics["peak_live_bytes"]) == (128, 1, result["peak_live_bytes"])
     whole_s = result["est_prefill_s"] + 15 * result["est_decode_s_per_token"]
-    assert (metrics["est_time_s"], "time_s" in metrics) == (pytest.approx(whole_s, rel=1e-4), False)
+    assert (metrics["est_time_s"], "time_s" in metrics) == (float(f"{whole_s:.4g}"), False)
     assert (tags["allocator_source"], tags["version.torch"]) == ("model", result["versions"]["torch"])
     assert len(query(tmp_path, "select distinct step from metrics where key = 'memory/live_bytes'")) > 50
     artifacts = {path.name: path for path in tmp_path.glob(f"mlruns/*/{run_id}/artifacts/*")}

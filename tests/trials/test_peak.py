@@ -110,6 +110,28 @@ def test_the_budget_of_a_cure_works(trials, allocator, spare_mib):
     assert (cured["status"], short["status"]) == ("ok", "oom")
 
 
+TWO_LAYERS = "model.config.num_hidden_layers=2"
+PLAIN = "workload=transformers workload.mode=plain tokens=32768 utilization=1"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "cure", "dropped"),
+    [
+        (f"{TWO_LAYERS} runtime=gpu_only tokens=1024 utilization=0.1", "utilization=", ""),
+        (f"{TWO_LAYERS} runtime=gpu_only tokens=16384 chunk_size=16384 device.memory=4GiB", "chunk_size=", ""),
+        (PLAIN, "allocator=", "allocator.max_split_size_mb=4096"),
+    ],
+)
+def test_a_cure_can_be_added_to_the_trials_own_command(trials, keys, cure, dropped):
+    line = f"new_tokens=2 device=rtx3090 {keys}"
+    (result,) = trials(f"{line} {dropped}")
+    sentence, added = result["remedy"].split("\n")
+    assert cure in added and (f"without {dropped.partition('=')[0]}," in sentence) == bool(dropped)
+    (cured,) = trials(f"{line} {added}")
+    assert cured["status"] == "ok"
+
+
 def test_where_nothing_helps_the_cure_says_what_is_missing(trials):
     (result,) = trials("model.config.num_hidden_layers=2 runtime=gpu_only tokens=1024 new_tokens=2 device.memory=2GiB")
     assert "no allocator finishes" in result["remedy"]

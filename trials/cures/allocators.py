@@ -81,7 +81,7 @@ def _words(change: _Change, spec: TrialSpec, measured: Figures, context_bytes: i
     lines = [raising] if change.raises_the_cap else []
     if not spec.job:
         lines = [" ".join([f"allocator={name}", *lines])]
-        what += f"{without}," if (without := spec.without_options("allocator")) else ""
+        what += spec.without_its_options
     elif name in _VARIABLES:
         lines.append(f"export PYTORCH_CUDA_ALLOC_CONF={_VARIABLES[name]}")
     else:

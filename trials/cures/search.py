@@ -50,9 +50,9 @@ def _other_settings(context: Context) -> Steps[str | None]:
         return None
     step_s = run.figures.get("est_decode_s_per_token")
     speed = f", and decode in an estimated {1000 * step_s:,.0f} ms a token" if step_s else ""
-    changes = f"These changes{leaner.without}," if leaner.without else "These changes"
+    without = context.spec.without_its_options if leaner.spec.allocator != context.spec.allocator else ""
     return (
-        f"{changes} cost no quality, and finished it on the virtual GPU. They keep "
+        f"These changes{without} cost no quality, and finished it on the virtual GPU. They keep "
         f"{format_bytes(leaner.host_bytes)} in host RAM{speed}:\n{' '.join(leaner.keys)}"
     )
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Collection
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -79,7 +78,7 @@ class TrialSpec:
     rerun_uncapped: bool = True
     timeout_s: int | float = 3600
     notes: list[str] = field(default_factory=list)  # what the user should know about how the config was read
-    given: list[str] = field(default_factory=list)  # the keys in its command, which a cure's must not contradict
+    given: list[str] = field(default_factory=list, compare=False)  # its command's keys, which a cure must suit
     host_memory_bytes: int | None = None  # of one of the job's machines; None for no limit
     measured: bool = True  # False for the runs that only serve the measured one
     uneven_routing: bool = False  # set in a run that tries the worst routing of a mixture of experts
@@ -107,10 +106,11 @@ class TrialSpec:
         alone = replace(self, min_budget=False, rerun_uncapped=False, notes=[], given=[], measured=False)
         return replace(alone, generation=generation, trace=trace)
 
-    def without_options(self, group: str, kept: Collection[str] = ()) -> str:
-        """Words for a cure that makes another choice in this group, and so needs its given options left out."""
-        given = [key for key in self.given if key.startswith(f"{group}.") and key.partition(".")[2] not in kept]
-        return f", without {' or '.join(given)}" if given else ""
+    @property
+    def without_its_options(self) -> str:
+        """Words for a cure with another allocator, which may refuse the options that this one was given."""
+        given = [key for key in self.given if key.startswith("allocator.")]
+        return f", without {' or '.join(given)}," if given else ""
 
     def allocator_of(self, figures: Figures) -> AllocatorSpec:
         """The one that a run had, since a user's job may choose its own."""

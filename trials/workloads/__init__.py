@@ -26,7 +26,6 @@ class Leaner(NamedTuple):
     """Other settings, which should fit and leave the results as they are."""
 
     keys: list[str]  # to add to the trial's command
-    without: str  # words for the given keys that must go, if any
     host_bytes: int
     spec: TrialSpec  # of a run on the virtual GPU that would confirm them
 

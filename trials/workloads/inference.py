@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...devices.presets import preset
 from ...runtime import Architecture, Settings, UnsupportedModel
 from ...runtime.rounding.formats import KV_FORMATS, WEIGHT_FORMATS
 from ...runtime.settings import SCHEDULES
@@ -141,9 +140,7 @@ def _leaner(spec: TrialSpec) -> Leaner | None:
         keys, changed = [*keys, "allocator=caching"], replace(changed, allocator=AllocatorSpec.named("caching"))
     if "chunk_size" in spec.given:  # a command may not have both names
         keys = [key.replace("chunk=", "chunk_size=") for key in keys]
-    without = spec.without_options("runtime", preset("runtime", sizing.settings.schedule))
-    without += spec.without_options("allocator") if changed.allocator != spec.allocator else ""
-    return Leaner(keys, without, sizing.host_weight_bytes + sizing.host_kv_bytes, changed)
+    return Leaner(keys, sizing.host_weight_bytes + sizing.host_kv_bytes, changed)
 
 
 def run(spec: TrialSpec, session: Session) -> Run:

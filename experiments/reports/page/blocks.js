@@ -38,7 +38,7 @@ class Blocks {
   // Every line, by what it holds at the moment. One that holds little then can still weigh much over the whole run.
   linesAt(moment) {
     const held = new Set(moment.holdings.map((each) => each.line));
-    const idle = [...this.lines.keys()].filter((line) => !held.has(line)).map((line) => ({ line, bytes: 0, count: 0 }));
+    const idle = [...this.lines.keys()].filter((line) => !held.has(line)).map((line) => ({ line, bytes: 0, blocks: 0 }));
     const weighed = (each) => ({ ...each, weight: Math.max(each.bytes, this.lineArea[each.line] / this.events) });
     return [...moment.holdings, ...idle].map(weighed).sort((a, b) => b.bytes - a.bytes || b.weight - a.weight);
   }
@@ -54,6 +54,17 @@ class Blocks {
   // Those that are live just after this event, in the given order.
   liveAfter(event, order) {
     return order.filter((block) => this.made[block] <= event && event < this.freed[block]);
+  }
+
+  // The lowest and the highest place of the blocks of at least this size that do not stay.
+  changingPlaces(leastBytes) {
+    let [low, high] = [Infinity, 0];
+    for (let block = 0; block < this.count; block++) {
+      if (this.steady[this.line[block]] || this.bytes[block] < leastBytes) continue;
+      low = Math.min(low, this.place[block]);
+      high = Math.max(high, this.place[block] + this.bytes[block]);
+    }
+    return [low, high];
   }
 
   leftOutAfter(event) {

@@ -2,7 +2,7 @@
 
 const CLOSE_UP_EVENTS = 200;
 const STEADY_AT_FIRST = 4; // lines
-const MARGIN = 1.06; // above the highest mark, for the phases' names
+const MARGIN = 1.1; // above the highest mark, for the phases' names
 
 // Colours for the lines that weigh most. Trials side by side share them.
 function lineColours(trials) {
@@ -183,6 +183,8 @@ class MemoryView {
     const top = Math.max(live + request, ...this.blocks.moments.map((each) => each.live));
     this.showWhole();
     this.zoomLive(floor, top);
+    const [low, high] = this.blocks.changingPlaces((top - floor) / 100);
+    if (low < high) this.map.zoomTo(low, high + (MARGIN - 1) * (high - low));
   }
 
   zoomLive(floor, top) {
@@ -236,7 +238,7 @@ class MemoryView {
     this.showHoldings(moment, false);
   }
 
-  showGaps({ name, event, request, free, gaps }) {
+  showGaps({ name, event, live, request, free, gaps }) {
     gaps = gaps.filter((gap, rank) => rank === 0 || gap.bytes >= request / 100);
     const side = (words, block) => element("div", {}, `${words}: ${block?.words ?? "none, its segment ends"}`);
     const rows = gaps.map((gap) => {
@@ -246,9 +248,12 @@ class MemoryView {
     const matter = request > 0 && gaps.length > 0 && this.holder.dataset.verdict === "fragmentation";
     this.part(".gaps").hidden = !matter;
     this.part(".gaps h3").textContent = `The largest gaps at ${name}`;
+    const unreserved = this.blocks.cap - live - free.bytes;
     this.part(".gaps p").textContent =
-      `${formatBytes(free.bytes)} is reserved but free, in ${formatCount(free.count)} gap${free.count === 1 ? "" : "s"}, and the request is for ` +
-      `${formatBytes(request)} in one piece. The map marks these in red. Click one to see it, with its neighbours.`;
+      `The request needs ${formatBytes(request)} in one piece. ${formatBytes(free.bytes)} is reserved but free, in ` +
+      `${formatCount(free.count)} gap${free.count === 1 ? "" : "s"}` +
+      (unreserved >= UNITS.MiB ? `, and the cap has room for ${formatBytes(unreserved)} more` : "") +
+      ". The map marks these gaps in red. Click one to see it, with its neighbours.";
     this.part(".gaps tbody").replaceChildren(...rows);
     const marked = matter ? gaps : [];
     this.gapMarks.data = {
@@ -271,8 +276,9 @@ class MemoryView {
     const { blocks } = this;
     const all = blocks.linesAt(moment);
     const [changing, steady] = [false, true].map((isSteady) => all.filter((each) => blocks.steady[each.line] === isSteady));
-    const matters = (each) => this.lineColour(each.line) !== COLOURS.other || each.bytes > moment.live / 100;
-    const rowOf = ({ line, bytes, count }) => {
+    const heaviest = changing.reduce((most, each) => Math.max(most, each.weight), 0);
+    const matters = (each, rank) => rank < COLOURS.lines.length && each.weight >= heaviest / 1000;
+    const rowOf = ({ line, bytes, blocks: count }) => {
       const button = element("button", { onclick: () => this.pick(line), ariaPressed: line === this.picked }, blocks.lines[line]);
       button.prepend(swatch(this.lineColour(line)));
       return element("tr", {}, ...[formatBytes(bytes), formatCount(count), button].map((cell) => element("td", {}, cell)));

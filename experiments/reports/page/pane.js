@@ -38,8 +38,8 @@ class Pane {
   }
 
   async show() {
-    this.view = await Bokeh.Plotting.show(this.figure, this.holder);
-    await this.view.ready;
+    this.shown = await showPlot(this.figure, this.holder);
+    this.view = this.shown.view;
     const later = () => {
       clearTimeout(this.timer);
       this.holder.ariaBusy = "true";
@@ -61,7 +61,7 @@ class Pane {
 
   remove() {
     clearTimeout(this.timer);
-    this.view?.remove();
+    this.shown.remove();
   }
 
   zoomTo(lowBytes, highBytes) {

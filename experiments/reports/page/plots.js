@@ -32,6 +32,18 @@ function themedFigure(options) {
   return figure;
 }
 
+// Gives the figure's view, and a way to remove it. Bokeh would otherwise keep it, and with it all of a trial's blocks.
+async function showPlot(figure, holder) {
+  const ofBokeh = new Bokeh.Document({ roots: [figure] });
+  const views = await Bokeh.embed.add_document_standalone(ofBokeh, holder);
+  await views.get_one(figure).ready;
+  const remove = () => {
+    views.clear();
+    Bokeh.documents.splice(Bokeh.documents.indexOf(ofBokeh), 1);
+  };
+  return { view: views.get_one(figure), remove };
+}
+
 // Where a pointer's event is within a plot's frame, from 0 to 1 rightwards and upwards. Null if it is outside.
 function placeIn(view, event) {
   const outer = view.el.getBoundingClientRect();

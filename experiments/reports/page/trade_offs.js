@@ -10,7 +10,7 @@ async function showTradeOffs(holder) {
 }
 
 async function showTradeOff(holder, { title, x, y, points }) {
-  const [plot, pointed] = [element("div"), element("p", { className: "quiet nearby" }, "\u00a0")];
+  const [plot, pointed] = [element("div", { className: "plot" }), element("p", { className: "quiet nearby" }, "\u00a0")];
   holder.append(element("div", {}, element("h3", {}, title), plot, pointed));
   const figure = themedFigure({ height: 260, x_range: x.ends, y_range: y.ends, x_axis_label: x.name, y_axis_label: y.name });
   const placed = (some) => ({ x: some.map((point) => point.x), y: some.map((point) => point.y) });
@@ -19,7 +19,7 @@ async function showTradeOff(holder, { title, x, y, points }) {
   figure.scatter({ ...placed(points), size: 9, color: themeColour("link"), fill_alpha: 0.35 });
   figure.scatter({ ...placed(points.filter((point) => point.doubted)), marker: "x", size: 13, color: themeColour("failed") });
   figure.scatter({ ...placed(points.filter((point) => point.chosen)), marker: "star", size: 16, color: themeColour("ink") });
-  const view = await Bokeh.Plotting.show(figure, plot);
+  const { view, remove } = await showPlot(figure, plot);
 
   // Trials often share a point, so all that are near are listed as links. The recommended one, or the nearest, is first.
   function near(event) {
@@ -38,5 +38,5 @@ async function showTradeOff(holder, { title, x, y, points }) {
     plot.onpointermove(event);
     if (near(event).length) pointed.firstElementChild.click();
   };
-  return view;
+  return { remove };
 }
