@@ -100,8 +100,10 @@ def kind_name(kind: str) -> str:
     return "KV" if kind == "kv" else kind
 
 
-def reported_kinds(*, generates: bool) -> list[str]:
+def reported_kinds(trace: Trace, *, generates: bool) -> list[str]:
     """For each of KINDS, the kind of a result that counts it."""
+    if generates and not any(trace.sites):  # as on the CPU, where nothing tells weights from activations
+        return ["other"] * len(KINDS)
     if generates:
         return [{"parameters": "weights", "kv": "kv"}.get(kind, "activations") for kind in KINDS]
     return ["activations" if kind == "kv" else kind for kind in KINDS]

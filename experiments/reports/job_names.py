@@ -18,7 +18,7 @@ def job_name(rows: Sequence[Row]) -> str:
     def listed(part_of: Callable[[Row], str]) -> str:
         return first_few(list(filter(None, dict.fromkeys(map(part_of, rows)))), _MOST_LISTED)
 
-    tokens, devices = listed(_tokens), listed(lambda row: row.result.get("device", ""))
+    tokens, devices = listed(_tokens), listed(_device)
     parts = listed(_program), tokens and f"{tokens} tokens", devices and f"on {devices}"
     return ", ".join(filter(None, parts)) or "No trial has a result"
 
@@ -31,6 +31,10 @@ def _program(row: Row) -> str:
     text = shlex.join(split_command(row.overrides)[1]) or str(params.get("workload.path", ""))
     text = " ".join((f"A replay of {text}" if kind == "snapshot" else text).split())
     return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..."
+
+
+def _device(row: Row) -> str:
+    return "" if row.params.get("workload.kind") == "snapshot" else row.result.get("device", "")
 
 
 def _tokens(row: Row) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+import math
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from .colours import kind_colour
 
 _GAPS_LISTED = 6
 _SLACK_BYTES = 8 * MIB  # extents are rounded up to whole pages
+_ROUNDING_BYTES = 512
 _STRETCHES = 1000  # in each of which the blocks that are left out have one total
 
 
@@ -26,17 +28,19 @@ class MemoryData:
         self._blocks, self._trace = blocks, blocks.trace
         self._extents = extents(self._trace)
         self._span_bytes = sum(size for _, size, _ in self._extents)
-        reserved_bytes, has_failed = result.get("peak_reserved_bytes", 0), blocks.failure is not None
-        # A pool records no segments. On the CPU the addresses are malloc's, and the allocator only replayed the trace.
-        is_pool = not self._trace.has_segments and reserved_bytes > 0 and result.get("device_kind") != "cpu"
-        self._is_remapped = is_pool and self._span_bytes > reserved_bytes + _SLACK_BYTES
-        took_its_cap = has_failed or reserved_bytes + _SLACK_BYTES >= result.get("cap_bytes", 0)
-        self._pool = []  # its ranges, where they are known
-        if is_pool and took_its_cap and not self._is_remapped:
+        self._oom, reserved_bytes = result.get("oom", {}), result.get("peak_reserved_bytes", 0)
+
+        # A pool records no segments, and nor does a replay. So the addresses that it used stand for what it held:
+        # from the start if it took its whole cap, and otherwise only where that explains a failure.
+        self._is_sparse = not self._trace.has_segments and self._span_bytes > reserved_bytes + _SLACK_BYTES
+        took_its_cap = reserved_bytes >= (self._trace.cap_bytes or math.inf) and not self._is_sparse
+        is_fragmented = blocks.failure is not None and self._oom.get("verdict") == "fragmentation"
+        self._pool, self._pool_from = [], 0 if took_its_cap else blocks.focus
+        if not self._trace.has_segments and (took_its_cap or is_fragmented):
             *others, (address, size, stream) = self._extents
-            unused_bytes = max(reserved_bytes - self._span_bytes, 0)
+            unused_bytes = max(reserved_bytes - self._span_bytes, 0) if took_its_cap else 0
             self._pool = [*others, (address, size + unused_bytes, stream)]
-            self._span_bytes += unused_bytes if has_failed else 0
+            self._span_bytes += unused_bytes if is_fragmented else 0
 
         events = {"the peak": blocks.peak} | ({} if blocks.failure is None else {"the failed request": blocks.failure})
         self._moments = [self._moment(name, event) for name, event in events.items()]
@@ -68,7 +72,8 @@ class MemoryData:
                 "sort": sort.tolist(),
                 "place": address.tolist(),
             },
-            "remapped": self._is_remapped,
+            "sparse": self._is_sparse,
+            "hasSegments": trace.has_segments,
             "reserves": self._reserves(),
             "moments": self._moments,
             "leftOut": None if kept.all() else blocks.bytes_at(~kept, blocks.fullest_events(_STRETCHES)).tolist(),
@@ -93,7 +98,7 @@ class MemoryData:
     def _reserves(self) -> list[tuple[int, int, int]]:
         """The event, the place and the bytes of each range that was reserved. Negative bytes were released."""
         if not self._trace.has_segments:
-            return [(0, self._places([address])[0], size) for address, size, _ in self._pool]
+            return [(self._pool_from, self._places([address])[0], size) for address, size, _ in self._pool]
         indices = np.flatnonzero(np.isin(self._trace.events["kind"], (Kind.RESERVE, Kind.RELEASE)))
         events = self._trace.events[indices]
         sizes = events["bytes"].astype(np.int64) * np.where(events["kind"] == Kind.RESERVE, 1, -1)
@@ -103,7 +108,12 @@ class MemoryData:
         """Exact, whichever blocks are left out."""
         blocks, trace = self._blocks, self._trace
         live = blocks.are_live(event)
-        gaps = list(gaps_in(self._pool or segments_before(trace, event + 1), trace, event + 1))
+        held = self._pool if self._pool and event >= self._pool_from else segments_before(trace, event + 1)
+        gaps = list(gaps_in(held, trace, event + 1))
+        free_bytes = sum(gap.bytes for gap in gaps)
+        if self._pool and event == blocks.failure and {"reserved_bytes", "largest_free_bytes"} <= self._oom.keys():
+            free_bytes = self._oom["reserved_bytes"] - int(blocks.live[event])  # the allocator's own figures
+            gaps = [gap for gap in gaps if gap.bytes <= self._oom["largest_free_bytes"] + _ROUNDING_BYTES]
         largest = heapq.nlargest(_GAPS_LISTED, gaps, key=lambda gap: gap.bytes)
         return {
             "name": name,
@@ -113,7 +123,7 @@ class MemoryData:
             "requestedAt": source_line(trace.sites[trace.events["site"][event]]),
             "byKind": np.bincount(blocks.kind[live], blocks.sizes[live], len(blocks.kinds)).tolist(),
             "holdings": [each._asdict() for each in blocks.holdings(event)],
-            "free": {"bytes": sum(gap.bytes for gap in gaps), "count": len(gaps)},
+            "free": free_bytes,
             "gaps": [
                 {"place": self._places([gap.address])[0], "bytes": gap.bytes}
                 | {"below": self._neighbour(gap.below), "above": self._neighbour(gap.above)}

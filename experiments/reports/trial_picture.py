@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -115,11 +116,11 @@ def _mark_phases(trace: Trace, above: Axes, below: Axes) -> None:
     """The longest first, and then each whose name there is room for."""
     ends = [*(start for start, _ in trace.phases[1:]), len(trace)]
     named: list[tuple[int, float]] = []
-    for (start, name), _ in sorted(zip(trace.phases, ends, strict=False), key=lambda each: each[0][0] - each[1]):
+    for (start, name), end in sorted(zip(trace.phases, ends, strict=False), key=lambda each: each[0][0] - each[1]):
         name = _short(name, 24)
         stop = start + (len(name) + 1) * len(trace) / _CHARACTERS_ACROSS
         if 0 <= start < stop <= len(trace) and all(stop <= low or high <= start for low, high in named):
             named.append((start, stop))
             above.text(start, 1.03, name, transform=above.get_xaxis_transform(), fontsize=8)
-            for axes in (above, below):
-                axes.axvline(start, color="black", linewidth=0.6, linestyle=":")
+            for axes, edge in itertools.product((above, below), (start, end)):
+                axes.axvline(edge, color="black", linewidth=0.6, linestyle=":")

@@ -23,6 +23,7 @@ from alloclab.experiments.reports.blocks import Blocks
 from alloclab.experiments.reports.build import build_report
 from alloclab.experiments.reports.charts import peak_bars, trade_offs
 from alloclab.experiments.reports.colours import KIND_COLOURS, LINE_COLOURS
+from alloclab.experiments.reports.measures import peak_words
 from alloclab.experiments.reports.memory_data import MemoryData
 from alloclab.experiments.reports.pages import write_report_page
 from alloclab.experiments.reports.recommendations import by_job, recommend
@@ -205,6 +206,17 @@ def test_a_picture_has_the_results_kinds_and_the_lines_that_come_and_go(tmp_path
     assert in_view[name] == 1000 * MIB
 
 
+def test_without_stacks_the_weights_are_not_called_activations():
+    trace = trace_of([("weights", GIB)])
+    kinds = describe_peak(trace, {"peak_live_bytes": GIB}, generates=True)["peak_by_kind"]
+    assert (kinds["activations"], kinds["other"], Blocks(trace, {"workload": "inference"}).kinds) == (0, GIB, ["other"])
+
+
+def test_a_replay_that_runs_out_knows_the_peak_of_its_whole_recording(trials, small_log):
+    (result,) = trials(f"workload=snapshot workload.path={small_log} allocator=arena budget=64MiB")
+    assert (result["oom"]["verdict"], peak_words(result)) == ("budget", "120 MiB uncapped")
+
+
 @pytest.mark.parametrize("allocator", ["arena", "rmm"])
 def test_the_largest_gap_in_a_pool_is_the_one_that_the_allocator_reported(trials, small_log, allocator):
     (result,) = trials(f"workload=snapshot workload.path={small_log} allocator={allocator} budget=126MiB")
@@ -212,7 +224,7 @@ def test_the_largest_gap_in_a_pool_is_the_one_that_the_allocator_reported(trials
     failure = MemoryData(blocks, result).with_at_most(1)["moments"][-1]
     assert (failure["request"], failure["live"]) == (50 * MIB, 60 * MIB)
     assert failure["gaps"][0]["bytes"] == result["oom"]["largest_free_bytes"]
-    assert failure["free"]["bytes"] == result["oom"]["reserved_bytes"] - 60 * MIB
+    assert failure["free"] == result["oom"]["reserved_bytes"] - 60 * MIB
 
 
 @pytest.mark.slow

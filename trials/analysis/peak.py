@@ -21,7 +21,7 @@ def describe_peak(trace: Trace, known: Figures, *, generates: bool) -> Figures:
     index, figures = peak_event(trace), Figures()
     if not trace.peak_live_bytes:
         return figures
-    names = reported_kinds(generates=generates)
+    names = reported_kinds(trace, generates=generates)
     kinds = dict.fromkeys(["weights", "kv", "activations", "other"] if generates else names, 0)
     for name, size in zip(names, bytes_by_kind(trace, index).values(), strict=True):
         kinds[name] += size

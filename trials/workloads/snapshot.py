@@ -173,7 +173,7 @@ def run(spec: TrialSpec, session: Session) -> Run:
     oom = describe_request(demand, done, card or MOST_VIRTUAL_BYTES, cap) | {"card_bytes": card}
     if outcome.oom:
         oom |= {"reserved_bytes": outcome.oom.reserved_bytes, "largest_free_bytes": outcome.oom.largest_free_bytes}
-    if oom["verdict"] == "fragmentation":
+    if oom["verdict"] == "fragmentation" or not ends_in_oom:
         peak = demand.least_peak_bytes
         finishes = None if ends_in_oom and peak <= cap else peak <= cap  # such a recording stops short of the job
         oom["uncapped"] = {"peak_live_bytes": peak, "perfect_allocator_finishes": finishes}

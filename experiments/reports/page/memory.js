@@ -41,7 +41,7 @@ class MemoryView {
       from.events.change.connect(() => to.events.setv({ start: from.events.start, end: from.events.end }));
     }
     this.map.figure.xaxes[0].axis_label = "allocator events";
-    this.part(".remapped").hidden = !blocks.remapped;
+    this.part(".sparse").hidden = !blocks.sparse;
     this.addMarks();
     this.addControls();
     this.colourBy("line");
@@ -228,7 +228,7 @@ class MemoryView {
     const kinds = blocks.kinds.flatMap(({ name, colour }, kind) =>
       moment.byKind[kind] ? named(colour, `${name} ${formatBytes(moment.byKind[kind])}`) : [],
     );
-    const free = moment.free.bytes ? named("var(--free)", `reserved but free ${formatBytes(moment.free.bytes)}`) : [];
+    const free = moment.free ? named("var(--free)", `reserved but free ${formatBytes(moment.free)}`) : [];
     const cap = blocks.cap ? element("span", { className: "named" }, `- - cap ${formatBytes(blocks.cap)}`) : "";
     const mark = moment.request ? `\u2715 A request for ${formatBytes(moment.request)} fails` : "\u25bc The peak is";
     const headline = element("b", {}, `${mark} at ${blocks.when(moment.event)}, with ${formatBytes(moment.live)} live: `);
@@ -240,7 +240,7 @@ class MemoryView {
 
   showGaps({ name, event, live, request, free, gaps }) {
     gaps = gaps.filter((gap, rank) => rank === 0 || gap.bytes >= request / 100);
-    const side = (words, block) => element("div", {}, `${words}: ${block?.words ?? "none, its segment ends"}`);
+    const side = (words, block) => element("div", {}, `${words}: ${block?.words ?? "none, the reserved range ends"}`);
     const rows = gaps.map((gap) => {
       const button = element("button", { onclick: () => this.showGap(gap) }, formatBytes(gap.bytes));
       return element("tr", {}, element("td", {}, button), element("td", {}, side("above", gap.above), side("below", gap.below)));
@@ -248,12 +248,14 @@ class MemoryView {
     const matter = request > 0 && gaps.length > 0 && this.holder.dataset.verdict === "fragmentation";
     this.part(".gaps").hidden = !matter;
     this.part(".gaps h3").textContent = `The largest gaps at ${name}`;
-    const unreserved = this.blocks.cap - live - free.bytes;
-    this.part(".gaps p").textContent =
-      `The request needs ${formatBytes(request)} in one piece. ${formatBytes(free.bytes)} is reserved but free, in ` +
-      `${formatCount(free.count)} gap${free.count === 1 ? "" : "s"}` +
-      (unreserved >= UNITS.MiB ? `, and the cap has room for ${formatBytes(unreserved)} more` : "") +
-      ". The map marks these gaps in red. Click one to see it, with its neighbours.";
+    const unreserved = this.blocks.cap - live - free;
+    const room = unreserved >= UNITS.MiB ? `, and the cap has room for ${formatBytes(unreserved)} more` : "";
+    this.part(".gaps p").textContent = [
+      `The request needs ${formatBytes(request)} in one piece. ${formatBytes(free)} is reserved but free${room}.`,
+      gaps[0]?.bytes >= request ? "A gap that is large enough belongs to another stream or to a private pool." : "",
+      this.blocks.hasSegments ? "" : "This trace has no segments, so its gaps are worked out from the blocks' addresses.",
+      "The map marks them in red. Click one to see it, with its neighbours.",
+    ].join(" ");
     this.part(".gaps tbody").replaceChildren(...rows);
     const marked = matter ? gaps : [];
     this.gapMarks.data = {

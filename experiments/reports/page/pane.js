@@ -32,7 +32,8 @@ class Pane {
     this.figure.image_rgba({ ...fields("image", "x", "y", "dw", "dh"), source: this.image });
     this.phases = new Bokeh.ColumnDataSource({ data: { x: [], y: [], text: [] } });
     const ink = themeColour("ink");
-    this.figure.vspan({ field: "x" }, { source: this.phases, line_color: ink, line_dash: "dotted", line_alpha: 0.6 });
+    this.edges = new Bokeh.ColumnDataSource({ data: { x: [] } });
+    this.figure.vspan({ field: "x" }, { source: this.edges, line_color: ink, line_dash: "dotted", line_alpha: 0.6 });
     const style = { text_color: ink, text_font_size: "11px", text_baseline: "top", x_offset: 3, y_offset: 1 };
     this.figure.text({ ...fields("x", "y", "text"), source: this.phases, ...style });
   }
@@ -110,6 +111,7 @@ class Pane {
       const isClear = named.every((other) => other.textEnd <= phase.from || phase.textEnd <= other.from);
       if (isClear && phase.textEnd <= end) named.push(phase);
     }
+    this.edges.data = { x: named.flatMap((each) => [each.from, each.to]).filter((x) => start < x && x < end) };
     this.phases.data = { x: named.map((each) => each.from), y: named.map(() => this.range.end), text: named.map((each) => each.text) };
   }
 }

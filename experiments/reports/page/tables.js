@@ -2,9 +2,9 @@
 
 const FEWEST_FILTERED = 2; // rows
 
-// A number with or without a unit, or else the text.
+// A number with or without a unit, or else the text. So "8 GiB or more" comes after every number.
 function sortKey(text) {
-  const [, number, unit] = text.match(/^(-?[\d,]*\.?\d+) ?([KMGT]iB)?(?:$|[ ?])/) ?? [];
+  const [, number, unit] = text.match(/^(-?[\d,]*\.?\d+) ?([KMGT]iB)?(?: uncapped)?$/) ?? [];
   return number === undefined ? text : Number(number.replaceAll(",", "")) * (UNITS[unit] ?? 1);
 }
 
