@@ -22,7 +22,8 @@
   Storage.prototype.getItem = function (key) {
     const [, experiment] = String(key).match(/-ExperimentPage-\["(\w+)"\]-ReactComponentState$/) ?? [];
     const name = query().get("viewStateShareKey");
-    const isOurs = experiment && query().has("searchFilter") && /^[0-9a-f]{32}$/.test(name) && window.event?.type !== "click";
+    const isOurs =
+      experiment && query().has("searchFilter") && /^[0-9a-f]{32}$/.test(name) && window.event?.type !== "click";
     return (isOurs && viewOf(experiment, name)) || (stored.call(this, key) ?? DEFAULTS.get(key) ?? null);
   };
 

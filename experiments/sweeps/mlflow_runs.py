@@ -18,7 +18,7 @@ from ..reports.pages import write_trial_page
 from ..reports.recommendations import recommendations_of
 from ..reports.sweep_data import BASES, Row, read_sweep
 from ..reports.tables import conclusion_words, outcome_of
-from ..reports.terminal import printable
+from ..reports.terminal import printable, say
 from ..reports.trial_picture import draw_trial
 from . import mlflow_store as store
 from .mlflow_address import ui_address
@@ -56,6 +56,14 @@ def _command_tag(command: str) -> str:
     return printable(command) if len(command) <= _LONGEST_VALUE else f"# too long for a tag: see {CONFIG}"
 
 
+def _draw(trial: Row) -> None:
+    try:
+        write_trial_page(trial)
+        draw_trial(trial.folder)
+    except Exception as error:  # nothing would hear of it on this thread
+        say(("warning: ", "yellow"), f"the memory of {trial.name} could not be drawn: {error}", stderr=True)
+
+
 def _now_ms() -> int:
     return int(time.time() * 1000)
 
@@ -89,8 +97,8 @@ class Tracker:
 
     def trial_ended(self, trial: Trial, result: Result, *, reused: bool = False) -> None:
         self._times.setdefault(trial.folder, [_now_ms()]).append(_now_ms())
-        self._thread.submit(draw_trial, trial.folder)
-        self._thread.submit(write_trial_page, Row(trial.name, trial.params, trial.overrides, trial.folder, result))
+        if not (reused and (trial.folder / PAGE).exists()):
+            self._thread.submit(_draw, Row(trial.name, trial.params, trial.overrides, trial.folder, result))
         self._submit(lambda: self._client and self._record(trial, result, reused))
 
     def wait(self) -> None:

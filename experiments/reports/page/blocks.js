@@ -38,14 +38,17 @@ class Blocks {
   // Every line, by what it holds at the moment. One that holds little then can still weigh much over the whole run.
   linesAt(moment) {
     const held = new Set(moment.holdings.map((each) => each.line));
-    const idle = [...this.lines.keys()].filter((line) => !held.has(line)).map((line) => ({ line, bytes: 0, blocks: 0 }));
+    const idle = [...this.lines.keys()]
+      .filter((line) => !held.has(line))
+      .map((line) => ({ line, bytes: 0, blocks: 0 }));
     const weighed = (each) => ({ ...each, weight: Math.max(each.bytes, this.lineArea[each.line] / this.events) });
     return [...moment.holdings, ...idle].map(weighed).sort((a, b) => b.bytes - a.bytes || b.weight - a.weight);
   }
 
   // The lines whose bytes live longest go lowest, where they do not push the others up and down.
   stackedByLine() {
-    const lifetime = (line) => (this.steady[line] ? this.events : 0) + (this.lineArea[line] / this.lineBytes[line] || 0);
+    const lifetime = (line) =>
+      (this.steady[line] ? this.events : 0) + (this.lineArea[line] / this.lineBytes[line] || 0);
     const ranks = [];
     [...this.lines.keys()].sort((a, b) => lifetime(b) - lifetime(a)).forEach((line, rank) => (ranks[line] = rank));
     return this.stacked((block) => ranks[this.line[block]], ranks.length);

@@ -1,12 +1,13 @@
 // A trial's memory view: live memory over time, the map of addresses, and the tables of one moment.
 
 const CLOSE_UP_EVENTS = 200;
-const STEADY_AT_FIRST = 4; // lines
 const MARGIN = 1.1; // above the highest mark, for the phases' names
 
 // Colours for the lines that weigh most. Trials side by side share them.
 function lineColours(trials) {
-  const largest = trials.flatMap((blocks) => blocks.linesAt(blocks.moments.at(-1)).map((each) => ({ ...each, blocks })));
+  const largest = trials.flatMap((blocks) =>
+    blocks.linesAt(blocks.moments.at(-1)).map((each) => ({ ...each, blocks })),
+  );
   const [colours, changing] = [new Map(), [...COLOURS.lines]];
   let steady = 0;
   for (const { line, blocks } of largest.sort((a, b) => b.weight - a.weight)) {
@@ -34,7 +35,11 @@ class MemoryView {
     const stack = (raster) => raster.stack(blocks, this.order);
     const place = (raster) => raster.place(blocks);
     this.live = new Pane(this, this.part(".live"), { name: "live", topBytes: together.top * MARGIN, fill: stack });
-    this.map = new Pane(this, this.part(".addresses"), { name: "addresses", topBytes: blocks.span * MARGIN, fill: place });
+    this.map = new Pane(this, this.part(".addresses"), {
+      name: "addresses",
+      topBytes: blocks.span * MARGIN,
+      fill: place,
+    });
     this.panes = [this.live, this.map];
     this.range = this.live.events;
     for (const [from, to] of [this.panes, this.panes.toReversed()]) {
@@ -42,6 +47,7 @@ class MemoryView {
     }
     this.map.figure.xaxes[0].axis_label = "allocator events";
     this.part(".sparse").hidden = !blocks.sparse;
+    this.tables = new MomentTables(this);
     this.addMarks();
     this.addControls();
     this.colourBy("line");
@@ -64,7 +70,9 @@ class MemoryView {
     for (const { event, live, request } of this.blocks.moments) {
       const [x, low, high] = [[event + 0.5], [live / scale], [(live + request) / scale]];
       if (request) figure.segment({ x0: x, x1: x, y0: low, y1: high, line_color: failed, line_width: 4 });
-      const style = request ? { marker: "x", line_color: failed, line_width: 3 } : { marker: "inverted_triangle", color: ink };
+      const style = request
+        ? { marker: "x", line_color: failed, line_width: 3 }
+        : { marker: "inverted_triangle", color: ink };
       figure.scatter({ x, y: high, size: 9, ...style });
     }
     this.gapMarks = new Bokeh.ColumnDataSource({ data: { x0: [], y0: [], y1: [] } });
@@ -97,7 +105,8 @@ class MemoryView {
         actions[event.key](pane);
       };
     }
-    this.part(".colouring").onchange = ({ target }) => this.together.views.forEach((view) => view.colourBy(target.value));
+    this.part(".colouring").onchange = ({ target }) =>
+      this.together.views.forEach((view) => view.colourBy(target.value));
   }
 
   // Colours.
@@ -108,10 +117,12 @@ class MemoryView {
 
   colourBy(what) {
     const { blocks } = this;
-    const colours = what === "kind" ? blocks.kinds.map((kind) => kind.colour) : blocks.lines.map((_, line) => this.lineColour(line));
+    const colours =
+      what === "kind" ? blocks.kinds.map((kind) => kind.colour) : blocks.lines.map((_, line) => this.lineColour(line));
     this.part(".colouring").value = this.holder.dataset.colouring = what;
     this.groups = blocks[what];
-    this.order = what === "kind" ? blocks.stacked((block) => blocks.kind[block], blocks.kinds.length) : blocks.stackedByLine();
+    this.order =
+      what === "kind" ? blocks.stacked((block) => blocks.kind[block], blocks.kinds.length) : blocks.stackedByLine();
     [this.full, this.faint] = [255, 45].map((alpha) => colours.map((colour) => pixelOf(colour, alpha)));
     this.others = { [NOTHING]: 0, [FREE]: pixelOf(themeColour("free")), [LEFT_OUT]: pixelOf(themeColour("rule")) };
     this.ink = pixelOf(themeColour("ink"));
@@ -133,7 +144,10 @@ class MemoryView {
 
   point(block) {
     if (block === null || block === NOTHING || block === this.pointed) return;
-    const words = { [FREE]: ["Reserved by the allocator, but free."], [LEFT_OUT]: ["Blocks that this view leaves out."] };
+    const words = {
+      [FREE]: ["Reserved by the allocator, but free."],
+      [LEFT_OUT]: ["Blocks that this view leaves out."],
+    };
     this.part(".pointed").replaceChildren(...(words[block] ?? this.blocks.describe(block)));
     this.pointed = block;
     this.recolour();
@@ -158,7 +172,8 @@ class MemoryView {
     const name = line === this.picked ? null : this.blocks.lines[line];
     for (const view of this.together.views) {
       view.picked = name === null ? null : view.blocks.lines.indexOf(name);
-      for (const button of view.holder.querySelectorAll(".holdings td button")) button.ariaPressed = button.textContent === name;
+      for (const button of view.holder.querySelectorAll(".holdings td button"))
+        button.ariaPressed = button.textContent === name;
       view.recolour();
     }
   }
@@ -173,6 +188,8 @@ class MemoryView {
   }
 
   showWhole() {
+    this.marked.clear();
+    this.recolour();
     this.showEvents(0, Infinity);
     for (const pane of this.panes) pane.zoomTo(0, Infinity);
   }
@@ -220,48 +237,16 @@ class MemoryView {
     this.showMoment(moment);
   }
 
-  // The tables.
-
   showMoment(moment) {
-    const { blocks } = this;
-    const named = (colour, text) => [element("span", { className: "named" }, swatch(colour), text), " "];
-    const kinds = blocks.kinds.flatMap(({ name, colour }, kind) =>
-      moment.byKind[kind] ? named(colour, `${name} ${formatBytes(moment.byKind[kind])}`) : [],
-    );
-    const free = moment.free ? named("var(--free)", `reserved but free ${formatBytes(moment.free)}`) : [];
-    const cap = blocks.cap ? element("span", { className: "named" }, `- - cap ${formatBytes(blocks.cap)}`) : "";
-    const mark = moment.request ? `\u2715 A request for ${formatBytes(moment.request)} fails` : "\u25bc The peak is";
-    const headline = element("b", {}, `${mark} at ${blocks.when(moment.event)}, with ${formatBytes(moment.live)} live: `);
-    this.part(".kinds").replaceChildren(headline, element("span", { className: "by-kind" }, ...kinds), ...free, cap);
     this.moment = moment;
-    this.showGaps(moment);
-    this.showHoldings(moment, false);
+    this.tables.show(moment);
   }
 
-  showGaps({ name, event, live, request, free, gaps }) {
-    gaps = gaps.filter((gap, rank) => rank === 0 || gap.bytes >= request / 100);
-    const side = (words, block) => element("div", {}, `${words}: ${block?.words ?? "none, the reserved range ends"}`);
-    const rows = gaps.map((gap) => {
-      const button = element("button", { onclick: () => this.showGap(gap) }, formatBytes(gap.bytes));
-      return element("tr", {}, element("td", {}, button), element("td", {}, side("above", gap.above), side("below", gap.below)));
-    });
-    const matter = request > 0 && gaps.length > 0 && this.holder.dataset.verdict === "fragmentation";
-    this.part(".gaps").hidden = !matter;
-    this.part(".gaps h3").textContent = `The largest gaps at ${name}`;
-    const unreserved = this.blocks.cap - live - free;
-    const room = unreserved >= UNITS.MiB ? `, and the cap has room for ${formatBytes(unreserved)} more` : "";
-    this.part(".gaps p").textContent = [
-      `The request needs ${formatBytes(request)} in one piece. ${formatBytes(free)} is reserved but free${room}.`,
-      gaps[0]?.bytes >= request ? "A gap that is large enough belongs to another stream or to a private pool." : "",
-      this.blocks.hasSegments ? "" : "This trace has no segments, so its gaps are worked out from the blocks' addresses.",
-      "The map marks them in red. Click one to see it, with its neighbours.",
-    ].join(" ");
-    this.part(".gaps tbody").replaceChildren(...rows);
-    const marked = matter ? gaps : [];
+  markGaps(gaps) {
     this.gapMarks.data = {
-      x0: marked.map(() => event + 0.5),
-      y0: marked.map((gap) => gap.place / this.map.scale),
-      y1: marked.map((gap) => (gap.place + gap.bytes) / this.map.scale),
+      x0: gaps.map(() => this.moment.event + 0.5),
+      y0: gaps.map((gap) => gap.place / this.map.scale),
+      y1: gaps.map((gap) => (gap.place + gap.bytes) / this.map.scale),
     };
   }
 
@@ -271,26 +256,5 @@ class MemoryView {
     this.map.zoomTo(place - bytes, place + 2 * bytes);
     this.map.holder.scrollIntoView({ block: "nearest" });
     this.recolour();
-  }
-
-  // What comes and goes is listed first, since that is what a change of the job can move.
-  showHoldings(moment, isAll) {
-    const { blocks } = this;
-    const all = blocks.linesAt(moment);
-    const [changing, steady] = [false, true].map((isSteady) => all.filter((each) => blocks.steady[each.line] === isSteady));
-    const heaviest = changing.reduce((most, each) => Math.max(most, each.weight), 0);
-    const matters = (each, rank) => rank < COLOURS.lines.length && each.weight >= heaviest / 1000;
-    const rowOf = ({ line, bytes, blocks: count }) => {
-      const button = element("button", { onclick: () => this.pick(line), ariaPressed: line === this.picked }, blocks.lines[line]);
-      button.prepend(swatch(this.lineColour(line)));
-      return element("tr", {}, ...[formatBytes(bytes), formatCount(count), button].map((cell) => element("td", {}, cell)));
-    };
-    const above = (isAll ? changing : changing.filter(matters)).map(rowOf);
-    const below = (isAll ? steady : steady.slice(0, STEADY_AT_FIRST)).map(rowOf);
-    const between = below.length ? [element("tr", {}, element("th", { colSpan: 3 }, "These stay nearly throughout"))] : [];
-    this.part(".holdings h3").textContent = `The lines that hold memory at ${moment.name}`;
-    this.part(".holdings tbody").replaceChildren(...above, ...between, ...below);
-    const more = { hidden: above.length + below.length === all.length, textContent: `Show all ${formatCount(all.length)} lines` };
-    Object.assign(this.part(".more"), more, { onclick: () => this.showHoldings(moment, true) });
   }
 }

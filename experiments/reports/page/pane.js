@@ -34,7 +34,14 @@ class Pane {
     const ink = themeColour("ink");
     this.edges = new Bokeh.ColumnDataSource({ data: { x: [] } });
     this.figure.vspan({ field: "x" }, { source: this.edges, line_color: ink, line_dash: "dotted", line_alpha: 0.6 });
-    const style = { text_color: ink, text_font_size: "11px", text_baseline: "top", x_offset: 3, y_offset: 1 };
+    const style = {
+      text_color: ink,
+      text_font: "sans-serif",
+      text_font_size: "11px",
+      text_baseline: "top",
+      x_offset: 3,
+      y_offset: 1,
+    };
     this.figure.text({ ...fields("x", "y", "text"), source: this.phases, ...style });
   }
 
@@ -54,8 +61,9 @@ class Pane {
     this.holder.onpointermove = (event) => event.buttons || this.memory.point(this.blockAt(event));
     this.holder.onpointerup = (event) => {
       if (!pressed || Math.hypot(event.clientX - pressed.clientX, event.clientY - pressed.clientY) > 4) return;
-      this.memory.point(this.blockAt(event));
-      this.memory.pickPointed();
+      const block = this.blockAt(event);
+      this.memory.point(block);
+      if (block === this.memory.pointed) this.memory.pickPointed();
     };
     this.redraw();
   }
@@ -66,7 +74,10 @@ class Pane {
   }
 
   zoomTo(lowBytes, highBytes) {
-    this.range.setv({ start: Math.max(lowBytes, 0) / this.scale, end: Math.min(highBytes, this.topBytes) / this.scale });
+    this.range.setv({
+      start: Math.max(lowBytes, 0) / this.scale,
+      end: Math.min(highBytes, this.topBytes) / this.scale,
+    });
   }
 
   blockAt(event) {
@@ -104,7 +115,9 @@ class Pane {
     const { start, end } = this.events;
     const inView = this.memory.blocks.phases.flatMap(([first, name], index, all) => {
       const [from, to, text] = [Math.max(first, start), Math.min(all[index + 1]?.[0] ?? end, end), name.slice(0, 24)];
-      return from < to ? { from, to, text, textEnd: from + ((text.length + 1) * PHASE_PIXELS * (end - start)) / width } : [];
+      return from < to
+        ? { from, to, text, textEnd: from + ((text.length + 1) * PHASE_PIXELS * (end - start)) / width }
+        : [];
     });
     const named = [];
     for (const phase of inView.sort((a, b) => b.to - b.from - (a.to - a.from))) {
@@ -112,6 +125,10 @@ class Pane {
       if (isClear && phase.textEnd <= end) named.push(phase);
     }
     this.edges.data = { x: named.flatMap((each) => [each.from, each.to]).filter((x) => start < x && x < end) };
-    this.phases.data = { x: named.map((each) => each.from), y: named.map(() => this.range.end), text: named.map((each) => each.text) };
+    this.phases.data = {
+      x: named.map((each) => each.from),
+      y: named.map(() => this.range.end),
+      text: named.map((each) => each.text),
+    };
   }
 }

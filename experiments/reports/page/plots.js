@@ -26,6 +26,7 @@ function themedFigure(options) {
     axis.setv({ axis_line_color: rule, major_tick_line_color: rule, minor_tick_line_color: null });
     axis.setv({ axis_label_text_color: ink, major_label_text_color: ink, axis_label_text_font_style: "normal" });
     axis.setv({ axis_label_text_font_size: "12px", axis_label_standoff: 4 });
+    axis.setv({ axis_label_text_font: "sans-serif", major_label_text_font: "sans-serif" });
     axis.formatter = new Bokeh.NumeralTickFormatter({ format: "0,0.[000000]" });
   }
   for (const grid of [...figure.xgrids, ...figure.ygrids]) grid.grid_line_color = null;

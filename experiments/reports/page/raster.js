@@ -46,7 +46,9 @@ class Raster {
     const { first, last, count } = this.columns;
     const column = Math.floor(((event - first) * count) / (last - first));
     const row = Math.floor((bytes - this.lowBytes) * this.rowsPerByte);
-    return column >= 0 && column < count && row >= 0 && row < this.rows ? this.cells[column * this.rows + row] : NOTHING;
+    return column >= 0 && column < count && row >= 0 && row < this.rows
+      ? this.cells[column * this.rows + row]
+      : NOTHING;
   }
 
   // Blocks on top of each other in the given order, in front of what is reserved.
@@ -61,7 +63,11 @@ class Raster {
     });
     for (let index = 0; index < order.length; index++) {
       const block = order[index];
-      for (let column = columns.from(blocks.made[block]), stop = columns.from(blocks.freed[block]); column < stop; column++) {
+      for (
+        let column = columns.from(blocks.made[block]), stop = columns.from(blocks.freed[block]);
+        column < stop;
+        column++
+      ) {
         this.paint(column, this.rowOf(heights[column]), this.rowOf((heights[column] += blocks.bytes[block])), block);
       }
     }
@@ -80,9 +86,13 @@ class Raster {
       this.cells.set(held, column * this.rows);
     });
     for (let block = 0; block < blocks.count; block++) {
-      const [firstRow, lastRow] = [this.rowOf(blocks.place[block]), this.rowOf(blocks.place[block] + blocks.bytes[block])];
+      const [firstRow, lastRow] = [
+        this.rowOf(blocks.place[block]),
+        this.rowOf(blocks.place[block] + blocks.bytes[block]),
+      ];
       const stop = firstRow < lastRow ? columns.from(blocks.freed[block]) : 0;
-      for (let column = columns.from(blocks.made[block]); column < stop; column++) this.paint(column, firstRow, lastRow, block);
+      for (let column = columns.from(blocks.made[block]); column < stop; column++)
+        this.paint(column, firstRow, lastRow, block);
     }
   }
 
@@ -94,7 +104,7 @@ class Raster {
     for (let column = 0; column < width; column++) {
       for (let row = 0, end; row < rows; row = end) {
         const block = cells[column * rows + row];
-        for (end = row + 1; end < rows && cells[column * rows + end] === block; ) end++;
+        for (end = row + 1; end < rows && cells[column * rows + end] === block;) end++;
         const colour = colourOf(block);
         for (let each = row; each < end; each++) image[each * width + column] = colour;
         if (block >= 0 && end - row >= 4) image[row * width + column] = colour - ((colour >>> 2) & 0x3f3f3f);

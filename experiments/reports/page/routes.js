@@ -1,6 +1,8 @@
 // What the page shows follows from its address: `#trial=3&beside=5` for trials, and otherwise the sweep.
 
-const [sweep, trials, choices, beside] = ["sweep", "trials", "choices", "beside"].map((id) => document.getElementById(id));
+const [sweep, trials, choices, beside] = ["sweep", "trials", "choices", "beside"].map((id) =>
+  document.getElementById(id),
+);
 const tables = [...document.querySelectorAll("table.sortable")].map((table) => new SortedTable(table));
 const isFramed = location.protocol === "blob:"; // as in MLflow
 let isHosted = false; // under `alloclab ui`, MLflow's page keeps this frame's address in its own
@@ -60,7 +62,9 @@ function follow() {
     document.body.ariaBusy = "true";
     for (const plot of plots) plot.remove();
     if (sweep) {
-      const templates = ["trial", "beside"].flatMap((key) => document.getElementById(`trial-${addressState().get(key)}`) ?? []);
+      const templates = ["trial", "beside"].flatMap(
+        (key) => document.getElementById(`trial-${addressState().get(key)}`) ?? [],
+      );
       templates.length ? showTrials(templates) : showSweep();
     }
     try {

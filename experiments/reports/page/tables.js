@@ -32,7 +32,9 @@ class SortedTable {
     this.input.oninput = () => this.change("filter", this.input.value);
     this.count = element("span", { className: "quiet", ariaLive: "polite" });
     if (table.matches(".trials") && this.rows.length >= FEWEST_FILTERED) {
-      table.parentElement.before(element("p", { className: "filter" }, element("label", {}, "Filter ", this.input), " ", this.count));
+      table.parentElement.before(
+        element("p", { className: "filter" }, element("label", {}, "Filter ", this.input), " ", this.count),
+      );
     }
     table.onclick = ({ target }) => {
       if (!target.closest("a") && getSelection().isCollapsed) target.closest("tbody tr")?.querySelector("a")?.click();
@@ -49,7 +51,9 @@ class SortedTable {
   show(state) {
     const [sort, filter] = [Number(state.get(`${this.table.id}.sort`)), state.get(`${this.table.id}.filter`) ?? ""];
     const column = Math.abs(sort) - 1;
-    this.heads.forEach((head, index) => (head.ariaSort = index !== column ? null : sort > 0 ? "ascending" : "descending"));
+    this.heads.forEach(
+      (head, index) => (head.ariaSort = index !== column ? null : sort > 0 ? "ascending" : "descending"),
+    );
     const keyed = this.rows.map((row) => ({ row, key: sortKey(row.cells[column]?.textContent.trim() ?? "") }));
     keyed.sort((a, b) => (a.key === "") - (b.key === "") || Math.sign(sort) * compareKeys(a.key, b.key));
     const order = keyed.map(({ row }) => row);
@@ -57,6 +61,8 @@ class SortedTable {
     const words = filter.toLowerCase().split(/\s+/).filter(Boolean);
     for (const row of this.rows) row.hidden = !words.every((word) => matches(row, word));
     this.input.value = filter;
-    this.count.textContent = words.length ? `${this.rows.filter((row) => !row.hidden).length} of ${this.rows.length}` : "";
+    this.count.textContent = words.length
+      ? `${this.rows.filter((row) => !row.hidden).length} of ${this.rows.length}`
+      : "";
   }
 }
