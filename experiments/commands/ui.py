@@ -16,7 +16,7 @@ from ...trials.errors import BadInput
 from ..reports.terminal import say
 from ..sweeps import mlflow_store as store
 from ..sweeps.local import deferred_signals
-from ..sweeps.mlflow_address import HOST, STORE_VARIABLE, USUAL_PORTS, free_port, server_arguments, ui_address
+from ..sweeps.mlflow_address import HOST, USUAL_PORTS, free_port, server_arguments, server_variables, ui_address
 from ..sweeps.mlflow_view import links_of, newest_run
 
 
@@ -53,7 +53,7 @@ def _free_port(asked: int | None) -> int:
 
 def _serve(uri: str, port: int, links: str) -> int:
     command = [sys.executable, "-m", "mlflow", *server_arguments(port)]
-    environment = os.environ | {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", STORE_VARIABLE: uri}
+    environment = os.environ | server_variables(uri)
     with deferred_signals() as stop, tempfile.TemporaryFile() as log:
         server = subprocess.Popen(command, env=environment, stdout=log, stderr=log, start_new_session=True)
         try:

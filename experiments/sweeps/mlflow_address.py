@@ -10,15 +10,22 @@ import psutil
 
 from . import mlflow_app
 from .mlflow_store import is_served, without_password
+from .sqlite_store import sqlite_path
 
 HOST = "127.0.0.1"
 USUAL_PORTS = range(5000, 5020)
-STORE_VARIABLE = "MLFLOW_BACKEND_STORE_URI"
+_SERVES = "ALLOCLAB_SERVES"
 
 
 def server_arguments(port: int) -> list[str]:
     """Left alone, MLflow starts 16 processes that take over 3 GiB."""
     return ["server", "--app-name", mlflow_app.NAME, "--host", HOST, "--workers", "1", "--port", str(port)]
+
+
+def server_variables(uri: str) -> dict[str, str]:
+    """Ours has an absolute path, since two folders can each have a store of the same name."""
+    store = str(path.resolve()) if (path := sqlite_path(uri)) else uri
+    return {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false", "MLFLOW_BACKEND_STORE_URI": uri, _SERVES: store}
 
 
 def served_port(uri: str) -> int | None:
@@ -27,7 +34,7 @@ def served_port(uri: str) -> int | None:
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error):
             *arguments, port = process.cmdline() or [""]
-            if arguments[-len(ours) :] == ours and process.environ().get(STORE_VARIABLE) == uri:
+            if arguments[-len(ours) :] == ours and process.environ().get(_SERVES) == server_variables(uri)[_SERVES]:
                 return int(port)
     return None
 

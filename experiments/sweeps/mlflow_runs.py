@@ -38,6 +38,7 @@ def _tags_of(trial: Trial, result: Result) -> dict[str, str]:
     tags |= {"folder": str(trial.folder), "command": _command_tag(command_line(trial.overrides))}
     tags |= {"outcome": outcome_of(result)} | {key: "\n".join(result.get(key, ())) for key in _LISTS}
     tags |= {f"version.{package}": version for package, version in result.get("versions", {}).items()}
+    tags["view"] = PAGE if (trial.folder / PAGE).exists() else None
     tags["environment"] = result.get("environment")
     if "device" in result:
         tags["device"] = f"{result['device']} ({BASES[result['device_kind']]})"

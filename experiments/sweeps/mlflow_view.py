@@ -33,13 +33,13 @@ def _width(characters: int) -> int:
 
 
 def _charted(trials: Sequence[Metrics]) -> list[str]:
-    """Those that differ, since an axis stretches the smallest difference to its whole height. Else the first."""
-    found = {key: figures for key in ANSWERS if (figures := [each[key] for each in trials if key in each])}
-    return [key for key, figures in found.items() if max(figures) > min(figures) * SAME] or list(found)[:1]
+    """Those that differ, since an axis stretches the smallest difference to its whole height. Else whether they fit."""
+    found = {key: [each[key] for each in trials if key in each] for key in (*ANSWERS, "fits")}
+    return [key for key, figures in found.items() if figures and max(figures) > min(figures) * SAME] or ["fits"]
 
 
 def _view(parent_id: str, values: Mapping[str, Collection[str]], trials: Sequence[Metrics]) -> dict[str, Any]:
-    widths = {"tags.`outcome`": _width(9)}
+    widths = {"tags.`outcome`": _width(11 if all(each.get("fits") for each in trials) else 18)}
     widths |= {f"params.`{key}`": _width(min(max(7, *map(len, each)), 24)) for key, each in values.items()}
     # With less KV on the card a job runs in less than its least budget, which a column's name has no room to say.
     figures = [key for key in _FIGURES if key != _LEAST or not any(each.get("resident_kv_bytes") for each in trials)]
@@ -78,7 +78,8 @@ def links_of(address: str, run: Any) -> list[str]:
     """To a sweep's report and to its table, as far as it has them. Else to the run, and to a trial's memory view."""
     experiment_id, run_id, links = run.info.experiment_id, run.info.run_id, []
     if "status" in run.data.tags:  # which only a trial has
-        return [runs_link(address, experiment_id, run_id), page_link(address, experiment_id, run_id)]
+        pages = [page_link(address, experiment_id, run_id)] if "view" in run.data.tags else []
+        return [runs_link(address, experiment_id, run_id), *pages]
     if DESCRIPTION in run.data.tags:  # which it was given with its report
         links.append(runs_link(address, experiment_id, f"{run_id}/artifacts/{REPORT}"))
     if "view" in run.data.tags:

@@ -241,6 +241,14 @@ def test_a_report_of_200_trials_stays_under_20_mb_and_says_what_it_left_out(tmp_
     assert "the smallest and briefest blocks of 200 trials" in page
 
 
+def test_long_prompts_do_not_fill_a_report(tmp_path):
+    sweep = sweep_over({"prompt": [f"{number} " + "word " * 20_000 for number in range(20)]}, [FITS])
+    sweep = replace(sweep, rows=[replace(row, name=row.name[:40]) for row in sweep.rows])
+    write_report_page(tmp_path, sweep, [], {})
+    page = (tmp_path / "report.html").read_text()
+    assert (len(page) < 1e6, page.count("too long for this report")) == (True, 20)
+
+
 def test_a_report_with_no_room_for_every_view_keeps_those_that_matter(tmp_path, mostly_weights, monkeypatch):
     mostly_weights.save(tmp_path / "trace.zip")
     sweep = sweep_over({"value": list(range(4))}, [FITS, FITS, FITS, FRAGMENTED])

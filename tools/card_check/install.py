@@ -19,7 +19,7 @@ import venv
 from pathlib import Path
 
 _ROOT = Path(__file__).resolve().parents[2]
-_NOT_NEEDED = ("hydra-core", "mlflow", "omegaconf")
+_NOT_NEEDED = ("bokeh", "hydra-core", "mlflow", "omegaconf")
 _CUDA_12_INDEX = "https://download.pytorch.org/whl/cu126"
 _BUILD_TOOLS = ("cmake", "ninja")  # the build asks for them where the host has none
 _FOR_TESTS = ("pytest", "hypothesis")

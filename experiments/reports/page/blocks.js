@@ -70,6 +70,11 @@ class Blocks {
     return [low, high];
   }
 
+  // The highest mark of a moment. A failure is seen against the cap.
+  topAt({ live, request }) {
+    return request ? Math.max(live + request, Math.min(this.cap, this.top)) : live;
+  }
+
   leftOutAfter(event) {
     return this.leftOut?.[Math.floor((event * this.leftOut.length) / this.events)] ?? 0;
   }

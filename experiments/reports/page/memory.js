@@ -195,9 +195,8 @@ class MemoryView {
   }
 
   showChanging() {
-    const { holdings, live, request } = this.moment;
-    const floor = holdings.reduce((sum, each) => sum + (this.blocks.steady[each.line] ? each.bytes : 0), 0);
-    const top = Math.max(live + request, ...this.blocks.moments.map((each) => each.live));
+    const floor = this.moment.holdings.reduce((sum, each) => sum + (this.blocks.steady[each.line] ? each.bytes : 0), 0);
+    const top = Math.max(...this.blocks.moments.map((moment) => this.blocks.topAt(moment)));
     this.showWhole();
     this.zoomLive(floor, top);
     const [low, high] = this.blocks.changingPlaces((top - floor) / 100);
@@ -231,8 +230,7 @@ class MemoryView {
       if (blocks.made[block] > range.start || blocks.freed[block] < Math.min(range.end, moment.event + 1)) break;
       floor += blocks.bytes[block];
     }
-    const top = moment.request ? Math.max(moment.live + moment.request, Math.min(blocks.cap, blocks.top)) : moment.live;
-    this.zoomLive(floor, top);
+    this.zoomLive(floor, blocks.topAt(moment));
     this.map.zoomTo(0, Infinity);
     this.showMoment(moment);
   }
