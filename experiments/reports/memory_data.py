@@ -51,7 +51,8 @@ class MemoryData:
         made = blocks.made[kept]
         sizes, size = np.unique(blocks.sizes[kept], return_inverse=True)
         shape = len(sizes), len(blocks.lines), len(blocks.kinds)
-        sorts, sort = np.unique(np.ravel_multi_index((size, blocks.line[kept], blocks.kind[kept]), shape), False, True)
+        likeness = np.ravel_multi_index((size, blocks.line[kept], blocks.kind[kept]), shape)
+        sorts, sort = np.unique(likeness, return_inverse=True)
         size_of, line_of, kind_of = np.unravel_index(sorts, shape)
         addresses, address = np.unique(trace.events["address"][made], return_inverse=True)
         return {
@@ -77,7 +78,6 @@ class MemoryData:
             "reserves": self._reserves(),
             "moments": self._moments,
             "leftOut": None if kept.all() else blocks.bytes_at(~kept, blocks.fullest_events(_STRETCHES)).tolist(),
-            "leftOutCount": int((~kept).sum()),
         }
 
     def _most_telling(self, count: int) -> np.ndarray:

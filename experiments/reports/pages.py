@@ -39,7 +39,12 @@ _BLOCKS_A_BYTE = 8  # at the most, in the traces that repeat themselves best
 _COLUMNS_IN_A_FRAME = 4  # of a map, where MLflow shows the page
 _BOKEH = ("bokeh.min.js", "bokeh-api.min.js")
 
-_TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")), autoescape=True)
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("page")),
+    autoescape=True,
+    # Text by text: over a whole page, an escape code that one text opens and another closes would take markup with it.
+    finalize=lambda value: printable(value) if type(value) is str else value,
+)
 _TEMPLATES.globals.update(
     answer_rows=answer_rows,
     colours=colours,
@@ -148,4 +153,4 @@ def _library() -> str:
 
 
 def _render(template: str, has_plots: bool, **parts: Any) -> str:
-    return printable(_TEMPLATES.get_template(template).render(library=_library() if has_plots else "", **parts))
+    return _TEMPLATES.get_template(template).render(library=_library() if has_plots else "", **parts)

@@ -241,6 +241,14 @@ def test_a_report_of_200_trials_stays_under_20_mb_and_says_what_it_left_out(tmp_
     assert "the smallest and briefest blocks of 200 trials" in page
 
 
+def test_control_characters_and_bytes_that_are_no_text_leave_a_page_whole(tmp_path):
+    pages_written = []
+    for values in (["\x1b]a", "b\x07", "c\udcff"], ["a", "b", "c"]):
+        write_report_page(tmp_path, sweep_over({"prompt": values}, [FITS, FRAGMENTED]), [], {})
+        pages_written.append(re.findall(r"</?\w+", (tmp_path / "report.html").read_text()))
+    assert pages_written[0] == pages_written[1]
+
+
 def test_long_prompts_do_not_fill_a_report(tmp_path):
     sweep = sweep_over({"prompt": [f"{number} " + "word " * 20_000 for number in range(20)]}, [FITS])
     sweep = replace(sweep, rows=[replace(row, name=row.name[:40]) for row in sweep.rows])
