@@ -51,10 +51,10 @@ def times_of(result: Result) -> str:
     return ", ".join(f"{time.name} {time.brief(seconds)}{time.per}" for time, seconds in known if seconds)
 
 
-def peak_words(result: Result) -> str:
+def peak_words(result: Result, *, short: bool = False) -> str:
     """Peak live. A trial that ran out shows what the whole job would hold, or that it is more than it came to."""
     if whole := figures.whole_peak_bytes(result):
-        return format_bytes(whole) + (" uncapped" if "uncapped" in result.get("oom", {}) else "")
+        return format_bytes(whole) + (" uncapped" if "uncapped" in result.get("oom", {}) and not short else "")
     least = figures.least_peak_of_oom(result)
     return f"{format_bytes(least)} or more" if least else ""
 

@@ -133,13 +133,13 @@ def _size(row: Row, key: str) -> str:
     return format_bytes(row.result[key]) if row.fits and key in row.result else ""
 
 
-def figures_of(row: Row) -> dict[str, str]:
+def figures_of(row: Row, *, short: bool = False) -> dict[str, str]:
     """By the name of a column. What the trial lacks is empty."""
     result, has_kv = row.result, row.result.get("resident_kv_bytes")
     seconds = {time: time.seconds_of(result) for time in TIMES}
     return {
-        "outcome": conclusion_words(result),
-        "live": peak_words(result),
+        "outcome": conclusion_words(result, short=short),
+        "live": peak_words(result, short=short),
         **{time_column(time): time.number(value) if value else "" for time, value in seconds.items()},
         "need": f"{result['need']:.3f}" if "need" in result else "",
         "least budget": "" if has_kv else least_budget_of(result),
@@ -190,7 +190,7 @@ def _versions_that_differ(sweep: Sweep) -> list[str]:
     return [key for key in VERSION_NAMES if len({each[key] for each in known if key in each}) > 1]
 
 
-def trial_table(sweep: Sweep) -> Table:
+def trial_table(sweep: Sweep, *, short: bool = False) -> Table:
     """A line for each trial: the swept keys, the versions that differ, then the figures that any trial has."""
     if not sweep.rows:
         return Table([], [])
@@ -199,7 +199,7 @@ def trial_table(sweep: Sweep) -> Table:
         [
             *values_of(row, sweep.varying),
             *(row.result.get("versions", {}).get(key, "") for key in versions),
-            *figures_of(row).values(),
+            *figures_of(row, short=short).values(),
         ]
         for row in sweep.rows
     ]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator, Sequence
 
 from rich.cells import cell_len
@@ -10,7 +11,7 @@ from rich.console import Console
 from .effects import effects_of, heading_of
 from .recommendations import Recommendation
 from .sweep_data import Row, Sweep
-from .tables import LEAST_FOR_KV, MOST_COLUMNS, Grid, conclusion_words, grid_of, layers_of, sources, trial_table
+from .tables import LEAST_FOR_KV, MOST_COLUMNS, Grid, grid_of, layers_of, sources, trial_table
 from .terminal import row, say, wrapped
 
 _GAP = "  "
@@ -80,21 +81,15 @@ def _layouts(sweep: Sweep, chosen: Sequence[Row]) -> Iterator[list[Block]]:
         if grid := grid_of(sweep, most_columns):
             yield _maps(sweep, grid, chosen, short=False)
             yield _maps(sweep, grid, chosen, short=True)
-    table = trial_table(sweep)
-    for longest in range(_LONGEST_CELL, 11, -4):
-        for count in range(len(_DROPPED_FIRST) + 1):
-            kept = table.only([index for index, name in enumerate(table.columns) if name not in _DROPPED_FIRST[:count]])
-            outcome = kept.columns.index("outcome")
-            for short in (False, True):
-                body = [
-                    [
-                        *cells[:outcome],
-                        conclusion_words(each.result, short=short) + _mark(each, chosen),
-                        *cells[outcome + 1 :],
-                    ]
-                    for cells, each in zip(kept.rows, sweep.rows, strict=True)
-                ]
-                yield [("What fits", _lines([kept.columns], body, longest))]
+    tables = [trial_table(sweep, short=short) for short in (False, True)]
+    for table in tables:
+        for cells, trial in zip(table.rows, sweep.rows, strict=True):
+            cells[table.columns.index("outcome")] += _mark(trial, chosen)
+    for longest, count, table in itertools.product(
+        range(_LONGEST_CELL, 11, -4), range(len(_DROPPED_FIRST) + 1), tables
+    ):
+        kept = table.only([index for index, name in enumerate(table.columns) if name not in _DROPPED_FIRST[:count]])
+        yield [("What fits", _lines([kept.columns], kept.rows, longest))]
 
 
 def _mark(trial: Row, chosen: Sequence[Row]) -> str:
