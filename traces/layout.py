@@ -9,9 +9,8 @@ import numpy as np
 from ..devices.device import PAGE_BYTES
 from ..devices.units import MIB
 from .format import EVENT, Kind, Trace
-from .ranges import blocks_in
+from .ranges import ROUNDING_BYTES, blocks_in
 
-_ROUNDING = 512
 _SMALL = MIB  # the largest request of the small pool; a large block with no more than this left over is not split
 _LARGE_PAGE = 20 * MIB
 _WIDEST_GAP = 4  # times the peak reserved; mapped ranges that lie further apart are separate expandable segments
@@ -86,7 +85,7 @@ def _block_sizes(trace: Trace) -> dict[int, int]:
     sizes = {}
     for index in made[made < trace.start_events].tolist():
         address, asked = trace.events[["address", "bytes"]][index].tolist()
-        sizes[address] = -(-asked // _ROUNDING) * _ROUNDING
+        sizes[address] = -(-asked // ROUNDING_BYTES) * ROUNDING_BYTES
         if asked > _SMALL and trace.allocator != "expandable":
             end = address + sizes[address]
             near = slice(*np.searchsorted(addresses, np.array([end, end + _SMALL + 1], np.uint64)))

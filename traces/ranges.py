@@ -12,7 +12,7 @@ from ..devices.device import PAGE_BYTES
 from ..devices.units import GIB
 from .format import Kind, Trace
 
-_ROUNDING = 512  # of a block's size
+ROUNDING_BYTES = 512  # PyTorch rounds a block's size up to a multiple of this
 
 
 class Ranges:
@@ -80,7 +80,8 @@ def gaps_in(segments: Iterable[tuple[int, int, Hashable]], trace: Trace, index: 
     for address, size, _ in segments:
         first, last = np.searchsorted(blocks["address"], np.array([address, address + size], np.uint64))
         starts = (blocks["address"][first:last] - np.uint64(address)).astype(np.int64)
-        ends = np.append(0, starts + -(-blocks["bytes"][first:last].astype(np.int64) // _ROUNDING) * _ROUNDING)
+        lengths = -(-blocks["bytes"][first:last].astype(np.int64) // ROUNDING_BYTES) * ROUNDING_BYTES
+        ends = np.append(0, starts + lengths)
         sizes, sides = np.append(starts, size) - ends, [None, *live[first:last].tolist(), None]
         for place in np.flatnonzero(sizes > 0).tolist():
             yield Gap(address + int(ends[place]), int(sizes[place]), sides[place], sides[place + 1])

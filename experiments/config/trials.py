@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...devices import discover
+from ...trials.listing import shortened
 from ...trials.records.folder import require_sweeps_folder, require_trials_folder
 from ...trials.records.spec import TrialSpec
 from .composed import Composed
@@ -56,8 +57,7 @@ def _show(value: Any) -> str:
 
 
 def _show_command(composed: Composed) -> str:
-    text = shlex.join(command_suffix(composed))
-    return text if len(text) <= _LONGEST_COMMAND else f"{text[: _LONGEST_COMMAND - 3]}..."
+    return shortened(shlex.join(command_suffix(composed)), _LONGEST_COMMAND)
 
 
 def _can_measure_need(composed: Composed) -> bool:

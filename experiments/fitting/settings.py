@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from ...devices.units import MIB, format_bytes
 from ...trials.errors import BadInput
+from ...trials.workloads import GENERATING
 from ..config.composed import Composed
 from ..config.resolve import resolve
 from ..reports.terminal import say
@@ -87,7 +88,7 @@ class _Search:
 def fit_settings(configs: Sequence[Composed], rounds: Rounds, *, longest: bool) -> None:
     composed, *others = configs
     kind = composed.config["workload"]["kind"]
-    if others or kind not in ("inference", "transformers") or (kind == "transformers" and not longest):
+    if others or kind not in GENERATING or (kind == "transformers" and not longest):
         raise BadInput(
             "fit searches the settings of one job of workload=inference, or with --longest the length of one of "
             "workload=transformers: give one value for each key. For your own job, put its command after --"

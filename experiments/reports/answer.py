@@ -27,7 +27,7 @@ def answer_rows(result: Result, command: str) -> Rows:
     return [
         ("outcome", "; ".join(outcome)),
         *([("cause", cause)] if cause else []),
-        *remedy_rows(result),
+        *remedy_rows(result.get("remedy")),
         ("command", command),
     ]
 

@@ -13,6 +13,7 @@ from ...traces.format import Kind, Trace
 from ...traces.kinds import kinds_of_blocks, reported_kinds
 from ...trials.records.files import TRACE
 from ...trials.records.result import Result
+from ...trials.workloads import GENERATING
 from .colours import KIND_COLOURS
 
 _WEIGHTS = ("weights", "parameters")
@@ -37,7 +38,7 @@ class Blocks:
         self.freed = trace.ends[self.made].astype(np.int64)  # the trace's length, for a block that never is
         self.sizes = trace.events["bytes"][self.made].astype(np.int64)
 
-        names = reported_kinds(trace, generates=result.get("workload") in ("inference", "transformers"))
+        names = reported_kinds(trace, generates=result.get("workload") in GENERATING)
         self.kinds = [kind for kind in KIND_COLOURS if kind in names]
         self.kind = np.array([self.kinds.index(name) for name in names])[kinds_of_blocks(trace)[self.made]]
 

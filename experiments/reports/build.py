@@ -44,7 +44,7 @@ def sweep_answer(folder: Path) -> dict[str, Any]:
     sweep = read_sweep(folder)
     return {
         "trials": [each.result | {"params": each.params, "folder": str(each.folder)} for each in sweep.rows],
-        "recommended": [sweep.rows.index(each.row) for each in recommendations_of(sweep) if each.row],
+        "recommended": [sweep.number_of(each.row) for each in recommendations_of(sweep) if each.row],
         "no_effect": [effect.key for effect in effects_of(sweep) if effect.is_none],
     }
 

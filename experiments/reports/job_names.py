@@ -5,7 +5,8 @@ from __future__ import annotations
 import shlex
 from collections.abc import Callable, Sequence
 
-from ...trials.listing import first_few
+from ...trials.listing import first_few, shortened
+from ...trials.workloads import GENERATING
 from ..config.user_command import split_command
 from .sweep_data import Row
 
@@ -25,12 +26,11 @@ def job_name(rows: Sequence[Row]) -> str:
 
 def _program(row: Row) -> str:
     kind, params = row.params.get("workload.kind"), row.params
-    if kind in ("inference", "transformers"):
+    if kind in GENERATING:
         model = str(params.get("model.name", "")).rstrip("/").rpartition("/")[2]
         return f"{model} in {'our runtime' if kind == 'inference' else kind}"
     text = shlex.join(split_command(row.overrides)[1]) or str(params.get("workload.path", ""))
-    text = " ".join((f"A replay of {text}" if kind == "snapshot" else text).split())
-    return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 3]}..."
+    return shortened(" ".join((f"A replay of {text}" if kind == "snapshot" else text).split()), _LONGEST)
 
 
 def _device(row: Row) -> str:
@@ -38,6 +38,6 @@ def _device(row: Row) -> str:
 
 
 def _tokens(row: Row) -> str:
-    generates = row.params.get("workload.kind") in ("inference", "transformers")
+    generates = row.params.get("workload.kind") in GENERATING
     tokens = row.result.get("tokens", row.params.get("tokens"))
     return f"{tokens:,}" if generates and isinstance(tokens, int) else ""

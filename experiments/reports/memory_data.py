@@ -12,14 +12,13 @@ from ...devices.units import MIB, format_bytes
 from ...traces.diagnose import source_line
 from ...traces.format import Kind
 from ...traces.kinds import kind_name
-from ...traces.ranges import extents, gaps_in, segments_before
+from ...traces.ranges import ROUNDING_BYTES, extents, gaps_in, segments_before
 from ...trials.records.result import Result
 from .blocks import Blocks
 from .colours import kind_colour
 
 _GAPS_LISTED = 6
 _SLACK_BYTES = 8 * MIB  # extents are rounded up to whole pages
-_ROUNDING_BYTES = 512
 _STRETCHES = 1000  # in each of which the blocks that are left out have one total
 
 
@@ -113,7 +112,7 @@ class MemoryData:
         free_bytes = sum(gap.bytes for gap in gaps)
         if self._pool and event == blocks.failure and {"reserved_bytes", "largest_free_bytes"} <= self._oom.keys():
             free_bytes = self._oom["reserved_bytes"] - int(blocks.live[event])  # the allocator's own figures
-            gaps = [gap for gap in gaps if gap.bytes <= self._oom["largest_free_bytes"] + _ROUNDING_BYTES]
+            gaps = [gap for gap in gaps if gap.bytes <= self._oom["largest_free_bytes"] + ROUNDING_BYTES]
         largest = heapq.nlargest(_GAPS_LISTED, gaps, key=lambda gap: gap.bytes)
         return {
             "name": name,

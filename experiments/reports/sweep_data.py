@@ -68,8 +68,7 @@ class Row:
     @property
     def working_bytes(self) -> int | None:
         """Peak live without resident KV, which refills whatever other settings free."""
-        peak = self.result.get("peak_live_bytes")
-        return None if peak is None or not self.fits else peak - self.result.get("resident_kv_bytes", 0)
+        return self.memory_bytes(by_cap=False) if self.fits else None
 
     def memory_bytes(self, by_cap: bool) -> int | None:
         """Without resident KV: its least cap, or else its whole job's peak. Compare trials on one footing only."""

@@ -93,7 +93,7 @@ def print_line(name: str, result: Result) -> None:
     say((status, colour_of(conclusion)), head[len(status) :], (detail, "dim"))
     for doubt in conclusion.doubts if conclusion.open_doubts else ():
         row("doubt", doubt)
-    for label, text in idle_lever_rows(result) + remedy_rows(result):
+    for label, text in idle_lever_rows(result) + remedy_rows(result.get("remedy")):
         row(label, text)
     if inexact := result.get("inexact"):
         row("inexact", inexact[0] + (f" (and {len(inexact) - 1} more)" if len(inexact) > 1 else ""))
@@ -116,7 +116,7 @@ def print_summary(name: str, result: Result) -> None:
 
 def summary_rows(result: Result) -> Rows:
     diagnosis = diagnosis_rows(result["oom"]) if "oom" in result else []
-    changes = lever_rows(result) + diagnosis + remedy_rows(result) + tried_rows(result)
+    changes = lever_rows(result) + diagnosis + remedy_rows(result.get("remedy")) + tried_rows(result)
     return doubt_rows(result) + figure_rows(result) + changes + remark_rows(result)
 
 
@@ -199,10 +199,10 @@ def _seen(result: Result) -> str:
     return f"{text}; the peak fell in {_PHASES.get(phase, phase)}" if phase else text
 
 
-def remedy_rows(result: Result) -> Rows:
-    if "remedy" not in result:
+def remedy_rows(remedy: str | None) -> Rows:
+    if remedy is None:
         return []
-    sentence, *to_paste = result["remedy"].split("\n")
+    sentence, *to_paste = remedy.split("\n")
     return [("cure", sentence), *(("", line) for line in to_paste)]
 
 

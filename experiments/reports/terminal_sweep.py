@@ -12,7 +12,7 @@ from .effects import effects_of, heading_of
 from .recommendations import Recommendation
 from .sweep_data import Row, Sweep
 from .tables import LEAST_FOR_KV, MOST_COLUMNS, Grid, grid_of, layers_of, sources, trial_table
-from .terminal import row, say, wrapped
+from .terminal import remedy_rows, row, say, wrapped
 
 _GAP = "  "
 _DROPPED_FIRST = ("steps run", "ranks", "page moves", "managed", "reserved", "CUDA", "Python")
@@ -45,11 +45,8 @@ def print_recommendation(best: Recommendation) -> None:
         say((f"  {best.command}", "cyan"))
     if best.to_paste:
         row("to use", best.to_paste)
-    if best.cure:
-        sentence, *to_paste = best.cure.split("\n")
-        row("cure", sentence)
-        for line in to_paste:
-            row("", line)
+    for label, text in remedy_rows(best.cure):
+        row(label, text)
     for doubt in best.row.doubts if best.row else ():
         row("doubt", doubt)
 

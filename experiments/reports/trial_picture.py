@@ -13,6 +13,7 @@ from ...devices.whole_file import whole_file
 from ...traces.format import Trace
 from ...traces.kinds import kind_name
 from ...trials.conclusion import Conclusion
+from ...trials.listing import shortened
 from ...trials.records.files import PICTURE, read_result
 from ...trials.records.result import Result
 from .blocks import Blocks
@@ -108,8 +109,7 @@ def _draw_lines(axes: Axes, blocks: Blocks, events: np.ndarray) -> None:
 
 def _short(text: str, longest: int = _LONGEST_LINE) -> str:
     """A user's text, on one line. Matplotlib would read what is between dollar signs as maths."""
-    text = " ".join(printable(text).split())
-    return (text if len(text) <= longest else f"{text[: longest - 3]}...").replace("$", r"\$")
+    return shortened(" ".join(printable(text).split()), longest).replace("$", r"\$")
 
 
 def _mark_phases(trace: Trace, above: Axes, below: Axes) -> None:

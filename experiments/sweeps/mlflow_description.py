@@ -15,7 +15,7 @@ from ..reports.answer import TO_PASTE, answer_rows, detail_rows
 from ..reports.effects import effects_of
 from ..reports.recommendations import recommendations_of
 from ..reports.sweep_data import Sweep
-from ..reports.terminal import printable
+from ..reports.terminal import printable, remedy_rows
 
 _RULE, _CUT = "<hr>", "<div>(too long to show in full)</div>"
 
@@ -27,9 +27,8 @@ def describe_trial(result: Result, command: str, longest: int) -> str:
 def describe_sweep(sweep: Sweep, longest: int) -> str:
     rows = [("outcome", f"{sum(row.fits for row in sweep.rows)} of {sweep.planned} trials fit")]
     for best in recommendations_of(sweep):
-        sentence, *to_paste = (best.cure or "").split("\n")
         rows += [("job", best.job), ("when", best.when), ("best", best.text)]
-        rows += [("cure", sentence), *(("", line) for line in to_paste)]
+        rows += remedy_rows(best.cure)
         rows += [("command", best.command or ""), ("to use", best.to_paste or "")]
         rows += [("doubt", doubt) for doubt in (best.row.doubts if best.row else ())]
     rows += [("effect", f"{effect.key}: {text}") for effect in effects_of(sweep) for text in effect.sentences]

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from ..run import Run
     from ..worker.session import Session
 
-NAMES = ("inference", "transformers", "snapshot", "script")
+GENERATING = ("inference", "transformers")  # those that run a model on a prompt
+NAMES = (*GENERATING, "snapshot", "script")
 
 
 class Leaner(NamedTuple):
