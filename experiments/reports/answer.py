@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from ...devices.units import format_bytes
+from ...traces.oom_record import OomRecord
 from ...trials.conclusion import Conclusion
 from ...trials.records.figures import is_estimated
 from ...trials.records.result import Result
@@ -23,13 +24,21 @@ def answer_rows(result: Result, command: str) -> Rows:
         outcome.append(f"peak live {format_bytes(result['peak_live_bytes'])}")
     if times := times_of(result):
         outcome.append(f"{times} ({'estimated' if is_estimated(result) else 'measured'})")
-    cause = diagnosis_rows(oom)[0][1] if oom else conclusion.reason
+    cause = _cause(oom) if oom else conclusion.reason
     return [
         ("outcome", "; ".join(outcome)),
         *([("cause", cause)] if cause else []),
         *remedy_rows(result.get("remedy")),
         ("command", command),
     ]
+
+
+def _cause(oom: OomRecord) -> str:
+    """The verdict is on one request. By itself it would blame the allocator for a job that none could finish."""
+    rows = dict(diagnosis_rows(oom))
+    if oom["verdict"] == "fragmentation" and oom.get("uncapped", {}).get("perfect_allocator_finishes") is False:
+        return f"{rows['verdict']}. But without a cap, {rows['uncapped']}"
+    return rows["verdict"]
 
 
 def detail_rows(result: Result, *, with_lines: bool = True) -> Rows:

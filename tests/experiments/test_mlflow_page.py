@@ -88,6 +88,16 @@ def test_a_description_opens_with_the_answer():
     assert labels == ["Outcome", "Cause", "Cure", "Command"]
 
 
+@pytest.mark.parametrize(("peak_gib", "is_too_large"), [(13, True), (10, False)])
+def test_a_cause_does_not_blame_fragmentation_alone_for_a_job_that_is_too_large(peak_gib, is_too_large):
+    result = json.loads((Path(__file__).parents[1] / "stored/v1_script/1/result.json").read_text())
+    uncapped = {"peak_live_bytes": peak_gib * GIB, "perfect_allocator_finishes": not is_too_large}
+    result["oom"] = {"verdict": "fragmentation", "cap_bytes": 11 * GIB, "uncapped": uncapped}
+    cause = re.search(r"Cause:.*", describe_trial(result, "alloclab", 5000))[0]
+    assert "fragmentation" in cause
+    assert (f"live peaks at {peak_gib}.00 GiB against 11.00 GiB" in cause) == is_too_large
+
+
 @pytest.mark.slow
 def test_ui_leads_to_the_newest_run_and_later_links_have_its_port(tmp_path, small_log):
     alloclab_here(tmp_path, sweep_of(small_log))
