@@ -224,8 +224,9 @@ def test_two_trials_are_shown_side_by_side_at_one_scale(sweep):
         expect(page.locator(".trial")).to_have_count(2)
         page.reload()
         drawn(page)
-        left, right = page.locator(".pane.live").all()
-        assert (left.bounding_box()["y"], pixel(left, 0, 1)) == (right.bounding_box()["y"], pixel(right, 0, 1))
+        for plot in (".pane.live", ".pane.addresses"):
+            left, right = page.locator(plot).all()
+            assert (left.bounding_box()["y"], pixel(left, 0, 1)) == (right.bounding_box()["y"], pixel(right, 0, 1))
         point_at_every_block(page.locator(".memory").last, sweep / "1")
         page.get_by_role("button", name=re.compile(rf"\.py:{PIN_LINE} in")).first.click()
         expect(page.locator("[aria-pressed=true]")).to_have_count(2)

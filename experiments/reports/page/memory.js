@@ -19,11 +19,12 @@ function lineColours(trials) {
 }
 
 class MemoryView {
-  // Those in `together` have the same scale, colours and picked line.
+  // Those in `together` have the same scale of memory, colours and picked line.
   static async showAll(holders) {
     const unpacked = holders.map(async (holder) => new Blocks(JSON.parse(await unpack(holder.firstElementChild))));
     const [trials] = await Promise.all([Promise.all(unpacked), loadBokeh()]);
-    const together = { views: [], colours: lineColours(trials), top: Math.max(...trials.map((each) => each.top)) };
+    const [top, span] = ["top", "span"].map((size) => Math.max(...trials.map((each) => each[size])));
+    const together = { views: [], colours: lineColours(trials), top, span };
     together.views = holders.map((holder, index) => new MemoryView(holder, trials[index], together));
     await Promise.all(together.views.flatMap((view) => view.panes.map((pane) => pane.show())));
     return together.views;
@@ -37,7 +38,7 @@ class MemoryView {
     this.live = new Pane(this, this.part(".live"), { name: "live", topBytes: together.top * MARGIN, fill: stack });
     this.map = new Pane(this, this.part(".addresses"), {
       name: "addresses",
-      topBytes: blocks.span * MARGIN,
+      topBytes: together.span * MARGIN,
       fill: place,
     });
     this.panes = [this.live, this.map];
