@@ -9,20 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import devices
 from ..devices.units import format_bytes
-from .format import Frame, Trace, native
+from .format import OUR_PLUMBING, Frame, Trace, native
 from .oom_record import Holder
 from .ranges import gaps_in, segments_before
 from .verdict import judge
 
 _MOST_HOLDERS = 20
-_OURS = re.escape(str(PurePath(devices.__path__[0]).parent))  # a checkout, or the installed package
 # Frames that pass a request on, and say nothing of why it was made.
 _PLUMBING = re.compile(
-    rf"(^|/)torch/|^<(frozen|kind>|lever>)|/contextlib\.py$|/alloclab/compiled/|/torchinductor_"
-    rf"|({_OURS}|/alloclab)/(allocators|devices|experiments|probe|traces|trials)/"
-    rf"|({_OURS}|/alloclab)/runtime/(linear|layer|kernels|attention|rope|rounding/\w+)\.py$"
+    rf"(^|/)torch/|^<(frozen|kind>|lever>)|/contextlib\.py$|/alloclab/compiled/|/torchinductor_|{OUR_PLUMBING}"
 )
 _LIBRARY = re.compile(r"/(site|dist)-packages/")
 

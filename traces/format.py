@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import json
+import re
 import zipfile
 import zlib
 from dataclasses import dataclass, field, fields
@@ -13,12 +14,20 @@ from typing import IO, Any
 
 import numpy as np
 
+from .. import devices
 from ..devices.libraries import library_path
 from ..devices.whole_file import whole_file
 from .events import MOST_BYTES, MOST_EVENTS, POOL_FRAME, Frame, Kind
 
 VERSION = 1
 _MOST_META_BYTES = 256 << 20
+_OURS = re.escape(str(Path(devices.__path__[0]).parent))  # a checkout, or the installed package
+_PASSING_ON = (
+    r"/(allocators|devices|experiments|probe|traces|trials)/"
+    r"|/runtime/(linear|layer|kernels|attention|rope|rounding/\w+)\.py$"
+)
+OUR_PLUMBING = rf"({_OURS}|/alloclab)({_PASSING_ON})"  # our files that only pass a request on
+_CHECKOUT = re.compile(rf"^{_OURS}(?<!/alloclab)(?={_PASSING_ON})")
 
 EVENT = np.dtype([("address", "<u8"), ("bytes", "<u8"), ("site", "<u4"), ("stream", "<u2"), ("kind", "<u2")])
 
@@ -128,6 +137,8 @@ class Trace:
 
     def save(self, path: Path) -> None:
         meta = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "events"}
+        # A checkout can have any name, and a reader elsewhere must still tell our plumbing from the job's lines.
+        meta["sites"] = [[(_CHECKOUT.sub("/alloclab", file), *rest) for file, *rest in site] for site in self.sites]
         with (
             whole_file(path) as partial,
             zipfile.ZipFile(partial, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive,

@@ -6,6 +6,8 @@ import json
 import os
 import pickle
 import random
+import subprocess
+import sys
 import zipfile
 from collections import Counter
 
@@ -15,7 +17,7 @@ from synthetic import random_requests, trace_of
 
 from alloclab.devices.units import MIB
 from alloclab.traces.builder import Builder
-from alloclab.traces.diagnose import describe_request, largest_free_block
+from alloclab.traces.diagnose import describe_request, largest_free_block, source_line
 from alloclab.traces.format import MOST_BYTES, Kind, Trace, TraceError
 from alloclab.traces.formats import readers
 from alloclab.traces.formats.export import to_snapshot
@@ -302,3 +304,24 @@ def test_fuzzing_finds_a_planted_fault(tmp_path, monkeypatch):
     assert outcome(tmp_path, PAIRED_LOG.encode()) == "read"
     with pytest.raises(AssertionError, match="frees what is not live"):
         fuzz_bytes(tmp_path, PAIRED_LOG.encode())
+
+
+SAVE_FROM_A_CHECKOUT = """
+import pathlib, sys
+from alloclab import devices
+devices.__path__ = [f"{sys.argv[1]}/devices", *devices.__path__]
+from alloclab.traces.builder import Builder
+builder = Builder()
+files = ["probe/values/host_values.py", "runtime/linear.py", "examples/train.py", "runtime/engine.py"]
+builder.alloc(512, 512, 0, builder.site([(f"{sys.argv[1]}/{file}", 7, "run") for file in files]))
+builder.build().save(pathlib.Path(sys.argv[2]))
+"""
+
+
+def test_a_trace_from_another_checkout_names_the_jobs_line(tmp_path):
+    checkout, path = tmp_path / "alloclab-main (1)", tmp_path / "trace.zip"
+    subprocess.run([sys.executable, "-c", SAVE_FROM_A_CHECKOUT, checkout, path], check=True)
+    trace = Trace.load(path)
+    stack = trace.sites[trace.events["site"][0]]
+    assert source_line(stack) == "examples/train.py:7 in run"
+    assert [file for file, *_ in stack[2:]] == [f"{checkout}/examples/train.py", f"{checkout}/runtime/engine.py"]
