@@ -67,7 +67,11 @@ class Measurement:
             from .values.real_numbers import RealNumbers
 
             self._modes.enter_context(RealNumbers())
-        if self.gpu and foreign_code:
+        if foreign_code:
+            self.watch_foreign_code()
+
+    def watch_foreign_code(self) -> None:
+        if self.gpu:
             from .values.host_values import host_values
             from .watching import watching
 

@@ -6,9 +6,19 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from .config_fields import Config, UnsupportedModel, checked, count, trained_tokens, windows
-from .rounding.compressed_tensors import checkpoint_format
+from .config_fields import (
+    Config,
+    NotWrittenOut,
+    UnsupportedModel,
+    checked,
+    count,
+    quantization_field,
+    trained_tokens,
+    windows,
+)
+from .kv_layout import KVShape
 from .rounding.formats import EXACT, MATRICES, WEIGHT_FORMATS, Shape, WeightFormat
+from .rounding.quantized import checkpoint_format, quantization_refused
 from .settings import Settings
 from .stored_names import EMBEDDING, FINAL_NORM, HEAD, Key, modules_of, spellings_of
 
@@ -31,6 +41,15 @@ class Mixture:
     def slots(self) -> int:
         """In the ring that brings experts from the host: enough for all of one token's to be on their way."""
         return max(self.chosen, 2)
+
+
+@dataclass(frozen=True)
+class WeightSizes:
+    layer_bytes: tuple[int, ...]  # of each layer, without its experts
+    table_bytes: int  # of the embedding and the head
+    fixed_bytes: int  # of weights that never leave the card
+    expert_bytes: int = 0  # of one expert
+    expert_layers: int = 0
 
 
 @dataclass(frozen=True)
@@ -100,19 +119,23 @@ class Architecture:
         """What the model is kept in, if this format is asked for."""
         if name not in WEIGHT_FORMATS:
             raise ValueError(f"weight_format must be one of {', '.join(WEIGHT_FORMATS)}, not {name!r}")
+        if name == "int8" and (self.hidden % 4 or self.mlp % 4 or self.heads * self.head_size % 4):
+            raise UnsupportedModel("weight_format=int8 needs weights whose widths are multiples of 4")
         return self.checkpoint_format if self.checkpoint_format.rounding else WEIGHT_FORMATS[name]
+
+    def weight_sizes(self, kept_as: WeightFormat, element_bytes: int) -> WeightSizes:
+        layer, expert = (kept_as.packed_bytes(each, element_bytes) for each in (self.layer_shapes(), self.mlp_shapes()))
+        tables, norm = self.table_parameters * element_bytes, self.hidden * element_bytes
+        return WeightSizes((layer,) * self.layers, tables, norm, expert, self.layers)
 
     def require_cuda_head_size(self) -> None:
         if self.head_size % 8 or self.head_size > 256:
-            raise UnsupportedModel(
-                f"head_dim={self.head_size} is not supported on a GPU, only multiples of 8 up to 256"
-            )
+            raise NotWrittenOut(f"head_dim={self.head_size} is not supported on a GPU, only multiples of 8 up to 256")
 
     def require_settings(self, settings: Settings) -> None:
         if settings.compile and self.mixture:
             raise UnsupportedModel("compile is not supported for a mixture of experts, whose routing the host reads")
-        if settings.kv_format != "exact" and self.head_size % 8:
-            raise UnsupportedModel(f"kv_format needs a head_dim that is a multiple of 8, not {self.head_size}")
+        self.kv_groups[0].require_format(settings.kv_format)
 
     @property
     def is_gemma(self) -> bool:
@@ -127,6 +150,10 @@ class Architecture:
     def kv_shape(self) -> tuple[int, int, int]:
         """Of one token in one layer: its keys, then its values."""
         return 2, self.kv_heads, self.head_size
+
+    @property
+    def kv_groups(self) -> tuple[KVShape]:
+        return (KVShape(self.heads, self.kv_heads, self.head_size, self.windows),)
 
     @property
     def experts(self) -> int:
@@ -172,3 +199,17 @@ class Architecture:
     def parameters(self) -> int:
         layer = sum(map(math.prod, self.layer_shapes().values())) + self.experts * 3 * self.mlp * self.hidden
         return self.layers * layer + self.table_parameters + self.hidden
+
+
+def written_out(config: Config, *, on_card: bool) -> Architecture | None:
+    """None for a model that needs transformers' own layers."""
+    try:
+        shapes = Architecture.from_config(config)
+        if on_card:
+            shapes.require_cuda_head_size()
+    except NotWrittenOut as error:
+        if field := quantization_field(config):
+            why = f"its weights can be quantized only in the families that the runtime writes out, and {error}"
+            raise quantization_refused(config, field, why) from error
+        return None
+    return shapes

@@ -28,11 +28,17 @@ class Attention:
             self._add_masked(kv, first_position)
             return
         causal = n > 1 and first_position + m > self._start
-        if causal and m > n and (not kv.is_cuda or m > most_keys(kv)):
+        if causal and m > n and (not kv.is_cuda or m > self._most_keys(kv)):
             self.add(kv[:-n], first_position)
             kv = kv[-n:]
-        for part in (kv,) if causal else kv.split(most_keys(kv)):
-            self.merge(*fused_attention(self.q, part, causal))
+        for part in (kv,) if causal else kv.split(self._most_keys(kv)):
+            self.merge(*self._attend(self.q, part, causal))
+
+    def _most_keys(self, kv: Tensor) -> int:
+        return most_keys(kv)
+
+    def _attend(self, q: Tensor, kv: Tensor, causal: bool, bias: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        return fused_attention(q, kv, causal, bias)
 
     def _add_masked(self, kv: Tensor, first: int) -> None:
         end, window = first + len(kv), self._window
@@ -44,7 +50,7 @@ class Attention:
             hidden = kv.new_full((bottom - top, padded), -torch.inf)
             bias = hidden.triu(top - left + 1).add_(hidden.tril_(top - left - window))[:, : right - left]
             rows = slice(top - self._start, bottom - self._start)
-            self.merge(*fused_attention(self.q[rows], kv[left - first : right - first], False, bias), rows)
+            self.merge(*self._attend(self.q[rows], kv[left - first : right - first], False, bias), rows)
 
     def merge(self, out: Tensor, lse: Tensor, rows: slice | None = None) -> None:
         """Adds attention over some keys, for all queries or for these rows of them."""

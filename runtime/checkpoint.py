@@ -3,16 +3,18 @@ rows at a time, on the device, so the wide model is never whole anywhere."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from .config_fields import UnsupportedModel
 from .rounding.rounded import Rounded
+from .rounding.unpacking import unpack
 from .stored_names import Key
-from .tensor_index import CODES, SCALES, ZEROS, TensorIndex
+from .tensor_index import TensorIndex, stored_parts
 
 _DRAWN_PIECE, _ROUNDED_PIECE = 1 << 24, 1 << 22  # elements
 
@@ -29,12 +31,12 @@ class Safetensors:
 
     def fill(self, target: Tensor | Rounded, key: Key) -> None:
         if isinstance(target, Tensor):
-            self._copy(target, key, "weight", lambda tensor: self._as_we_apply(tensor, key))
+            row = 0
+            for tensor in self._read(key, "weight"):
+                target[row : row + len(tensor)].copy_(self._as_we_apply(tensor, key))
+                row += len(tensor)
         elif self._shapes.checkpoint_format.rounding:
-            self._copy(target.codes, key, CODES, lambda words: words.view(torch.uint8))
-            self._copy(target.scales, key, SCALES, lambda scales: scales)
-            if target.zeros is not None:
-                self._copy(target.zeros, key, ZEROS, _unpack_rows)
+            self._fill_4_bits(target, key)
         else:
             row = 0
             for tensor in self._read(key, "weight"):
@@ -42,17 +44,28 @@ class Safetensors:
                     target.rows(row, row + len(piece)).assign(piece.to(self._device))
                     row += len(piece)
 
+    def _fill_4_bits(self, target: Rounded, key: Key) -> None:
+        kept_as, row, first_order = self._shapes.checkpoint_format, 0, None
+        parts = [self._read(key, part.name) for part in stored_parts(kept_as, target.shape)]
+        for tensors in zip(*parts, strict=True):
+            codes, scales, zeros, order = unpack(kept_as, *tensors)
+            rows = target.rows(row, row := row + len(codes))
+            rows.codes.copy_(codes)
+            rows.scales.copy_(scales)
+            if rows.zeros is not None and zeros is not None:
+                rows.zeros.copy_(zeros)
+            if target.order is not None and order is not None:
+                first_order = order if first_order is None else first_order
+                if not torch.equal(order, first_order):
+                    names = " and ".join(each.name for each in self._index.find(key, "g_idx"))
+                    raise UnsupportedModel(f"{names} differ, and the runtime multiplies by these weights as one")
+                target.order.copy_(order)
+
     def _as_we_apply(self, tensor: Tensor, key: Key) -> Tensor:
         """Gemma's offset of each norm and its scale of queries go into the weights, and cost nothing later."""
         if not (self._shapes.is_gemma and key.name.endswith("norm")):
             return tensor
         return (tensor.float() + 1) * (self._shapes.query_scale if key.name == "q_norm" else 1)
-
-    def _copy(self, target: Tensor, key: Key, part: str, convert: Callable[[Tensor], Tensor]) -> None:
-        row = 0
-        for tensor in map(convert, self._read(key, part)):
-            target[row : row + len(tensor)].copy_(tensor)
-            row += len(tensor)
 
     def _read(self, key: Key, part: str) -> Iterator[Tensor]:
         for stored in self._index.find(key, part):
@@ -69,6 +82,8 @@ class RandomWeights:
 
     def fill(self, target: Tensor | Rounded, key: Key) -> None:
         if isinstance(target, Rounded):
+            if target.order is not None:
+                target.order.copy_(torch.arange(len(target.order), device=self._device))
             for row in range(0, target.shape[0], _piece_rows(target)):
                 piece = target.rows(row, row + _piece_rows(target))
                 piece.assign(self._draw(torch.empty(piece.shape, dtype=piece.scales.dtype, device=self._device)))
@@ -87,8 +102,3 @@ class RandomWeights:
 
 def _piece_rows(target: Rounded) -> int:
     return max(_ROUNDED_PIECE // target.shape[1], 1)
-
-
-def _unpack_rows(words: Tensor) -> Tensor:
-    """[rows / 8, groups] -> [rows, groups]. The first of eight rows is in the lowest bits."""
-    return ((words[:, None] >> torch.arange(0, 32, 4, device=words.device)[:, None]) & 15).flatten(0, 1).to(torch.uint8)

@@ -18,8 +18,8 @@ from .settings import Settings
 
 def prefill(job: Job, ids: Tensor) -> Tensor:
     model, settings, shapes, tokens = job.model, job.settings, job.model.architecture, len(ids)
-    positions = max(shapes.trained_tokens, tokens)
-    tables = {rope: torch.stack(rope.cos_sin(0, positions), 1) for rope in dict.fromkeys(model.ropes)}  # fp32
+    most = max(shapes.trained_tokens, tokens)  # positions in the tables, which are fp32
+    tables = {rope: torch.stack(rope.cos_sin(model.positions(0, most)), 1) for rope in dict.fromkeys(model.ropes)}
     embedded = hidden = model.embed(ids)  # 1, held to the end
     residual = None
     for index, layer in enumerate(model.layers()):

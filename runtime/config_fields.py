@@ -35,6 +35,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
         "tie_word_embeddings": True,
     },
 }
+_TEXT_FAMILIES = {"gemma3": "gemma3_text", "mistral3": "mistral"}  # of multimodal models, where their config is silent
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 _LAYER_TYPES = ("full_attention", "sliding_attention")
 # As written by transformers, by early releases of compressed-tensors, and by MLX.
@@ -45,15 +46,28 @@ class UnsupportedModel(ValueError):
     pass
 
 
+class NotWrittenOut(UnsupportedModel):
+    """Our own layer code would get this model wrong."""
+
+
+class LeavesInterface(UnsupportedModel):
+    """transformers runs this model, but not over our cache."""
+
+
+class NotInTransformers(UnsupportedModel):
+    """transformers has no causal language model for this config."""
+
+
 def text_config(config: Config) -> Config:
-    """Of a multimodal Gemma 3, its text model's. Any other config is its own."""
-    if config.get("model_type") != "gemma3":
+    """Of a multimodal Gemma 3 or Mistral 3, its text model's. Any other config is its own."""
+    if not isinstance(family := config.get("model_type"), str) or family not in _TEXT_FAMILIES:
         return config
-    _refuse_other_classes(config, "gemma3forconditionalgeneration", "gemma3forcausallm")
+    _refuse_other_classes(config, f"{family}forconditionalgeneration", f"{family}forcausallm")
     if not isinstance(text := config.get("text_config") or {}, Mapping):
         raise UnsupportedModel(f"the config's text_config must be a mapping, not {text!r}")
     shared = {key: config[key] for key in (*_QUANTIZATION_FIELDS, "tie_word_embeddings") if config.get(key) is not None}
-    return {**text, **shared, "model_type": "gemma3_text", "architectures": None}
+    tied = {"tie_word_embeddings": True} if family == "mistral3" else {}  # there, only the outer config says
+    return {"model_type": _TEXT_FAMILIES[family], **text, **tied, **shared, "architectures": None}
 
 
 def checked(config: Config) -> Config:
@@ -83,7 +97,7 @@ def checked(config: Config) -> Config:
 
 def require(key: str, value: object, *supported: object) -> None:
     if value not in supported:
-        raise UnsupportedModel(f"{key}={value!r} is not supported, only {', '.join(map(str, supported))}")
+        raise NotWrittenOut(f"{key}={value!r} is not supported, only {', '.join(map(str, supported))}")
 
 
 def _refuse_other_classes(config: Config, *endings: str) -> None:

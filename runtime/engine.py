@@ -2,33 +2,29 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from . import concat, layerwise, streaming
-from .job import Job
 from .kv_cache import KVCache
-from .layer import Halves
 from .model import Model
 from .rounding import reference
+from .runner import Runner, WrittenOutRunner
 from .settings import Settings
 
-_PREFILL = {
-    "layerwise": layerwise.prefill,
-    "streaming": streaming.prefill,
-    "concat": concat.prefill,
-    "gpu_only": streaming.prefill,
-}
+if TYPE_CHECKING:
+    from .adapter.model import AdaptedModel
 
 
 class Engine:
-    """One sequence of at most `max_tokens` tokens. All KV memory is taken here, once."""
+    """One sequence of at most `max_tokens` tokens. All KV memory is taken here, and graphs are captured."""
 
     def __init__(
         self,
-        model: Model,
+        model: Model | AdaptedModel,
         settings: Settings,
         max_tokens: int,
         progress: Callable[[float], None] = lambda share: None,
@@ -38,26 +34,26 @@ class Engine:
         model.architecture.require_settings(settings)
         self.model, self.max_tokens = model, max_tokens
         with torch.inference_mode():
-            if settings.compile:
-                model.unpack_weights()
-            self.cache = KVCache(model, settings, max_tokens)
-        self._job = Job(model, self.cache, settings, Halves.compiled() if settings.compile else Halves(), progress)
+            start = functools.partial(WrittenOutRunner, model) if isinstance(model, Model) else model.runner
+            self._runner: Runner = start(settings, max_tokens, progress)
+        self.caches: Sequence[KVCache] = self._runner.caches
+        self.graphs = self._runner.graphs  # how many CUDA graphs a new token replays
         self._logits: Tensor | None = None
         self._unfed: Tensor | None = None  # the last token that `generate` chose
 
     @property
     def uses_references(self) -> bool:
-        """Whether plain PyTorch reads something rounded, in place of Triton's kernels."""
-        return reference in (self.model.kernels, self.cache.format.kernels)
+        """Whether plain PyTorch does work that is meant for Triton's kernels."""
+        chosen = self.model.kernels, *(cache.format.kernels for cache in self.caches)
+        return self._runner.lacks_kernels or reference in chosen
 
     @torch.inference_mode()
     def prefill(self, ids: Sequence[int] | Tensor) -> Tensor:
         """Starts a new sequence. Returns the logits [vocabulary] that follow its last token."""
         ids = self._checked(ids)
-        self.cache.clear()
+        self._require_room(len(ids))
         self._logits = self._unfed = None
-        self._make_room(len(ids))
-        self._logits = self.model.logits(_PREFILL[self._job.settings.schedule](self._job, ids))
+        self._logits = self._runner.prefill(ids)
         return self._logits
 
     @torch.inference_mode()
@@ -96,19 +92,16 @@ class Engine:
         return self._logits if self._unfed is None else self._feed(self._unfed)
 
     def _feed(self, ids: Tensor) -> Tensor:
-        self._make_room(len(ids))
+        self._require_room(self._runner.length + len(ids))
         self._logits = self._unfed = None
-        self._logits = self.model.logits(streaming.prefill(self._job, ids))
+        self._logits = self._runner.extend(ids)
         return self._logits
 
-    def _make_room(self, tokens: int) -> None:
-        length = self.cache.length + tokens
+    def _require_room(self, length: int) -> None:
         if length > self.max_tokens:
             raise ValueError(
                 f"the sequence would have {length} tokens, and this engine has max_tokens={self.max_tokens}"
             )
-        for rope in dict.fromkeys(self.model.ropes):
-            rope.set_length(length)
 
     def _checked(self, ids: Sequence[int] | Tensor) -> Tensor:
         tensor, vocabulary = torch.as_tensor(ids, device="cpu"), self.model.architecture.vocabulary

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,9 +10,18 @@ import torch
 from torch import Tensor
 
 from .architecture import Mixture
+from .checkpoint import Weights
+from .holder import Holder
 from .linear import gated, linear
 from .packing import Packing
 from .ring import Prefetch, Ring
+from .values import computes_values
+
+Expert = Callable[[Tensor, dict[str, Any]], Tensor]  # some tokens [n, hidden] and its weights -> [n, hidden]
+
+
+def _gated_mlp(x: Tensor, weights: dict[str, Any]) -> Tensor:
+    return linear(gated(linear(x, weights["gate_up"]), "silu"), weights["down"])
 
 
 @dataclass
@@ -23,32 +32,46 @@ class Experts:
     on_host: Tensor  # [experts, bytes]
     ring: Ring  # all layers share it
     routes_evenly: bool  # on a device that computes no values, where the router's choice cannot be read
+    expert: Expert = _gated_mlp
     _routed_tokens: int = 0  # so that even routing goes on where it stopped
+
+    @property
+    def are_evenly_spaced(self) -> bool:
+        """Whether a kernel can find all that it needs of any expert on the card, from its number alone."""
+        rounding = self.packing.weight_format.rounding
+        return not len(self.on_host) and not (rounding and rounding.is_reordered)
 
     def mix(self, x: Tensor, router_logits: Tensor) -> Tensor:
         """x [n, hidden] and [n, experts] -> the sum over each token's chosen experts, by their shares."""
-        shares, chosen = router_logits.softmax(-1, torch.float32).topk(self.mixture.chosen)  # [n, chosen]
+        return self.apply(x, *self.route(router_logits))
+
+    def route(self, router_logits: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their shares, both [n, chosen]."""
+        shares, chosen = router_logits.softmax(-1, torch.float32).topk(self.mixture.chosen)
         if self.mixture.normalised:
             shares /= shares.sum(-1, keepdim=True)
-        shares, picks = shares.to(x.dtype).view(-1, 1), self._read(chosen).flatten()
+        return chosen, shares
+
+    def apply(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
+        shares, picks = shares.to(x.dtype).reshape(-1, 1), self._read(chosen).flatten()
         order = picks.argsort(stable=True)  # by expert, so those on the card work while the others are on their way
         used, counts = picks[order].unique_consecutive(return_counts=True)
         experts, total = self._weights_of(used.tolist()), torch.zeros_like(x)
         if len(x) == 1:  # nothing to gather
             for weights, pick in zip(experts, order.tolist(), strict=True):
-                total.addcmul_(_expert(x, weights), shares[pick])
+                total.addcmul_(self.expert(x, weights), shares[pick])
             return total
         order = order.to(x.device, non_blocking=True)
-        tokens, shares = (each.split(counts.tolist()) for each in (order // self.mixture.chosen, shares[order]))
-        for weights, rows, share in zip(experts, tokens, shares, strict=True):
-            total.index_add_(0, rows, _expert(x.index_select(0, rows), weights).mul_(share))
+        tokens, parts = (each.split(counts.tolist()) for each in (order // self.mixture.chosen, shares[order]))
+        for weights, rows, share in zip(experts, tokens, parts, strict=True):
+            total.index_add_(0, rows, self.expert(x.index_select(0, rows), weights).mul_(share))
         return total
 
     def _read(self, chosen: Tensor) -> Tensor:
         """On the host, which waits for it."""
-        chosen = chosen.cpu()
         if not self.routes_evenly:
-            return chosen
+            return chosen.cpu()
+        torch.zeros_like(chosen).cpu()  # the same wait, with no value that nobody computed
         experts, count = self.mixture.experts, self.mixture.chosen
         tokens = torch.arange(len(chosen), device="cpu") + self._routed_tokens
         self._routed_tokens += len(chosen)
@@ -66,5 +89,16 @@ class Experts:
                     yield self.packing.views(memory)
 
 
-def _expert(x: Tensor, weights: dict[str, Any]) -> Tensor:
-    return linear(gated(linear(x, weights["gate_up"]), "silu"), weights["down"])
+def load_experts(
+    holder: Holder, mixture: Mixture, packing: Packing, weights: Weights, layers: int, staying: int
+) -> list[Experts]:
+    """For each layer. The first `staying` of its experts go to the card."""
+    away = mixture.experts - staying
+    ring = holder.ring_of(mixture.slots if away else 0, packing.nbytes)
+    routes_evenly, found = not computes_values(holder.device), []
+    for index, row in enumerate(holder.host_rows([away * packing.nbytes] * layers)):
+        on_card = holder.device_bytes(staying * packing.nbytes).view(staying, packing.nbytes)
+        on_host = row.view(away, packing.nbytes)
+        loaded = [packing.fill(each, weights, index, expert) for expert, each in enumerate((*on_card, *on_host))]
+        found.append(Experts(mixture, packing, loaded[:staying], on_host, ring, routes_evenly))
+    return found

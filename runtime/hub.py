@@ -85,12 +85,17 @@ def _download_weights(name: str) -> Path:
 
 def read_config(folder: Path, name: str = "config.json") -> dict[str, Any]:
     try:
-        config = json.loads((folder / name).read_bytes())  # from bytes, json allows a BOM and UTF-16
-    except (OSError, ValueError) as error:
+        config = json.loads((folder / name).read_bytes(), object_hook=_as_float)  # bytes may have a BOM or be UTF-16
+    except (OSError, ValueError, TypeError) as error:
         raise ModelNotFound(f"cannot read {folder / name}: {error}") from error
     if not isinstance(config, dict):
         raise ModelNotFound(f"{folder / name} does not hold a JSON object")
     return config
+
+
+def _as_float(fields: dict[str, Any]) -> Any:
+    """transformers saves infinity as {"__float__": "Infinity"}."""
+    return float(fields["__float__"]) if fields.keys() == {"__float__"} else fields
 
 
 def stop_ids(folder: Path) -> frozenset[int]:

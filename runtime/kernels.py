@@ -14,6 +14,7 @@ from torch import Tensor
 
 aten: Any = torch.ops.aten
 _NO_MASK, _CAUSAL_LOWER_RIGHT = 0, 2
+MOST_FLASH_SIZE = 256  # of a head
 
 
 def most_keys(kv: Tensor) -> int:
@@ -28,7 +29,7 @@ def fused_attention(q: Tensor, kv: Tensor, causal: bool, bias: Tensor | None = N
     """
     if not q.is_cuda:
         return _cpu(q, kv, causal, bias)
-    if bias is None and q.dtype != torch.float32 and _has_flash(q.device):
+    if bias is None and q.dtype != torch.float32 and q.shape[2] <= MOST_FLASH_SIZE and _has_flash(q.device):
         return _flash(q, kv, causal)
     return _efficient(q, kv, causal, bias)
 

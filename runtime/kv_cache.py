@@ -2,29 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from .attention import Attention
-from .kv_formats import ExactKV, RoundedKV
+from .holder import Holder
+from .kv_formats import ExactKV, format_of
 from .kv_layout import Buffers, KVLayout
 from .layer_kv import LayerKV, Run
-from .model import Model
 from .pinned import host_rows
 from .ring import Copier, Prefetch, Ring, Slot
-from .settings import Settings
+from .rounding.rounded import Kernels
 
 
 class KVCache:
-    def __init__(self, model: Model, settings: Settings, max_tokens: int) -> None:
-        self.layout = layout = KVLayout(model.architecture, settings, max_tokens, model.dtype.itemsize)
-        exact = ExactKV(model)
-        self.format = exact if layout.is_exact else RoundedKV(model, layout)
+    def __init__(self, model: Holder, layout: KVLayout) -> None:
+        self.layout, self.format, exact = layout, format_of(model, layout), ExactKV(model, layout)
         self._model, self._copier = model, Copier(model.device, model.traffic)
-        self._windows = model.architecture.windows
 
         def on_device(size_bytes: int) -> Tensor:
             return torch.empty(size_bytes, dtype=torch.uint8, device=model.device)
@@ -33,7 +30,7 @@ class KVCache:
             return Ring((kv_format.view(on_device(buffers.slot_bytes)) for _ in range(buffers.slots)), self._copier)
 
         self._memory = on_device(max(layout.resident_bytes, layout.borrowed_bytes))
-        if settings.borrow_kv:
+        if layout.settings.borrow_kv:
             slots = self._memory[layout.hidden_bytes : layout.borrowed_bytes].view(layout.prompt_ring)
             self._prompt_ring = Ring(map(exact.view, slots), self._copier)
         else:
@@ -67,7 +64,7 @@ class KVCache:
             layer.card_places = first_on_host
         if not self.layout.borrowed_bytes:
             return None
-        hidden = self._model.architecture.hidden
+        hidden = self.layout.hidden
         return self._memory[: self.layout.hidden_bytes].view(self._model.dtype)[: tokens * hidden].view(tokens, hidden)
 
     @contextmanager
@@ -117,10 +114,18 @@ class KVCache:
         elif self.length - self._stored == self.layout.decode_tokens:
             self._empty_decode_buffers()
 
-    def attend(self, index: int, q: Tensor, kv: Tensor) -> Tensor:
+    def is_resident(self, index: int) -> bool:
+        """Whether all of a layer's places are on the card."""
+        return self._layers[index].decode_buffer is None
+
+    def attend_at(self, position: Tensor, index: int, qkv: Tensor, kernels: Kernels) -> Tensor:
+        """`attend`, for one token of a resident layer. Only the card knows its position, so a graph can hold this."""
+        return self.format.attend_at(position, index, self._layers[index].resident, qkv, kernels)
+
+    def attend(self, index: int, q: Tensor, kv: Tensor, kind: Callable[..., Attention] = Attention) -> Tensor:
         """Stores the step's KV, and attends over all that the layer can see."""
         layer, start, stop = self._layers[index], self.length, self.length + len(q)
-        attention = Attention(self.format.turn(q), start, self._windows[index])
+        attention = kind(self.format.turn(q), start, self.layout.shape.windows[index])
         kv = self.format.prepare(index, kv, start)
         if len(q) == 1 and (layer.decode_buffer is None or stop <= layer.card_places):
             self._attend_in_place(layer, kv, attention)  # one query sees all places, so their order does not matter

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from .architecture import Architecture
+from .config_fields import UnsupportedModel
 from .rounding.formats import aligned, kv_roundings
 from .settings import Settings
 
@@ -27,11 +26,27 @@ class Buffers(NamedTuple):
 
 
 @dataclass(frozen=True)
+class KVShape:
+    """Of layers that each store [2, kv_heads, head_size] for a token: its keys, then its values."""
+
+    heads: int  # of queries
+    kv_heads: int
+    head_size: int
+    windows: tuple[int | None, ...]  # for each layer, how many keys a query sees, its own included; None is all
+    is_plain: bool = True  # attention takes what is stored as it is, and its softmax has no cap and no sink
+
+    def require_format(self, kv_format: str) -> None:
+        if kv_format != "exact" and self.head_size % 8:
+            raise UnsupportedModel(f"kv_format needs a head_dim that is a multiple of 8, not {self.head_size}")
+
+
+@dataclass(frozen=True)
 class KVLayout:
-    architecture: Architecture
+    shape: KVShape
     settings: Settings
     max_tokens: int
     element_bytes: int
+    hidden: int = 0  # the width of the hidden state, for a prefill by layer
 
     @property
     def is_exact(self) -> bool:
@@ -40,21 +55,21 @@ class KVLayout:
     @property
     def exact_token_bytes(self) -> int:
         """KV of one token in one layer, before any rounding."""
-        return math.prod(self.architecture.kv_shape) * self.element_bytes
+        return 2 * self.shape.kv_heads * self.shape.head_size * self.element_bytes
 
     @cached_property
     def token_bytes(self) -> int:
         """The same, as it is stored."""
         if self.is_exact:
             return self.exact_token_bytes
-        _, kv_heads, size = self.architecture.kv_shape
+        kv_heads, size = self.shape.kv_heads, self.shape.head_size
         roundings = kv_roundings(self.settings.kv_format, size)
         return sum(sum(each.row_bytes(kv_heads * size, self.element_bytes)) for each in roundings)
 
     @cached_property
     def places(self) -> list[int]:
         """How many tokens each layer keeps: all, or its window."""
-        return [min(window or self.max_tokens, self.max_tokens) for window in self.architecture.windows]
+        return [min(window or self.max_tokens, self.max_tokens) for window in self.shape.windows]
 
     @cached_property
     def resident_places(self) -> list[int]:
@@ -83,7 +98,7 @@ class KVLayout:
     @property
     def hidden_bytes(self) -> int:
         """The hidden state of a whole prompt."""
-        return aligned(self.max_tokens * self.architecture.hidden * self.element_bytes)
+        return aligned(self.max_tokens * self.hidden * self.element_bytes)
 
     @property
     def borrowed_bytes(self) -> int:

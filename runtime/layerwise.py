@@ -11,7 +11,7 @@ from .job import Job
 def prefill(job: Job, ids: Tensor) -> Tensor:
     """ids [tokens] -> the last token's hidden state [1, hidden]"""
     model, shapes, tokens = job.model, job.model.architecture, len(ids)
-    angles = model.angles(0, tokens)
+    angles = model.angles(model.positions(0, tokens))
     hidden = model.embed(ids, job.cache.begin_prompt(tokens))
     for index, layer in enumerate(model.layers()):
         with job.cache.whole_layer(index, tokens) as kv:

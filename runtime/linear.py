@@ -46,7 +46,7 @@ def linear(x: Tensor, weight: Tensor | Rounded, bias: Tensor | None = None, add_
     if isinstance(weight, Rounded):
         if len(x) == 1:
             return weight.kernels.product(x, weight, bias, add_to)
-        weight = weight.widened()  # many rows share the cost
+        x, weight = weight.in_its_order(x), weight.widened()  # many rows share the cost
     if weight.is_mkldnn:
         out = _onednn._linear_pointwise(x, weight, bias, *_NO_ACTIVATION)
         return out if add_to is None else add_to.add_(out)

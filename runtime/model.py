@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,19 +12,16 @@ from torch import Tensor
 
 from .architecture import Architecture
 from .checkpoint import Weights
-from .experts import Experts
+from .experts import Experts, load_experts
+from .holder import Holder
 from .layer import Layer
 from .linear import is_packed, pack, table_linear
 from .packing import Packing
-from .pinned import host_rows
-from .ring import Copier, Ring, Traffic
 from .rope import Angles, ropes_of
-from .rounding import reference
-from .rounding.choice import Sample, checked_kernels, weight_sample
+from .rounding.choice import weight_sample
 from .rounding.formats import Shape, WeightFormat
 from .rounding.rounded import Kernels
 from .stored_names import EMBEDDING, FINAL_NORM, HEAD, Key
-from .values import computes_values
 
 
 @dataclass(frozen=True)
@@ -34,30 +31,32 @@ class Placement:
     device: torch.device
     dtype: torch.dtype
     weight_format: WeightFormat
-    num_gpu_layers: int
+    num_gpu_layers: int | None
     num_gpu_experts: int
     triton: bool
 
 
-class Model:
+class Model(Holder):
     def __init__(self, config: Any, shapes: Architecture, weights: Weights, placement: Placement) -> None:
+        super().__init__(placement.device, placement.dtype, placement.triton)
         self.architecture, self.placement = shapes, placement
-        self.device, self.dtype, self.triton = placement.device, placement.dtype, placement.triton
-        self.traffic = Traffic()  # KV and weights that cross to or from the host after loading
-        self.host_bytes = 0
-        self.kernels: Kernels | None = None  # that read rounded weights
         if rounding := placement.weight_format.rounding:
             self.kernels = self.choose_kernels(weight_sample(rounding, self.dtype, self.device))
         self._packing = Packing(shapes.layer_shapes(), placement.weight_format, self.dtype, self.kernels)
         # Rounded, as Gemma has it.
         self._embedding_scale = torch.tensor(shapes.hidden**0.5, dtype=self.dtype, device="cpu").item()
         self.ropes = ropes_of(config, shapes.head_size, self.device)
-        self._experts = self._load_experts(weights) if shapes.mixture else [None] * shapes.layers
+        self._experts: Sequence[Experts | None] = [None] * shapes.layers
+        if mixture := shapes.mixture:
+            packing = replace(self._packing, shapes=shapes.mlp_shapes())
+            self._experts = load_experts(self, mixture, packing, weights, shapes.layers, placement.num_gpu_experts)
         self._load(weights)
         self._final_norm = self._on_device(weights, Key(FINAL_NORM), (shapes.hidden,))
 
-    def choose_kernels(self, sample: Sample) -> Kernels:
-        return checked_kernels(self.device, sample) if self.triton and self.device.type == "cuda" else reference
+    @property
+    def can_be_captured(self) -> bool:
+        """Whether decode can replay CUDA graphs."""
+        return self.triton
 
     def _load(self, weights: Weights) -> None:
         shapes = self.architecture
@@ -68,7 +67,7 @@ class Model:
 
     def _load_layer(self, weights: Weights, index: int) -> Layer:
         if self.placement.weight_format.rounding:
-            loaded = self._packing.fill(self._device_bytes(self._packing.nbytes), weights, index)
+            loaded = self._packing.fill(self.device_bytes(self._packing.nbytes), weights, index)
         else:
             shapes = self.architecture.layer_shapes().items()
             loaded = {name: pack(self._on_device(weights, Key(name, index), dims)) for name, dims in shapes}
@@ -77,33 +76,10 @@ class Model:
     def _layer(self, index: int, weights: dict[str, Any]) -> Layer:
         return Layer(self.architecture, experts=self._experts[index], **weights)
 
-    def _load_experts(self, weights: Weights) -> list[Experts]:
-        shapes, staying = self.architecture, self.placement.num_gpu_experts
-        assert shapes.mixture is not None
-        packing, away = replace(self._packing, shapes=shapes.mlp_shapes()), shapes.experts - staying
-        ring = self._ring_of(shapes.mixture.slots if away else 0, packing.nbytes)
-        routes_evenly, layers = not computes_values(self.device), []
-        for index, row in enumerate(self._host_rows([away * packing.nbytes] * shapes.layers)):
-            on_card = self._device_bytes(staying * packing.nbytes).view(staying, packing.nbytes)
-            on_host = row.view(away, packing.nbytes)
-            loaded = [packing.fill(each, weights, index, expert) for expert, each in enumerate((*on_card, *on_host))]
-            layers.append(Experts(shapes.mixture, packing, loaded[:staying], on_host, ring, routes_evenly))
-        return layers
-
     def _on_device(self, weights: Weights, key: Key, shape: Shape) -> Tensor:
         tensor = torch.empty(shape, dtype=self.dtype, device=self.device)
         weights.fill(tensor, key)
         return tensor
-
-    def _device_bytes(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=torch.uint8, device=self.device)
-
-    def _ring_of(self, slots: int, slot_bytes: int) -> Ring:
-        return Ring((self._device_bytes(slot_bytes) for _ in range(slots)), Copier(self.device, self.traffic))
-
-    def _host_rows(self, sizes_bytes: list[int]) -> list[Tensor]:
-        self.host_bytes += sum(sizes_bytes)
-        return host_rows(self, sizes_bytes, self.device)
 
     def unpack_weights(self) -> None:
         """torch.compile cannot take weights in oneDNN's layout."""
@@ -111,9 +87,17 @@ class Model:
             held = {name: getattr(layer, name) for name in self.architecture.layer_shapes()}
             self._layers[index] = replace(layer, **{name: w.to_dense() for name, w in held.items() if is_packed(w)})
 
-    def angles(self, start: int, stop: int) -> list[Angles]:
+    def set_length(self, length: int) -> None:
+        """Of the sequence, once the next tokens are in."""
+        for rope in dict.fromkeys(self.ropes):
+            rope.set_length(length)
+
+    def positions(self, start: int, stop: int) -> Tensor:
+        return torch.arange(start, stop, dtype=torch.float32, device=self.device)
+
+    def angles(self, positions: Tensor) -> list[Angles]:
         """For each layer."""
-        angles = {rope: rope.angles(start, stop, self.dtype) for rope in dict.fromkeys(self.ropes)}
+        angles = {rope: rope.angles(positions, self.dtype) for rope in dict.fromkeys(self.ropes)}
         return [angles[rope] for rope in self.ropes]
 
     def embed(self, ids: Tensor, out: Tensor | None = None) -> Tensor:
@@ -130,11 +114,10 @@ class Model:
         """Each layer is good until the next is asked for."""
         return iter(self._layers)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, fused: Kernels | None = None) -> Tensor:
         """[1, hidden] -> [vocabulary]"""
-        return self._apply_head(
-            F.rms_norm(hidden, self._final_norm.shape, self._final_norm, self.architecture.norm_eps)
-        )
+        normed = F.rms_norm(hidden, self._final_norm.shape, self._final_norm, self.architecture.norm_eps)
+        return fused.product(normed, self._head)[0] if fused else self._apply_head(normed)
 
     def _apply_head(self, normed: Tensor) -> Tensor:
         return table_linear(normed, self._head)[0]

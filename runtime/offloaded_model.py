@@ -14,7 +14,7 @@ from torch import Tensor
 from .checkpoint import Weights
 from .layer import Layer
 from .model import Model
-from .ring import Prefetch
+from .ring import Prefetch, Ring
 from .sizing import WEIGHT_SLOTS
 from .stored_names import EMBEDDING, HEAD, Key
 
@@ -22,22 +22,26 @@ _EMBED_TOKENS = 4096  # looked up at a time, which bounds the host's temporary
 
 
 class OffloadedModel(Model):
+    @property
+    def can_be_captured(self) -> bool:
+        """Each token waits far longer for the copies of weights than for the host."""
+        return False
+
     def _load(self, weights: Weights) -> None:
-        shapes, staying, layer_bytes = self.architecture, self.placement.num_gpu_layers, self._packing.nbytes
+        shapes, staying, layer_bytes = self.architecture, self.placement.num_gpu_layers or 0, self._packing.nbytes
         row_bytes = shapes.hidden * self.dtype.itemsize
-        self._head_rows = layer_bytes // row_bytes
 
         self._layers = [self._load_layer(weights, index) for index in range(staying)]
-        self._packed = self._host_rows([layer_bytes] * (shapes.layers - staying))
+        self._packed = self.host_rows([layer_bytes] * (shapes.layers - staying))
         for index, row in enumerate(self._packed, staying):
             self._packing.fill(row, weights, index)
         names = (EMBEDDING,) if shapes.tied_head else (EMBEDDING, HEAD)
-        rows = self._host_rows([shapes.vocabulary * row_bytes] * len(names))
+        rows = self.host_rows([shapes.vocabulary * row_bytes] * len(names))
         tables = [row.view(self.dtype).view(shapes.vocabulary, shapes.hidden) for row in rows]
         for name, table in zip(names, tables, strict=True):
             weights.fill(table, Key(name))
         self._embedding, self._head = tables[0], tables[-1]
-        self._ring = self._ring_of(WEIGHT_SLOTS, layer_bytes)
+        self._ring = self.ring_of(WEIGHT_SLOTS, layer_bytes)
 
     def _look_up(self, ids: Tensor, out: Tensor) -> None:
         for rows, part in zip(out.split(_EMBED_TOKENS), ids.cpu().split(_EMBED_TOKENS), strict=True):
@@ -52,10 +56,15 @@ class OffloadedModel(Model):
                 yield self._layer(index, self._packing.views(packed))
 
     def _apply_head(self, normed: Tensor) -> Tensor:
-        logits = normed.new_empty(self.architecture.vocabulary)
-        pieces = (rows.flatten().view(torch.uint8) for rows in self._head.split(self._head_rows))
-        prefetch = Prefetch(self._ring, pieces)
-        for part in logits.split(self._head_rows):
-            with prefetch.take() as rows:
-                torch.mm(normed, rows.view(self.dtype).view(len(part), -1).T, out=part[None])
-        return logits
+        return head_in_pieces(normed, self._head, self._ring)[0]
+
+
+def head_in_pieces(x: Tensor, head: Tensor, ring: Ring) -> Tensor:
+    """x [n, hidden] by a head [vocabulary, hidden] that is on the host, and passes through the ring."""
+    rows = len(ring.slots[0].buffer) // head[0].nbytes
+    logits = x.new_empty(len(x), len(head))
+    prefetch = Prefetch(ring, (piece.flatten().view(torch.uint8) for piece in head.split(rows)))
+    for part in logits.split(rows, 1):
+        with prefetch.take() as piece:
+            torch.mm(x, piece.view(head.dtype).view(part.shape[1], -1).T, out=part)
+    return logits

@@ -37,11 +37,13 @@ class Packing:
             views[name] = parts[0].view(self.dtype).view(shape) if len(parts) == 1 else self._rounded(shape[0], *parts)
         return views
 
-    def _rounded(self, rows: int, codes: Tensor, scales: Tensor, zeros: Tensor) -> Rounded:
+    def _rounded(self, rows: int, codes: Tensor, scales: Tensor, zeros: Tensor, order: Tensor) -> Rounded:
         rounding = self.weight_format.rounding
         assert rounding is not None and self.kernels is not None
         own_zeros = zeros.view(rows, -1) if rounding.zero is None else None
-        return Rounded(rounding, self.kernels, codes.view(rows, -1), scales.view(self.dtype).view(rows, -1), own_zeros)
+        own_order = order.view(torch.int32) if rounding.is_reordered else None
+        scales = scales.view(self.dtype).view(rows, -1)
+        return Rounded(rounding, self.kernels, codes.view(rows, -1), scales, own_zeros, own_order)
 
     def fill(self, memory: Tensor, weights: Weights, layer: int, expert: int | None = None) -> dict[str, Any]:
         """Returns the views."""

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 
 class Angles(NamedTuple):
@@ -34,6 +33,8 @@ class Rope:
             exponents = torch.arange(0, self._head_size, 2, dtype=torch.float32, device="cpu") / self._head_size
             frequencies, scale = 1.0 / self._parameters["rope_theta"] ** exponents, 1.0
         else:
+            from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
             frequencies, scale = ROPE_INIT_FUNCTIONS[self._type](
                 self._config, seq_len=length, layer_type=self._layer_type
             )
@@ -42,16 +43,16 @@ class Rope:
     def set_length(self, length: int) -> None:
         """Two scalings choose their frequencies by the sequence's length: the prompt's, then each new token's."""
         if self._type in ("dynamic", "longrope"):
-            self._frequencies, self._scale = self._for_length(length)
+            self._frequencies.copy_(self._for_length(length)[0])  # in place, for a graph reads them there
 
-    def cos_sin(self, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """Each [tokens, size / 2], in fp32."""
-        phase = torch.outer(torch.arange(start, stop, device=self._device).float(), self._frequencies)
+        phase = torch.outer(positions.float(), self._frequencies)
         cos, sin = phase.cos(), phase.sin_()
         return (cos, sin) if self._scale == 1 else (cos.mul_(self._scale), sin.mul_(self._scale))
 
-    def angles(self, start: int, stop: int, dtype: torch.dtype) -> Angles:
-        return Angles.of(*(part.to(dtype) for part in self.cos_sin(start, stop)))
+    def angles(self, positions: Tensor, dtype: torch.dtype) -> Angles:
+        return Angles.of(*(part.to(dtype) for part in self.cos_sin(positions)))
 
 
 def ropes_of(config: Any, head_size: int, device: torch.device) -> list[Rope]:

@@ -23,6 +23,7 @@ class Settings:
     compile: bool = False
     kv_format: str = "exact"  # or the bits of keys and values, which is lossy
     borrow_kv: bool = False  # layerwise only: prefill works in the memory of resident KV, which waits on the host
+    graphs: bool = True  # whether decode replays CUDA graphs, where the model and the device allow it
 
     def __post_init__(self) -> None:
         if self.schedule not in SCHEDULES:
@@ -45,6 +46,10 @@ class Settings:
     def works_by_layer(self) -> bool:
         """Whether prefill takes the whole prompt through one layer before the next."""
         return self.schedule in ("layerwise", "concat")
+
+    @property
+    def wants_graphs(self) -> bool:
+        return self.graphs and self.schedule != "concat"  # which is a baseline
 
     @property
     def step_tokens(self) -> int:

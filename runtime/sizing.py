@@ -9,20 +9,20 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from .architecture import Architecture
+from . import working_memory
+from .architecture import Architecture, WeightSizes
 from .kv_layout import KVLayout
-from .rounding.formats import MATRICES, WeightFormat
+from .outline import Outline
+from .rounding.formats import WeightFormat
 from .settings import Settings
 
 WEIGHT_SLOTS = 2
 _SLACK_BYTES = 128 << 20  # library workspaces, and an allocator's rounding
-_ROUNDING_BYTES = 64 << 20  # what a caching allocator keeps of the temporaries that round weights
-_CONCAT_HIDDEN_STATES = 20
 
 
 @dataclass(frozen=True)
 class Sizing:
-    architecture: Architecture
+    architecture: Architecture | Outline
     settings: Settings
     max_tokens: int
     element_bytes: int
@@ -31,8 +31,11 @@ class Sizing:
     num_gpu_experts: int = 0  # of each layer
 
     @cached_property
-    def kv(self) -> KVLayout:
-        return KVLayout(self.architecture, self.settings, self.max_tokens, self.element_bytes)
+    def layouts(self) -> list[KVLayout]:
+        """One for each shape of KV."""
+        shapes = self.architecture
+        sizes = self.max_tokens, self.element_bytes, shapes.hidden if isinstance(shapes, Architecture) else 0
+        return [KVLayout(shape, self.settings, *sizes) for shape in shapes.kv_groups]
 
     @property
     def kept_as(self) -> WeightFormat:
@@ -44,89 +47,60 @@ class Sizing:
 
     @property
     def resident_kv_bytes(self) -> int:
-        return self.kv.resident_bytes
+        return sum(layout.resident_bytes for layout in self.layouts)
 
     @property
     def host_kv_bytes(self) -> int:
-        return self.kv.host_bytes
+        return sum(layout.host_bytes for layout in self.layouts)
 
-    @property
-    def _layer_bytes(self) -> int:
-        return self.kept_as.packed_bytes(self.architecture.layer_shapes(), self.element_bytes)
-
-    @property
-    def _expert_bytes(self) -> int:
-        return self.kept_as.packed_bytes(self.architecture.mlp_shapes(), self.element_bytes)
+    @cached_property
+    def _weights(self) -> WeightSizes:
+        shapes = self.architecture
+        return shapes.weights if isinstance(shapes, Outline) else shapes.weight_sizes(self.kept_as, self.element_bytes)
 
     @property
     def host_weight_bytes(self) -> int:
-        shapes = self.architecture
-        experts = shapes.layers * (shapes.experts - self.num_gpu_experts) * self._expert_bytes
+        weights = self._weights
+        experts = weights.expert_layers * (self.architecture.experts - self.num_gpu_experts) * weights.expert_bytes
         if self.num_gpu_layers is None:
             return experts
-        layers = (shapes.layers - self.num_gpu_layers) * self._layer_bytes
-        return experts + layers + shapes.table_parameters * self.element_bytes
+        return experts + sum(weights.layer_bytes[self.num_gpu_layers :]) + weights.table_bytes
 
     @property
     def device_weight_bytes(self) -> int:
         """With the rings that the others pass through."""
-        shapes = self.architecture
-        layers = shapes.layers + (0 if self.num_gpu_layers is None else WEIGHT_SLOTS)
-        experts = shapes.layers * shapes.experts
+        shapes, weights = self.architecture, self._weights
+        layers = sum(weights.layer_bytes)
+        if self.num_gpu_layers is not None:
+            layers += WEIGHT_SLOTS * max(weights.layer_bytes)
+        experts = weights.expert_layers * shapes.experts
         if shapes.mixture and self.num_gpu_experts < shapes.experts:
             experts += shapes.mixture.slots
-        others = (shapes.table_parameters + shapes.hidden) * self.element_bytes
-        return layers * self._layer_bytes + experts * self._expert_bytes + others - self.host_weight_bytes
+        whole = layers + experts * weights.expert_bytes + weights.table_bytes + weights.fixed_bytes
+        return whole - self.host_weight_bytes
 
     @property
     def device_bytes(self) -> int:
         """An upper estimate of what an allocator must be given."""
-        weights = self.device_weight_bytes
-        working = self._activation_bytes() + self._widened_bytes()
-        return weights + weights // 200 + self.kv.device_bytes + working + _SLACK_BYTES
+        weights, kv = self.device_weight_bytes, sum(layout.device_bytes for layout in self.layouts)
+        return weights + weights // 200 + kv + self._working_bytes + _SLACK_BYTES
 
-    def _activation_bytes(self) -> int:
+    @property
+    def _working_bytes(self) -> int:
         shapes, settings = self.architecture, self.settings
-        if settings.schedule == "layerwise":
-            # A chunk's attention is in parts only under a window. Tokens that are appended always need that.
-            chunks = self._chunk_bytes(settings.chunk, any(shapes.windows)), self._chunk_bytes(settings.step_tokens)
-            angles = self.max_tokens * 2 * shapes.head_size * self.element_bytes * (2 if shapes.is_gemma else 1)
-            return max(chunks) + angles + (0 if settings.borrow_kv else self.kv.hidden_bytes)
-        chunk = self._chunk_bytes(settings.chunk)
-        if settings.schedule == "concat":
-            widest = max(shapes.hidden, shapes.heads * shapes.head_size)
-            states = _CONCAT_HIDDEN_STATES * self.max_tokens * widest * self.element_bytes
-            tables = max(shapes.trained_tokens, self.max_tokens) * shapes.head_size * 4 * (2 if shapes.is_gemma else 1)
-            return chunk + states + tables
-        return chunk
-
-    def _chunk_bytes(self, tokens: int, merges: bool = True) -> int:
-        """A chunk's temporaries are never all live at once, but a caching allocator may keep a block for each."""
-        shapes = self.architecture
-        queries, kv = shapes.heads * shapes.head_size, math.prod(shapes.kv_shape)
-        numbers, floats = 2 * shapes.mlp + 3 * shapes.hidden + 3 * (queries + kv), 2 * queries if merges else 0
-        if shapes.is_gemma:  # its activation is not in place
-            numbers += shapes.mlp
-        if shapes.mixture:  # all tokens may pick one expert
-            numbers, floats = numbers + 2 * shapes.hidden, floats + 2 * shapes.experts
-        if not self.kv.is_exact:  # turned, and on its way to codes
-            numbers, floats = numbers + queries + kv, floats + kv
-        return min(tokens, self.max_tokens) * (numbers * self.element_bytes + floats * 4)
-
-    def _widened_bytes(self) -> int:
-        """Exact copies of rounded numbers, for a chunk to work with."""
-        shapes = self.architecture
-        total = 0 if self.kv.is_exact else self.kv.widened_tokens * self.kv.exact_token_bytes
-        if self.kept_as.rounding:
-            matrices = shapes.layer_shapes() | shapes.mlp_shapes()
-            total += sum(math.prod(matrices[name]) for name in MATRICES) * self.element_bytes + _ROUNDING_BYTES
-        return total
+        if isinstance(shapes, Outline):
+            return working_memory.of_outline(shapes, self.layouts, settings, self.max_tokens, self.element_bytes)
+        (kv,), has_graphs = self.layouts, settings.wants_graphs and self.num_gpu_layers is None
+        graphs = working_memory.of_graphs(shapes, kv) if has_graphs else 0
+        return working_memory.of_architecture(shapes, kv, self.kept_as) + graphs
 
     @property
     def uneven_routing_bytes(self) -> int:
         """The most that one expert works in: when all of a chunk's tokens pick it."""
-        numbers = 2 * self.architecture.mlp + 2 * self.architecture.hidden
-        return min(self.settings.chunk, self.max_tokens) * numbers * self.element_bytes
+        shapes, tokens = self.architecture, min(self.settings.chunk, self.max_tokens)
+        if isinstance(shapes, Outline):
+            return tokens * shapes.expert_token_bytes
+        return tokens * (2 * shapes.mlp + 2 * shapes.hidden) * self.element_bytes
 
     def placed(
         self,

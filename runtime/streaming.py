@@ -1,6 +1,6 @@
 """A chunk at a time through all layers, with past KV streamed back. Device memory does not depend on length.
 
-`gpu_only` is this schedule with all KV resident, and every schedule appends and decodes by it.
+`gpu_only` is this schedule with all KV resident, and every schedule appends by it, and decodes by it without graphs.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from .job import Job
 def step(job: Job, ids: Tensor) -> Tensor:
     """Appends ids [n] to the sequence, and returns the last one's hidden state [1, hidden]."""
     model, cache = job.model, job.cache
-    angles = model.angles(cache.length, cache.length + len(ids))
+    angles = model.angles(model.positions(cache.length, cache.length + len(ids)))
     x = model.embed(ids)
     with cache.step(len(ids)):
         for index, layer in enumerate(model.layers()):

@@ -11,10 +11,9 @@ from safetensors import SafetensorError, safe_open
 from .architecture import Architecture
 from .config_fields import UnsupportedModel
 from .hub import GGUF_REFUSED
-from .rounding.formats import MATRICES, Rounding, Shape
+from .rounding.formats import EXACT, MATRICES, Shape, WeightFormat
 from .stored_names import HEAD, Key, in_text_model, stored_names
 
-CODES, SCALES, ZEROS = "weight_packed", "weight_scale", "weight_zero_point"  # the parts of a 4-bit weight
 _FLOATS, _WORDS = ("BF16", "F16", "F32", "F64"), ("I32",)
 _NEEDLESS = ("rotary_emb.inv_freq", ".weight_shape")
 
@@ -24,6 +23,13 @@ class Stored(NamedTuple):
     name: str
     dtype: str
     shape: Shape
+
+
+class Part(NamedTuple):
+    name: str
+    dtypes: tuple[str, ...]
+    shape: Shape  # for a fused weight, of all its modules together
+    rows_axis: int | None = 0  # along which they join; None where each has the whole
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -47,12 +53,24 @@ class TensorIndex:
             self._read_header(path)
         unused = set(self._tensors) - set(stored_names(Key(HEAD), shapes.family))
         for key, shape in shapes.weights():
-            rounding = shapes.checkpoint_format.rounding if key.name in MATRICES else None
-            for part, dtypes, dims in _parts(shape, rounding):
-                self._check(names := stored_names(key, shapes.family, part), dtypes, dims)
+            for part in stored_parts(shapes.checkpoint_format if key.name in MATRICES else EXACT, shape):
+                self._check(names := stored_names(key, shapes.family, part.name), part)
                 unused.difference_update(names)
-        if unknown := sorted(name for name in unused if not name.endswith(_NEEDLESS)):
+        if unknown := sorted(name for name in unused if not self._is_needless(name)):
             raise UnsupportedModel(f"the checkpoint has tensors that its config does not explain, such as {unknown[0]}")
+
+    def _is_needless(self, name: str) -> bool:
+        """AutoGPTQ saved a bias of zeros for every weight, and the group of each column even if they are in order."""
+        stored = self._tensors[name]
+        if not (
+            self.architecture.checkpoint_format.stored_by.startswith("gptq") and name.endswith((".bias", ".g_idx"))
+        ):
+            return name.endswith(_NEEDLESS)
+        if stored.dtype not in ("F16", "F32", "I32"):
+            return False
+        with safe_open(stored.file, framework="numpy") as file:
+            numbers = file.get_tensor(stored.name)
+        return not (numbers.any() if name.endswith(".bias") else (numbers[1:] < numbers[:-1]).any())
 
     def find(self, key: Key, part: str = "weight") -> list[Stored]:
         """The tensors that make up a fused weight, in row order."""
@@ -68,22 +86,40 @@ class TensorIndex:
         except (OSError, SafetensorError) as error:
             raise UnsupportedModel(f"cannot read {path}, which may be missing or cut short: {error}") from error
 
-    def _check(self, names: list[str], dtypes: tuple[str, ...], dims: Shape) -> None:
+    def _check(self, names: list[str], part: Part) -> None:
         for name in names:
             if name not in self._tensors:
                 raise UnsupportedModel(f"the checkpoint has no tensor {name}")
-            if (dtype := self._tensors[name].dtype) not in dtypes:
+            if (dtype := self._tensors[name].dtype) not in part.dtypes:
                 raise UnsupportedModel(f"{name} is stored as {dtype}, which is not supported")
-        found = [self._tensors[name].shape for name in names]
-        if any(len(each) != len(dims) or each[1:] != dims[1:] for each in found) or sum(f[0] for f in found) != dims[0]:
-            raise UnsupportedModel(f"{', '.join(names)}: stored as {found}, but the config makes {dims} in all")
+        found, axis = [self._tensors[name].shape for name in names], part.rows_axis
+        if axis is None:
+            matches = all(each == part.shape for each in found)
+        else:
+            rest = [each[:axis] + each[axis + 1 :] for each in (part.shape, *found)]
+            is_alike = all(len(each) == len(part.shape) for each in found) and len(set(rest)) == 1
+            matches = is_alike and sum(each[axis] for each in found) == part.shape[axis]
+        if not matches:
+            raise UnsupportedModel(f"{', '.join(names)}: stored as {found}, but the config makes {part.shape} in all")
 
 
-def _parts(shape: Shape, rounding: Rounding | None) -> list[tuple[str, tuple[str, ...], Shape]]:
-    """What a weight is stored as. A word holds the codes of eight columns, or the zeros of eight rows."""
-    if rounding is None:
-        return [("weight", _FLOATS, shape)]
+def stored_parts(kept_as: WeightFormat, shape: Shape) -> list[Part]:
+    """What a weight is stored as: its numbers, or its codes, scales and zeros. A word holds eight codes or zeros."""
+    if (rounding := kept_as.rounding) is None:
+        return [Part("weight", _FLOATS, shape)]
     rows, columns = shape
     groups = columns // (rounding.group or columns)
-    zeros = [(ZEROS, _WORDS, (rows // 8, groups))] if rounding.zero is None else []
-    return [(CODES, _WORDS, (rows, columns // 8)), (SCALES, _FLOATS, (rows, groups)), *zeros]
+    if kept_as.stored_by == "compressed-tensors":
+        zeros = [Part("weight_zero_point", _WORDS, (rows // 8, groups))] if rounding.zero is None else []
+        return [
+            Part("weight_packed", _WORDS, (rows, columns // 8)),
+            Part("weight_scale", _FLOATS, (rows, groups)),
+            *zeros,
+        ]
+    codes = (columns, rows // 8) if kept_as.stored_by == "awq" else (columns // 8, rows)
+    return [
+        Part("qweight", _WORDS, codes, 1),
+        Part("scales", _FLOATS, (groups, rows), 1),
+        Part("qzeros", _WORDS, (groups, rows // 8), 1),
+        *([Part("g_idx", _WORDS, (columns,), None)] if rounding.is_reordered else []),
+    ]

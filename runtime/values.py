@@ -1,11 +1,21 @@
-"""Whether a device computes. A virtual GPU may only allocate, and then nothing may be decided by a tensor's values."""
+"""What a device computes. A virtual GPU may only allocate, and then nothing may be decided by a tensor's values."""
 
 from __future__ import annotations
 
 import torch
 
+_NUMBERS = 1 << 17  # a virtual GPU with shapes only may still compute small tensors, which steer a program
+
 
 def computes_values(device: torch.device) -> bool:
-    number = torch.ones(1, device="cpu")
-    number.copy_(number.to(device).add_(1))
-    return number.item() == 2
+    numbers = torch.arange(_NUMBERS, dtype=torch.float32, device="cpu")
+    found = torch.zeros_like(numbers).copy_(numbers.to(device).add(1))
+    return torch.equal(found, numbers + 1)
+
+
+def runs_kernels(device: torch.device) -> bool:
+    """Whether to use Triton's kernels and CUDA graphs. They compute nothing on a virtual GPU, which would ruin the
+    results of one that computes the rest."""
+    if device.type != "cuda":
+        return False
+    return not (computes_values(device) and torch.cuda.get_device_name(device).startswith("virtual "))

@@ -24,7 +24,7 @@ _MOST_META_BYTES = 256 << 20
 _OURS = re.escape(str(Path(devices.__path__[0]).parent))  # a checkout, or the installed package
 _PASSING_ON = (
     r"/(allocators|devices|experiments|probe|traces|trials)/"
-    r"|/runtime/(linear|layer|kernels|attention|rope|rounding/\w+)\.py$"
+    r"|/runtime/(linear|layer|kernels|attention|rope|holder|rounding/\w+)\.py$"
 )
 OUR_PLUMBING = rf"({_OURS}|/alloclab)({_PASSING_ON})"  # our files that only pass a request on
 _CHECKOUT = re.compile(rf"^{_OURS}(?<!/alloclab)(?={_PASSING_ON})")

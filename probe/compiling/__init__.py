@@ -25,7 +25,8 @@ def install(hooks: Hooks) -> None:
             return compile_frame(*args, **kwargs)
 
 
-def prepare_for_compile(measurement: Measurement) -> None:
-    """For a workload of our own that compiles on the virtual GPU."""
+def prepare_for_compile(measurement: Measurement, typical_length: int | None = None) -> None:
+    """For a workload of our own that compiles on the virtual GPU. `Kernels` explains the length."""
     assert measurement.gpu
+    kernels.typical_length = typical_length
     adapt_compilers(measurement.gpu, measurement.settings, measurement.capture.found)

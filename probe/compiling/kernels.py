@@ -11,8 +11,9 @@ from torch import Tensor
 
 from ...devices.virtual import VirtualGPU
 from ..capture import Refusal
+from ..timing import own_kernels
 from ..timing.attention import flex_attention_s
-from ..timing.work import packed, spans_of
+from ..timing.work import Work, packed, spans_of
 from ..values import value_store
 from .written import written_names
 
@@ -34,6 +35,7 @@ class Kernels:
     shapes_only: bool = True
     found: Callable[[str], None] = lambda _: None  # this and the next take a finding's code
     refuse: Callable[[str], NoReturn] = _raise_refusal
+    typical_length: int | None = None  # of the sequence while our runtime decodes it
 
     def require_shapes_only(self, refusal: str) -> None:
         if not self.shapes_only:
@@ -51,7 +53,10 @@ class Kernels:
                 spans += spans_of([tensor] * (2 if name.startswith("in_out_ptr") else 1))
                 if name in written:
                     value_store.note_kernel_write(tensor)
-        arithmetic_s = flex_attention_s(self.gpu.device, arguments)
+        work = Work(spans, flex_attention_s(self.gpu.device, arguments))
+        if getattr(function, "__module__", "").startswith("alloclab.runtime."):
+            work = own_kernels.work_of(self.gpu.device, function.__name__, arguments, self.typical_length) or work
+        spans, arithmetic_s, _ = work
         self.gpu.library.vgpu_launch(c_void_p(stream), c_double(host_share), c_double(arithmetic_s), *packed(spans))
 
 

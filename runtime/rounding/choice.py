@@ -36,7 +36,7 @@ def checked_kernels(device: torch.device, sample: Sample) -> Kernels:
 
 
 def _fall_back(why: str) -> Kernels:
-    warnings.warn(f"Triton's kernels {why}, so rounded formats use plain PyTorch, which is far slower", stacklevel=2)
+    warnings.warn(f"Triton's kernels {why}, so the runtime decodes in plain PyTorch, which is slower", stacklevel=2)
     return reference
 
 
@@ -51,7 +51,7 @@ def weight_sample(rounding: Rounding, dtype: torch.dtype, device: torch.device) 
         weight = Rounded(rounding, kernels, codes, numbers.new_empty(groups), zeros)
         weight.assign(numbers)
         x = numbers[:1].flip(1) / columns**0.5  # so that both results are about as large
-        return torch.cat((kernels.product(x, weight, None, None).flatten(), weight.widened().flatten()))
+        return torch.cat((kernels.product(x, weight).flatten(), weight.widened().flatten()))
 
     return sample
 

@@ -34,10 +34,11 @@ def test_each_kernel_equals_its_reference_on_the_card():
 
 
 @pytest.mark.slow
-def test_each_kernel_compiles_within_each_cards_shared_memory():
+def test_each_kernel_compiles_within_each_cards_shared_memory_and_registers():
     for capability, taken in json.loads(check_kernels("compile", *SHARED_BYTES)).items():
-        assert set(taken) == {"_assign", "_widen", "_product", "_attend_split", "_merge_splits"}
-        assert 0 < max(taken.values()) <= SHARED_BYTES[capability]
+        kernels = "_store", "_widen", "_product", "_attend_split", "_merge_splits", "_rotate", "_gated"
+        assert taken["spilled"] == dict.fromkeys(kernels, 0), capability
+        assert 0 < max(taken["shared"].values()) <= SHARED_BYTES[capability]
 
 
 @pytest.mark.parametrize(("fault", "said"), [("wrong", "do not give the results"), ("raises", "no C compiler")])

@@ -57,8 +57,10 @@ def _of_generation(figures: Figures) -> Figures:
 
 
 def _kind_of(figures: Figures) -> str:
-    if figures.get("workload") == "inference":
-        return "rounded" if "lossy" in figures else "runtime"
+    if "lossy" in figures:
+        return "rounded"
+    if figures.get("workload") == "inference" and figures.get("layer_code") != "transformers":
+        return "runtime"
     if figures.get("world_size", 1) > 1:
         return "several cards"
     if "est_prefill_s" in figures:  # transformers decodes at the host's pace

@@ -220,13 +220,16 @@ class Unpinned(Note):
 
 
 class WithoutKernels(Note):
-    """Our runtime read rounded formats with plain PyTorch, and not with its Triton kernels."""
+    """Our runtime used plain PyTorch in place of its Triton kernels, and so no graphs."""
 
     failed_check: bool
 
     def sentence(self) -> str:
         why = "Triton's kernels failed their check, as the log says" if self.failed_check else "numbers are real"
-        return f"{why}, so plain PyTorch reads what is rounded. It takes more time and memory than the kernels would"
+        return (
+            f"{why}, so the runtime uses plain PyTorch, and no graphs. That takes more time than the kernels would, "
+            "and more memory where numbers are rounded"
+        )
 
 
 class TimingStopped(Note):

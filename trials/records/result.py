@@ -98,6 +98,9 @@ class Figures(TypedDict, total=False):
     batch: int
     tokens: int
     new_tokens: int
+    schedule: str
+    layer_code: str  # whose code ran the layers: alloclab, or transformers
+    decode_graphs: int  # that one token replays
     num_gpu_blocks: int
     num_gpu_layers: int
     num_gpu_experts: int
@@ -115,6 +118,7 @@ class Figures(TypedDict, total=False):
 
     # Time.
     prefill_launches: int
+    decode_launches: int  # for each token
     prefill_tokens_per_s: float
     decode_tokens_per_s: float
     prefill_spread: float

@@ -80,14 +80,21 @@ class Session(Measurement):
     def _count_phase(self, gpu: VirtualGPU, beginning: str) -> None:
         if beginning == "prefill":
             self._launches_before = gpu.counters.launches
-            if self.device.half_tflops:
-                from ...probe.timing.timeline import Timeline
-
-                self._timeline = Timeline(gpu, small_norms=self.small_norms)
+            self.start_clock()
         elif self.capture.phase == "prefill":
             self.figures["prefill_launches"] = gpu.counters.launches - self._launches_before
+            self._launches_before = gpu.counters.launches
             if self._timeline:
                 self.figures["est_prefill_s"] = self._timeline.seconds()
+
+    def start_clock(self) -> None:
+        """From 0. A graph is timed as it is captured, so the clock must have been started once by then."""
+        if self._timeline:
+            self._timeline.restart()
+        elif self.gpu and self.device.half_tflops:
+            from ...probe.timing.timeline import Timeline
+
+            self._timeline = Timeline(self.gpu, small_norms=self.small_norms)
 
     def seconds(self) -> float:
         """On the virtual GPU's clock."""
@@ -97,6 +104,8 @@ class Session(Measurement):
         """Ends the decode phase. The first of the tokens came from the prefill."""
         self.report("decode", 1)
         self.figures["new_tokens"] = tokens
+        if self.gpu and tokens > 1 and not leapt_s:
+            self.figures["decode_launches"] = round((self.gpu.counters.launches - self._launches_before) / (tokens - 1))
         if self._timeline and tokens > 1:
             decode_s = self.seconds() + leapt_s - self.figures["est_prefill_s"]
             self.figures["est_decode_s_per_token"] = decode_s / (tokens - 1)

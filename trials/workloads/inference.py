@@ -2,33 +2,37 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...runtime import Architecture, Settings, UnsupportedModel
+from ...runtime.architecture import written_out
+from ...runtime.outline import Outline
 from ...runtime.rounding.formats import KV_FORMATS, WEIGHT_FORMATS
+from ...runtime.rounding.quantized import Quantized
 from ...runtime.settings import SCHEDULES
 from ...runtime.sizing import Sizing
-from ...runtime.tensor_index import TensorIndex
+from ...runtime.tensor_index import TensorIndex, weight_files
 from ..errors import BadInput, Unsupported
 from ..findings.libraries import EvenExperts, Lossy, Unpinned, WithoutKernels
 from ..keys import Keys
 from ..records.options import Options
-from ..records.spec import AllocatorSpec, TrialSpec
+from ..records.spec import AllocatorSpec, Generation, TrialSpec
 from ..run import Run
 from ..worker.session import Session
-from . import Leaner, Workload
+from . import Leaner, Workload, routes
 from .generation import ELEMENT_BYTES, MOST_TOKENS, check_host_memory, check_length, why_not_bfloat16
 from .leaner import leaner_sizing
 from .model_config import resolve_model
+from .outlines import outline_of
 from .timing import measure_speed, place_in_plan
 
 if TYPE_CHECKING:
     from ...runtime import Engine
 
-_OTHER_MODELS = "That is a limit of our own runtime: try workload=transformers"
+_SCHEDULE_KEYS = {"runtime", "runtime.schedule"}
 _SMALL_CHUNK_TOKENS = 128  # a norm of so few tokens takes no longer than its launch
 
 
@@ -38,6 +42,7 @@ class InferenceOptions(Options):
     num_gpu_layers: int | None  # None unless weights are offloaded
     weight_format: str = "exact"
     num_gpu_experts: int | None = None  # of each layer, on the card; None for a model that has no experts
+    outline: Outline | None = None  # for a model that runs through transformers' own layers
 
 
 def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
@@ -45,7 +50,7 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
         raise BadInput(f"dtype=bfloat16: {lacking}. Use dtype=float16, which takes the same memory")
     if (batch := keys.whole("batch", 1, MOST_TOKENS)) > 1:
         raise BadInput(f"batch={batch}: our runtime takes one sequence at a time. workload=transformers takes a batch")
-    settings, weight_format = _settings(keys), keys.choice("weight_format", WEIGHT_FORMATS)
+    weight_format = keys.choice("weight_format", WEIGHT_FORMATS)
     blocks = keys.whole_or_auto("num_gpu_blocks", 0, MOST_TOKENS)
     layers = keys.whole_or_auto("runtime.num_gpu_layers", 0, 4096)
     experts = keys.whole_or_auto("runtime.num_gpu_experts", 0, 4096)
@@ -53,31 +58,43 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
     if layers is not None and not offload:
         spec.notes.append("runtime.num_gpu_layers is ignored without runtime.offload_weights=true")
 
-    generation = resolve_model(keys, spec.notes, check_config=lambda config: _check(config, keys, spec, settings))
-    spec = replace(spec, generation=generation, options=InferenceOptions(settings, None, weight_format))
+    generation = resolve_model(keys, spec.notes, check_config=lambda config: _settings_for(config, keys, spec))
+    shapes, settings = _shapes_of(generation.config, keys, spec), _settings_for(generation.config, keys, spec)
+    outline = shapes if isinstance(shapes, Outline) else None
+    spec = replace(spec, generation=generation, options=InferenceOptions(settings, None, weight_format, None, outline))
     sizing = sizing_of(spec)
-    shapes = sizing.architecture
-    try:
-        if generation.pretrained and generation.folder:
-            TensorIndex(Path(generation.folder), shapes)
-    except UnsupportedModel as error:
-        raise BadInput(f"model.name={generation.model}: {error}") from error
+    if outline:
+        spec.notes.extend(_about_outline(outline, settings, keys))
+    if generation.pretrained and generation.folder:
+        _check_checkpoint(generation, Path(generation.folder), shapes)
     check_length(generation, shapes.trained_tokens, spec.notes)
     if experts is not None and not shapes.mixture:
         spec.notes.append("runtime.num_gpu_experts is ignored: this model has no experts")
     if weight_format not in ("exact", sizing.kept_as.name):
         spec.notes.append(f"weight_format={weight_format} is ignored: the checkpoint is {sizing.kept_as.name}")
-    if shapes.is_gemma and generation.dtype == "float16":
+    if shapes.family.startswith("gemma") and generation.dtype == "float16":
         spec.notes.append("warning: Gemma's activations can overflow float16, which ruins its text; float32 is safe")
 
     room = 1 << 62 if spec.cap_bytes is None else spec.cap_bytes
     sizing = sizing.placed(room, offload_weights=offload, layers=layers, blocks=blocks, experts=experts)
-    if spec.device.kind == "cuda":
-        check_host_memory(sizing.host_weight_bytes, sizing.host_kv_bytes, keys.trials_at_once)
-    elif spec.real_numbers:  # the device's memory is host memory too
-        weights = sizing.host_weight_bytes + sizing.device_weight_bytes
-        check_host_memory(weights, sizing.host_kv_bytes + sizing.resident_kv_bytes, keys.trials_at_once)
+    weights, kv = sizing.host_weight_bytes, sizing.host_kv_bytes
+    if outline and generation.pretrained:  # transformers loads them all into host memory first
+        weights += sizing.host_weight_bytes + sizing.device_weight_bytes
+    if spec.device.kind != "cuda":  # the device's memory is host memory too
+        weights, kv = weights + sizing.device_weight_bytes, kv + sizing.resident_kv_bytes
+    if spec.real_numbers:
+        check_host_memory(weights, kv, keys.trials_at_once)
     return with_sizing(spec, sizing)
+
+
+def _check_checkpoint(generation: Generation, folder: Path, shapes: Architecture | Outline) -> None:
+    try:
+        if isinstance(shapes, Architecture):
+            TensorIndex(folder, shapes)
+        else:
+            weight_files(folder)
+    except UnsupportedModel as error:
+        raise BadInput(f"model.name={generation.model}: {error}") from error
 
 
 def _settings(keys: Keys) -> Settings:
@@ -93,20 +110,53 @@ def _settings(keys: Keys) -> Settings:
         chunk_rope=keys.flag("runtime.chunk_rope"),
         compile=keys.flag("runtime.compile"),
         kv_format=kv_format,
+        graphs=_wants_graphs(keys),
     )
     if schedule == "streaming":
         return replace(settings, slot_tokens=keys.whole("runtime.slot_tokens", 1, MOST_TOKENS))
     return settings
 
 
-def _check(config: dict[str, Any], keys: Keys, spec: TrialSpec, settings: Settings) -> None:
+def _wants_graphs(keys: Keys) -> bool:
+    if (value := keys.get("runtime.graphs")) is not False and value not in ("auto", None):
+        raise keys.refuse("runtime.graphs", "auto or false")
+    return value == "auto"
+
+
+def _shapes_of(config: dict[str, Any], keys: Keys, spec: TrialSpec) -> Architecture | Outline:
     try:
-        shapes = Architecture.from_config(config)
-        shapes.require_settings(settings)
-        if spec.device.kind != "cpu":
-            shapes.require_cuda_head_size()
+        on_card = spec.device.kind != "cpu"
+        return written_out(config, on_card=on_card) or outline_of(config, keys.choice("dtype", ELEMENT_BYTES))
     except UnsupportedModel as error:
-        raise BadInput(f"model.name={keys.get('model.name')}: {error}. {_OTHER_MODELS}") from error
+        route = routes.for_quantized(config) if isinstance(error, Quantized) else routes.for_unquantized(error)
+        raise BadInput(f"model.name={keys.get('model.name')}: {error}{f'. {route}' if route else ''}") from error
+
+
+def _settings_for(config: dict[str, Any], keys: Keys, spec: TrialSpec) -> Settings:
+    """With no `runtime=` given, the schedule is the first that runs this model."""
+    settings, shapes = _settings(keys), _shapes_of(config, keys, spec)
+    if isinstance(shapes, Outline) and settings.schedule == "layerwise" and _SCHEDULE_KEYS.isdisjoint(keys.given):
+        settings = replace(settings, schedule="streaming")
+    try:
+        shapes.require_settings(settings)
+        shapes.weight_format(keys.choice("weight_format", WEIGHT_FORMATS))
+    except UnsupportedModel as error:
+        raise BadInput(f"model.name={keys.get('model.name')}: {error}") from error
+    return settings
+
+
+def _about_outline(outline: Outline, settings: Settings, keys: Keys) -> Iterator[str]:
+    if settings.schedule != keys.get("runtime.schedule"):
+        keys.config["runtime"]["schedule"] = settings.schedule
+        yield (
+            f"runtime={settings.schedule} was chosen: this {outline.family} model runs through transformers' own "
+            "layers, which take a chunk at a time"
+        )
+    if outline.kept_kv:
+        yield (
+            f"{len(outline.kept_kv)} layers share their KV or work on it outside attention, so theirs stays on the "
+            "card, exact, whatever num_gpu_blocks and kv_format say"
+        )
 
 
 def sizing_of(spec: TrialSpec) -> Sizing:
@@ -114,7 +164,7 @@ def sizing_of(spec: TrialSpec) -> Sizing:
     generation, options = spec.generation, spec.options_as(InferenceOptions)
     assert generation is not None
     return Sizing(
-        Architecture.from_config(generation.config),
+        options.outline or Architecture.from_config(generation.config),
         options.settings,
         generation.tokens + generation.new_tokens - 1,  # the last new token is never fed back
         ELEMENT_BYTES[generation.dtype],
@@ -126,9 +176,9 @@ def sizing_of(spec: TrialSpec) -> Sizing:
 
 def with_sizing(spec: TrialSpec, sizing: Sizing) -> TrialSpec:
     experts = sizing.num_gpu_experts if sizing.architecture.mixture else None
-    return replace(
-        spec, options=InferenceOptions(sizing.settings, sizing.num_gpu_layers, sizing.weight_format, experts)
-    )
+    outline = spec.options_as(InferenceOptions).outline
+    options = InferenceOptions(sizing.settings, sizing.num_gpu_layers, sizing.weight_format, experts, outline)
+    return replace(spec, options=options)
 
 
 def _leaner(spec: TrialSpec) -> Leaner | None:
@@ -155,13 +205,11 @@ def run(spec: TrialSpec, session: Session) -> Run:
     sizing = sizing_of(spec)
     _describe(sizing, session)
     session.small_norms = settings.chunk <= _SMALL_CHUNK_TOKENS
-    # Triton's kernels compute nothing on the virtual GPU.
-    triton = spec.device.kind == "cuda" or not spec.real_numbers
     with session.measuring():
-        if session.gpu and (settings.compile or (triton and "lossy" in figures)):
+        if session.gpu:
             from ...probe.compiling import prepare_for_compile
 
-            prepare_for_compile(session)
+            prepare_for_compile(session, typical_length=generation.tokens + generation.new_tokens // 2)
         import torch
 
         from ...runtime import Engine, load_model
@@ -176,7 +224,6 @@ def run(spec: TrialSpec, session: Session) -> Run:
             random_weights=not generation.pretrained,
             num_gpu_layers=options.num_gpu_layers,
             num_gpu_experts=options.num_gpu_experts,
-            triton=triton,
             seed=generation.seed,
         )
         shapes, prompt = model.architecture, Prompt(generation, model.architecture.vocabulary)
@@ -187,6 +234,9 @@ def run(spec: TrialSpec, session: Session) -> Run:
         figures["resident_kv_bytes"] = sizing.resident_kv_bytes
         session.report("load", 1)
 
+        if options.outline:
+            session.watch_foreign_code()
+        session.start_clock()
         engine = Engine(model, settings, sizing.max_tokens, lambda share: session.advance("prefill", share))
         if spec.device.kind != "cpu":
             _describe_card(engine, session)
@@ -210,6 +260,8 @@ def run(spec: TrialSpec, session: Session) -> Run:
 
 def _describe(sizing: Sizing, session: Session) -> None:
     figures = session.figures
+    figures["schedule"] = sizing.settings.schedule
+    figures["layer_code"] = "transformers" if isinstance(sizing.architecture, Outline) else "alloclab"
     figures["num_gpu_blocks"] = sizing.settings.num_gpu_blocks
     figures["kv_format"], figures["weight_format"] = sizing.settings.kv_format, sizing.kept_as.name
     if lossy := [f"{key}={figures[key]}" for key in ("kv_format", "weight_format") if figures[key] != "exact"]:
@@ -224,8 +276,10 @@ def _describe(sizing: Sizing, session: Session) -> None:
 def _describe_card(engine: Engine, session: Session) -> None:
     from ...runtime.pinned import unpinned_bytes
 
-    unpinned = unpinned_bytes(engine.model) + unpinned_bytes(engine.cache)
-    session.figures["host_pinned_bytes"] = engine.model.host_bytes + engine.cache.host_bytes - unpinned
+    holders = engine.model, *engine.caches
+    unpinned = sum(map(unpinned_bytes, holders))
+    session.figures["host_pinned_bytes"] = sum(each.host_bytes for each in holders) - unpinned
+    session.figures["decode_graphs"] = engine.graphs
     if unpinned:
         session.findings.append(Unpinned(unpinned))
     if engine.uses_references:

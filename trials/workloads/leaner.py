@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ...runtime import Architecture
 from ...runtime.sizing import Sizing
 
 
@@ -20,7 +21,7 @@ def _candidates(ran: Sizing, room_bytes: int) -> Iterator[Sizing]:
     """Fastest first. Offloaded weights cross the link for every token, so they come last."""
     same = replace(ran.settings, borrow_kv=False)
     if same.schedule == "gpu_only":
-        same = replace(same, schedule="layerwise")
+        same = replace(same, schedule="layerwise" if isinstance(ran.architecture, Architecture) else "streaming")
     smaller = replace(same, chunk=min(same.chunk, 1024))
     streaming = replace(smaller, schedule="streaming")
     leanest = replace(streaming, chunk=min(streaming.chunk, 256), num_kv_buffers=1)

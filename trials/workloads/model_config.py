@@ -11,9 +11,11 @@ from typing import Any
 from ...devices.device import DeviceKind
 from ...runtime import hub
 from ...runtime.config_fields import quantization_field
+from ...runtime.rounding.quantized import method_of, quantization_refused
 from ..errors import BadInput
 from ..keys import Keys
 from ..records.spec import Generation
+from . import routes
 from .generation import ELEMENT_BYTES, resolve_generation
 
 # AutoGPTQ, AutoAWQ and ModelOpt have kept their settings in a file beside config.json.
@@ -39,7 +41,7 @@ def resolve_model(
             _refuse_overrides(keys)
             folder = _config_folder(name)
             config = hub.read_config(folder)
-            _refuse_quantization(name, next((file for file in _QUANTIZATION_FILES if (folder / file).is_file()), None))
+            _refuse_quantization_file(name, folder, config)
         if check_config:
             check_config(config)
         elif bitsandbytes_on and uses_bitsandbytes(config):
@@ -50,7 +52,8 @@ def resolve_model(
                     "model.weights=random"
                 )
         elif field := quantization_field(config):
-            _refuse_quantization(name, field, _method_of(config, field))
+            refused = quantization_refused(config, field, "workload=transformers reads only bitsandbytes")
+            raise BadInput(f"model.name={name}: {refused}. {routes.for_quantized(config)}")
         generation = resolve_generation(keys, notes)
         notes.extend(_unfollowed_fields(generation, dtype_is_given="dtype" in keys.given))
     except hub.ModelNotFound as error:
@@ -73,17 +76,7 @@ def _refuse_overrides(keys: Keys) -> None:
 
 
 def uses_bitsandbytes(config: dict[str, Any]) -> bool:
-    return _method_of(config, "quantization_config") == "bitsandbytes"
-
-
-def _method_of(config: dict[str, Any], field: str) -> str | None:
-    settings: Any = config
-    for key in field.split("."):
-        settings = settings.get(key)
-    if not isinstance(settings, dict):
-        return None
-    names_a_width = settings.get("load_in_4bit") or settings.get("load_in_8bit")  # older configs name no method
-    return settings.get("quant_method") or ("bitsandbytes" if names_a_width else None)
+    return method_of(config, "quantization_config") == "bitsandbytes"
 
 
 def _require_bitsandbytes(name: str, settings: dict[str, Any]) -> None:
@@ -93,12 +86,12 @@ def _require_bitsandbytes(name: str, settings: dict[str, Any]) -> None:
         raise BadInput(f"model.name={name} is quantized with bitsandbytes: `pip install bitsandbytes accelerate`")
 
 
-def _refuse_quantization(name: str, source: str | None, method: str | None = None) -> None:
-    if source:
+def _refuse_quantization_file(name: str, folder: Path, config: dict[str, Any]) -> None:
+    file = next((each for each in _QUANTIZATION_FILES if (folder / each).is_file()), None)
+    if file and not quantization_field(config):
         raise BadInput(
-            f"model.name={name}: {source} is not supported{f' with {method}' if method else ''}, so the model would "
-            "be measured as if it were not quantized. Use the unquantized model, bitsandbytes under "
-            "workload=transformers, or 4-bit compressed-tensors under workload=inference"
+            f"model.name={name}: {file} is not supported, so the model would be measured as if it were not quantized. "
+            "In a copy of the folder, put its settings into config.json as quantization_config, with their quant_method"
         )
 
 
