@@ -89,7 +89,8 @@ def token_sample(model: Model, cache: KVCache) -> Sample:
         if shapes.mixture:
             results.append(kernels.expert_product(x, weights.unbind(), torch.tensor([1, 0], device=model.device)))
         qk, (cos, sin) = random(1, 2, shapes.head_size), random(2, 1, shapes.head_size // 2).tanh()
-        norms = HeadNorms(1, *random(2, shapes.head_size), shapes.norm_eps) if shapes.qk_norm else None
+        of_queries, of_keys = random(2, shapes.head_size)
+        norms = HeadNorms(1, of_queries, of_keys, shapes.norm_eps) if shapes.qk_norm else None
         kernels.rotate(qk, Angles.of(cos, sin), norms)
         return torch.cat([each.flatten() for each in (*results, qk, cache.format.sample(kernels))])
 

@@ -8,9 +8,8 @@ _NUMBERS = 1 << 17  # a virtual GPU with shapes only may still compute small ten
 
 
 def computes_values(device: torch.device) -> bool:
-    numbers = torch.arange(_NUMBERS, dtype=torch.float32, device="cpu")
-    found = torch.zeros_like(numbers).copy_(numbers.to(device).add(1))
-    return torch.equal(found, numbers + 1)
+    numbers = torch.zeros(_NUMBERS, dtype=torch.float32, device="cpu")
+    return bool(numbers.copy_(numbers.to(device).add(2)).eq(2).all())
 
 
 def runs_kernels(device: torch.device) -> bool:

@@ -52,6 +52,43 @@ MODELS = {
     "qwen3_moe": {"model_type": "qwen3_moe", "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 32},
 }
 
+_LINEAR = {"linear_key_head_dim": 8, "linear_value_head_dim": 8, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_LINEAR |= {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
+_LATENT = {"kv_lora_rank": 24, "qk_rope_head_dim": 8, "qk_nope_head_dim": 12, "v_head_dim": 16, "head_dim": 8}
+_LATENT |= {"num_key_value_heads": 4, "first_k_dense_replace": 1, "n_routed_experts": 4, "n_group": 1, "topk_group": 1}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SLIDING = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention", "full_attention"]}
+_GEMMA4 = {"model_type": "gemma4_text", "global_head_dim": 32, "vocab_size_per_layer_input": VOCABULARY, **_SLIDING}
+_MAMBA = {"mamba_n_heads": 8, "mamba_d_state": 8, "mamba_chunk_size": 8}
+# These run through transformers' own layers. Each family is here for something that no other has.
+ADAPTED = {
+    "phi3": {"model_type": "phi3", "sliding_window": 20},
+    "olmo2": {"model_type": "olmo2", "head_dim": 12},  # which a kernel takes only padded
+    "granite": {"model_type": "granite", "attention_multiplier": 0.5, "logits_scaling": 2.0},
+    "glm4": {"model_type": "glm4"},
+    "smollm3": {"model_type": "smollm3", "no_rope_layers": [1, 0, 1]},
+    "gpt2": {"model_type": "gpt2"},
+    "gemma2": {"model_type": "gemma2", "attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 16, **_SLIDING},
+    "gemma4": _GEMMA4 | {"global_head_dim": 264, "hidden_size_per_layer_input": 0, "attention_k_eq_v": True},
+    "gemma4_shared": _GEMMA4
+    | {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3, "num_kv_shared_layers": 2}
+    | {"hidden_size_per_layer_input": 8},
+    "gpt_oss": {"model_type": "gpt_oss", "num_local_experts": 4, "num_experts_per_tok": 2, **_SLIDING},
+    "qwen3_5": {"model_type": "qwen3_5_text", **_LINEAR},
+    "qwen3_next": {"model_type": "qwen3_next", "num_experts": 4, "shared_expert_intermediate_size": 16}
+    | (_LINEAR | _EXPERTS),
+    "deepseek_v2": {"model_type": "deepseek_v2", "q_lora_rank": None, **_LATENT, **_EXPERTS},
+    "deepseek_v3": {"model_type": "deepseek_v3", "q_lora_rank": 16, **_LATENT, **_EXPERTS},
+    "bamba": {"model_type": "bamba", "attn_layer_indices": [1], **_MAMBA},  # it must be told its positions
+    "falcon_h1": {"model_type": "falcon_h1", "mamba_d_ssm": 64, **_MAMBA},  # attention and a state in one layer
+    "llama_gelu": {"hidden_act": "gelu"},
+}
+ADAPTED = {name: {"pad_token_id": None, "initializer_range": 0.1} | fields for name, fields in ADAPTED.items()}
+
+
+def config_of(name: str, **changes):
+    return copy.deepcopy(BASE | (MODELS | ADAPTED)[name] | changes)
+
 
 def save(name: str, folder: Path, **changes):
     """Writes sharded weights and a tokenizer of one token a word, and returns transformers' model."""
@@ -60,7 +97,7 @@ def save(name: str, folder: Path, **changes):
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     torch.manual_seed(0)
-    config = AutoConfig.for_model(**copy.deepcopy(BASE | MODELS[name] | changes))
+    config = AutoConfig.for_model(**config_of(name, **changes))
     model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
     for parameter in model.parameters():
         if parameter.dim() == 1:  # norms start as ones and biases as zeros, which would hide mistakes

@@ -102,6 +102,7 @@ _CUDA_ONLY: dict[str, Callable[..., Any]] = {
     "aten::_scaled_dot_product_cudnn_attention": _cudnn,
     "aten::_efficient_attention_forward": _efficient_forward,
     "aten::_fused_rms_norm": _rms_norm,
+    "aten::histc": lambda x, *args, **kwargs: aten.histc(x.double(), *args, **kwargs),  # also of integers
 }
 
 

@@ -22,10 +22,11 @@ def _loader_of(config: Config) -> Any:
         raise NotInTransformers(f"this release of transformers does not know model_type={family!r}")
     if named and not any(str(name).endswith(_GENERATING) for name in named):
         raise NotInTransformers(f"the architecture {named[0]!r} is not a causal language model")
-    if family in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    is_causal = family in auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    if family in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and ("text_config" in config or not is_causal):
+        return auto.AutoModelForImageTextToText  # as it was saved. What text does not need is left out later
+    if is_causal:
         return auto.AutoModelForCausalLM
-    if family in auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-        return auto.AutoModelForImageTextToText
     raise NotInTransformers(f"model_type={family!r} is not a causal language model")
 
 

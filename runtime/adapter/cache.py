@@ -40,7 +40,7 @@ class OffloadedCache(DynamicCache):
     """For one sequence. transformers' own layers of it keep the states of linear attention, and any KV that more than
     one call of attention reads."""
 
-    is_compileable = is_croppable = False  # pyright: ignore[reportAssignmentType]
+    is_compileable = is_croppable = False  # pyright: ignore[reportAssignmentType, reportIncompatibleMethodOverride]
 
     def __init__(self, model: Any, survey: Survey, holder: Holder, settings: Settings, max_tokens: int) -> None:
         super().__init__(config=model.config)

@@ -171,7 +171,7 @@ def _require_causal(mask_function: Any, window: int | None) -> None:
     expected = (keys <= query) & (keys > query - (window or query + 1))
     try:
         is_causal = torch.equal(mask_function(zero, zero, zero + query, keys), expected)
-    except RuntimeError:  # it depends on tensors of the model's
+    except (RuntimeError, IndexError):  # it depends on tensors of the model's
         is_causal = False
     if not is_causal:
         raise UnsupportedModel("its attention mask is neither causal nor a sliding window")

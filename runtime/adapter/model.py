@@ -112,7 +112,7 @@ class AdaptedModel(Holder):
         """Returns the modules that will run on the host."""
         embeddings = set()
         for name in sorted(self.survey.tables):
-            table = self.module.get_submodule(name)
+            table: Any = self.module.get_submodule(name)
             if table.weight not in self._placed:  # the head may be the embedding too
                 (row,) = self.host_rows([table.weight.nbytes])
                 self._placed[table.weight] = row.view(table.weight.dtype).view(table.weight.shape)
@@ -124,8 +124,8 @@ class AdaptedModel(Holder):
                 table.forward = functools.partial(self._apply_head, table)
         return embeddings
 
-    def _look_up(self, forward: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
-        rows = forward(ids.cpu())
+    def _look_up(self, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+        rows = forward(input.cpu())
         self.traffic.h2d_bytes += rows.nbytes
         return rows.to(self.device, non_blocking=True)
 

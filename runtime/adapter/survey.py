@@ -99,7 +99,7 @@ class _Surveyor:
             raise UnsupportedModel("it attends in other ways from step to step")
         state_bytes = sum(state.nbytes for state in cache.states())
         attributes = (value for module in model.modules() for value in vars(module).values())
-        if any(isinstance(each, Tensor) and each.is_floating_point() and watch.has_made(each) for each in attributes):
+        if any(isinstance(each, Tensor) and _may_be_state(each) and watch.has_made(each) for each in attributes):
             raise UnsupportedModel("it keeps a state outside the cache")
 
         layers, tables = self._layers(), self._tables()
@@ -153,7 +153,7 @@ class _Surveyor:
 
     def _tables(self) -> set[str]:
         head, looks_up_ids = self._model.get_output_embeddings(), (torch.long,)
-        tables = {
+        tables: set[nn.Module] = {
             each for each, given in self._watch.called if isinstance(each, nn.Embedding) and given == looks_up_ids
         }
         if type(head) is nn.Linear:
@@ -186,6 +186,11 @@ def kv_groups(calls: list[Call]) -> list[KVShape]:
         if call.layer is not None:
             windows.setdefault(call.stored_as, []).append(call.window)
     return [replace(shape, windows=tuple(each)) for shape, each in windows.items()]
+
+
+def _may_be_state(tensor: Tensor) -> bool:
+    """Modules also keep the frequencies of RoPE, and offsets of positions."""
+    return tensor.is_floating_point() and tensor.dim() > 1
 
 
 def _attended_numbers(call: Call) -> int:

@@ -1,7 +1,7 @@
 """Triton kernels for the rest of a layer: products with weights, and the small steps between them."""
 
 # Triton reads annotations as its own types, and its functions' results have none that Python's checker can follow.
-# pyright: reportAttributeAccessIssue=false, reportOperatorIssue=false
+# pyright: reportAttributeAccessIssue=false, reportOperatorIssue=false, reportArgumentType=false
 
 from __future__ import annotations
 

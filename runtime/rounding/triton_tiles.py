@@ -5,7 +5,7 @@ bits are masked where they lie in their word, and read as a subnormal float. Tha
 """
 
 # Triton reads annotations as its own types, and its functions' results have none that Python's checker can follow.
-# pyright: reportAttributeAccessIssue=false, reportOperatorIssue=false
+# pyright: reportAttributeAccessIssue=false, reportOperatorIssue=false, reportArgumentType=false
 
 from __future__ import annotations
 

@@ -37,6 +37,17 @@ def test_turns_on_the_virtual_gpu():
     run_suites("virtual:arena", "test_turns.py")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rig", ["cpu", "virtual:arena"])
+def test_families_that_are_not_written_out(rig):
+    run_suites(rig, "test_adapted.py")
+
+
+@pytest.mark.slow
+def test_graphs_against_eager_decode():
+    run_suites("virtual:caching", "test_graphs.py")
+
+
 def test_virtual_gpu_with_shapes_only(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))  # so that kernels are compiled anew
     run_suites("shapes:caching", "test_host_values.py", "test_doubts.py", "test_watching.py", "test_kernels.py")
@@ -69,12 +80,12 @@ def test_smollm2_in_scattered_memory():
 @pytest.mark.gpu
 @pytest.mark.parametrize("allocator", ALLOCATORS)
 def test_real_gpu(allocator):
-    run_suites(f"cuda:{allocator}", "test_contract.py", "test_logits.py", "test_attention.py")
+    run_suites(f"cuda:{allocator}", "test_contract.py", "test_logits.py", "test_attention.py", "test_graphs.py")
 
 
 @pytest.mark.gpu
 def test_turns_on_a_real_gpu():
-    run_suites("cuda:caching", "test_turns.py")
+    run_suites("cuda:caching", "test_turns.py", "test_adapted.py")
 
 
 def test_pools_and_our_wrapper_over_rmms_own_pool():

@@ -56,18 +56,23 @@ def test_an_event_is_pending_until_something_waits():
         assert event.query()
 
 
-def exercise(name="llama3", num_gpu_layers=None, new_tokens=12, appended=0, loading=None, **settings):
+def go_on(engine, tokens):
+    """As `generate` does. The tokens that it would choose are whatever was in memory, and may be in no table."""
+    for token in range(tokens - 1):
+        engine.decode(token)
+
+
+def exercise(name="llama3", num_gpu_layers=None, new_tokens=12, appended=0, loading=None, prompts=2, **settings):
     with rig.stream_check():  # which sees what the references touch, and cannot look into a Triton kernel
-        model = load_model(tiny.BASE | tiny.MODELS[name], num_gpu_layers=num_gpu_layers, triton=False, **loading or {})
+        model = load_model(tiny.config_of(name), num_gpu_layers=num_gpu_layers, triton=False, **loading or {})
         defaults = {"chunk": 16, "num_kv_buffers": 2, "block_size": 4, "slot_tokens": 12}
         engine = Engine(model, Settings(**defaults | settings), 60 + 2 * appended)
-        for _ in range(2):
+        for _ in range(prompts):
             engine.prefill(range(45))
-            if new_tokens:
-                engine.generate(new_tokens)
+            go_on(engine, new_tokens)
             if appended:
                 engine.append(range(appended))
-                engine.generate(2)
+                go_on(engine, 2)
         del engine, model
         gc.collect(0)
 
@@ -98,6 +103,15 @@ def test_turns_formats_windows_and_experts_have_no_race(name, settings, kv_forma
 def test_the_ring_has_no_race_at_any_size(schedule, buffers):
     before = rig.gpu.counters.d2h_bytes
     exercise(schedule=schedule, num_kv_buffers=buffers)
+    assert rig.gpu.counters.d2h_bytes > before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", tiny.ADAPTED)
+def test_transformers_layers_have_no_race(name):
+    kv_format = "k8v4" if name in ("gpt_oss", "glm4") else "exact"
+    before = rig.gpu.counters.d2h_bytes
+    exercise(name, 1, 6, 20, {"num_gpu_experts": 1}, 1, schedule="streaming", num_gpu_blocks=2, kv_format=kv_format)
     assert rig.gpu.counters.d2h_bytes > before
 
 

@@ -31,7 +31,7 @@ def test_results_are_written_at_the_allocated_address():
 
 
 def test_the_runtime_counts_the_copies_that_the_card_sees():
-    model = load_model(tiny.BASE)
+    model = load_model(tiny.BASE, triton=False)
     engine = Engine(model, Settings(chunk=16, block_size=4, num_gpu_blocks=2), 50)
     counters = rig.gpu.counters
     h2d, d2h = counters.h2d_bytes, counters.d2h_bytes
@@ -40,4 +40,4 @@ def test_the_runtime_counts_the_copies_that_the_card_sees():
     token = 3 * 2 * 2 * 16 * 2  # KV bytes in all layers
     assert model.traffic.d2h_bytes == (37 + 4) * token == counters.d2h_bytes - d2h - 6 * 8  # less the new ids
     assert model.traffic.h2d_bytes == (4 * 37 + 41) * token == counters.h2d_bytes - h2d - 45 * 8
-    assert engine.cache.host_bytes == 42 * token
+    assert engine.caches[0].host_bytes == 42 * token

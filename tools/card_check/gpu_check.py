@@ -62,7 +62,10 @@ _TESTS = (
     "tests/devices/test_real_gpu.py",
     "tests/runtime/test_triton_kernels.py",
 )
-_SUITES = [f"tests/on_device/test_{name}.py" for name in ("contract", "logits", "attention", "turns", "shared_memory")]
+_SUITES = [
+    f"tests/on_device/test_{name}.py"
+    for name in ("contract", "logits", "attention", "turns", "shared_memory", "graphs", "adapted")
+]
 
 
 def _virtual_trial(card: Device, name: str, on_card: Result, folder: Path) -> Result:

@@ -1,4 +1,4 @@
-"""Rounded KV and weights on a real card: measured speed, beside the estimate and beside transformers."""
+"""Graphs, and rounded KV and weights, on a real card: measured speed, beside the estimate and beside transformers."""
 
 from __future__ import annotations
 
@@ -23,11 +23,13 @@ from .specs import FOUR_LAYERS, spec_of
 
 _TOLERANCE = 0.01  # of the largest number in a result: ten times what float16 loses
 _JOB = FOUR_LAYERS | {"tokens": 32768, "new_tokens": 33, "trace": False}  # with all KV on the card
-_FORMATS: dict[str, dict[str, str]] = {
+_FORMATS: dict[str, dict[str, Any]] = {
     "transformers": {"workload": "transformers"},
     "exact": {},
+    "exact-eager": {"runtime.graphs": False},
     "k8v8": {"kv_format": "k8v8"},
     "k8v8-int8": {"kv_format": "k8v8", "weight_format": "int8"},
+    "k8v8-int8-eager": {"kv_format": "k8v8", "weight_format": "int8", "runtime.graphs": False},
 }
 
 
@@ -42,8 +44,8 @@ def check_kernels(card: Device) -> int:
 
 
 def kernel_table(kernels: list[dict[str, Any]], preset: Device | None) -> Table:
-    columns = "kernel", "µs", "estimated µs", "GB/s", "reference, µs", "transformers' operator in 16 bits, µs"
-    table = Table(*columns, box=box.MARKDOWN, caption="Measured, but for the estimate: one pass over what is read")
+    columns = "kernel", "µs", "least µs", "GB/s", "reference, µs", "transformers' operator in 16 bits, µs"
+    table = Table(*columns, box=box.MARKDOWN, caption="Measured, but for the least: one pass over what is read")
     for each in kernels:
         estimate_s = preset and each["read_bytes"] / (preset.memory_share * preset.memory_gb_s * 1e9)
         seconds = each["kernel_s"], estimate_s, each["reference_s"], each["exact_s"]
