@@ -18,6 +18,7 @@ class Graphs:
 
     def __init__(self, device: torch.device, work: Callable[[OnHost], Tensor]) -> None:
         work(lambda _: None)  # kernels are compiled and loaded at their first launch, which a capture forbids
+        torch.cuda.empty_cache()  # which PyTorch cannot do during a capture, if the card is full
         self._steps: list[Step] = []
         self._pool = torch.cuda.graph_pool_handle()
         self.count = 0

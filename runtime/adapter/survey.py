@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from ..architecture import Mixture, WeightSizes
 from ..config_fields import Config, LeavesInterface, NotInTransformers, UnsupportedModel, trained_tokens
@@ -56,14 +57,15 @@ def _survey(model: Any, dtype: torch.dtype, tokens: int) -> Survey:
     family = model.config.model_type
     if model.config.is_encoder_decoder:
         raise NotInTransformers(f"this {family} model has an encoder, so it is not a causal language model")
+    refusal = LeavesInterface if family in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES else NotInTransformers
     try:
         with torch.inference_mode(False), torch.no_grad():
             return _Surveyor(model, dtype).run(tokens)
     except UnsupportedModel as error:
-        raise LeavesInterface(f"the runtime cannot run this {family} model: {error}") from error
+        raise refusal(f"the runtime cannot run this {family} model: {error}") from error
     except Exception as error:  # a family may leave the interface in any way
         why = f"it fails on a cache and an attention of ours ({first_line(error)})"
-        raise LeavesInterface(f"the runtime cannot run this {family} model: {why}") from error
+        raise refusal(f"the runtime cannot run this {family} model: {why}") from error
 
 
 class _Surveyor:
@@ -153,7 +155,7 @@ class _Surveyor:
 
     def _tables(self) -> set[str]:
         head, looks_up_ids = self._model.get_output_embeddings(), (torch.long,)
-        tables: set[nn.Module] = {
+        tables: set[Any] = {
             each for each, given in self._watch.called if isinstance(each, nn.Embedding) and given == looks_up_ids
         }
         if type(head) is nn.Linear:

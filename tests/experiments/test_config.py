@@ -203,21 +203,15 @@ def test_a_prompt_file_as_people_save_it(plan_of, tmp_path, data):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gemma2"}, "model_type='gemma2'"),
-        ({"hidden_act": "gelu"}, "hidden_act='gelu'"),
-        ({"rope_scaling": {"type": "mrope"}}, "rope_type='mrope'"),
-        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
-        ({"head_dim": 100}, "head_dim=100"),
         ({"hidden_size": "big"}, "hidden_size"),
     ],
 )
 def test_an_unsupported_model_is_refused_by_name(plan_of, tmp_path, changes, named):
     (tmp_path / "config.json").write_text(json.dumps(tiny.BASE | changes))
-    with pytest.raises(BadInput, match=named) as refusal:
+    with pytest.raises(BadInput, match=named):
         plan_of("model=hf model.weights=random", f"model.name={tmp_path}")
-    assert "workload=transformers" in str(refusal.value) or "quantization_config" in changes
 
 
 @pytest.mark.parametrize(

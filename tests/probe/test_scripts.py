@@ -194,7 +194,7 @@ torch.set_default_device("cuda")
 model = load_model({config!r}, dtype=torch.bfloat16, weight_format="int8")
 engine = Engine(model, Settings("layerwise", kv_format="k8v8"), 64)
 engine.prefill([1] * 40), engine.generate(2), engine.decode(1)
-assert not engine.uses_references
+assert not engine.uses_references and engine.graphs
 """
     result = job(program)
     assert result["status"] == "ok", result["reason"]

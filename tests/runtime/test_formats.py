@@ -8,6 +8,7 @@ from sizes import FOUR_LAYERS
 
 from alloclab.devices.units import GIB
 from alloclab.trials.errors import BadInput
+from alloclab.trials.workloads.inference import sizing_of
 
 UNRECORDED = "trace=false rerun_uncapped=false"
 EVERY_ALLOCATOR = "allocator=caching,expandable,rmm,arena,remap,planned min_budget=false"
@@ -23,7 +24,10 @@ def packed(**weights):
 @pytest.mark.parametrize(
     ("quantization", "said"),
     [
-        ({"quant_method": "gptq"}, "not supported with gptq"),
+        ({"quant_method": "gptq", "bits": 3}, "bits=3"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format='marlin'"),
+        ({"quant_method": "awq", "version": "gemv"}, "version='gemv'"),
+        ({"quant_method": "awq", "modules_to_not_convert": ["down_proj"]}, "leaves model.layers.0.mlp.down_proj"),
         ({"quant_method": "fp8"}, "not supported with fp8"),
         (packed(num_bits=8), "num_bits=8"),
         (packed(actorder="group"), "actorder='group'"),
@@ -35,6 +39,22 @@ def packed(**weights):
 def test_other_quantizations_are_refused_by_name(plan_of, tmp_path, quantization, said):
     with pytest.raises(BadInput, match=said):
         plan_of(keys_for(LLAMA_8B | {"quantization_config": quantization}, tmp_path / "model"))
+
+
+@pytest.mark.parametrize(
+    ("quantization", "bits"),
+    [
+        (
+            {"quant_method": "awq", "modules_to_not_convert": ["gate"]},
+            4 + 24 / 128,
+        ),  # a scale and a zero for each group
+        ({"quant_method": "gptq", "sym": True}, 4 + 16 / 128),
+    ],
+)
+def test_awq_and_gptq_are_sized_from_their_config(plan_of, tmp_path, quantization, bits):
+    (trial,) = plan_of(keys_for(LLAMA_8B | {"quantization_config": quantization}, tmp_path / "model")).trials
+    expected = 32 * IN_A_LAYER * bits / 8 + 4 * IN_THE_HEAD
+    assert sizing_of(trial.spec).device_weight_bytes == pytest.approx(expected, rel=0.001)
 
 
 def test_gguf_and_settings_that_cannot_work_are_refused(plan_of, tmp_path):
@@ -71,10 +91,24 @@ def test_decode_is_estimated_by_the_bytes_that_each_format_reads(trials, tmp_pat
 
 @pytest.mark.slow
 def test_llama_8b_at_long_contexts_on_the_rtx3090(trials):
-    for keys, most_ms in (("", 130), ("kv_format=k8v8", 27), ("kv_format=k8v8 weight_format=int8 tokens=131000", 25)):
+    both = "kv_format=k8v8 weight_format=int8"
+    for keys, most_ms in (("", 130), ("kv_format=k8v8", 27), (both, 17), (f"{both} tokens=131000", 25)):
         (result,) = trials(f"device=rtx3090 {keys} {UNRECORDED}")
         assert result["est_decode_s_per_token"] <= most_ms / 1000
         assert ("lossy" in result) == bool(keys)
+        assert result["decode_launches"] <= 10 or result["h2d_bytes"]
+
+
+@pytest.mark.slow
+def test_graphs_spare_the_host_and_are_timed_at_the_length_of_the_sequence(trials):
+    job = f"{FOUR_LAYERS} device=h100_80gb kv_format=k8v8 weight_format=int8 {UNRECORDED}"
+    graphs, eager = trials(f"-m {job} tokens=1024 runtime.graphs=auto,false")
+    assert (graphs["decode_graphs"], eager["decode_graphs"]) == (1, 0)
+    assert graphs["decode_launches"] <= 10 < 4 * 15 < eager["decode_launches"]
+    assert graphs["est_decode_s_per_token"] < 0.8 * eager["est_decode_s_per_token"]
+    # Both read 8,000 keys for a token, on average. The cache of the first has places for twice as many.
+    (growing,), (level,) = (trials(f"{job} {each}") for each in ("tokens=1 new_tokens=16000", "tokens=7992"))
+    assert growing["est_decode_s_per_token"] == pytest.approx(level["est_decode_s_per_token"], rel=0.01)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ from tiny import BASE
 
 from alloclab.trials.errors import BadInput
 
-AWQ = {"quant_method": "awq", "bits": 4}
+AWQ, FP8 = {"quant_method": "awq", "bits": 4, "group_size": 8}, {"quant_method": "fp8"}
 pytestmark = pytest.mark.parametrize("workload", ["inference", "transformers"])
 
 
@@ -24,15 +24,15 @@ def notes_of(plan_of, tmp_path, workload):
 
 def test_a_quantized_model_is_refused_by_name(notes_of, plan_of, tmp_path, workload):
     for config, field in (
-        ({"quantization_config": AWQ}, "quantization_config"),
-        ({"model_type": "gemma3", "text_config": {"quantization_config": AWQ}}, "text_config.quantization_config"),
-        ({"compression_config": AWQ}, "compression_config"),
+        ({"quantization_config": FP8}, "quantization_config"),
+        ({"model_type": "gemma3", "text_config": {"quantization_config": FP8}}, "text_config.quantization_config"),
+        ({"compression_config": FP8}, "compression_config"),
     ):
         named = field.removeprefix("text_config.") if workload == "inference" else field  # it reads that part alone
         with pytest.raises(BadInput, match=f"{named} is not supported"):
             notes_of(config)
     with pytest.raises(BadInput, match="quantization_config is not supported"):
-        notes_of({"quantization_config": AWQ}, "model.weights=pretrained")
+        notes_of({"quantization_config": FP8}, "model.weights=pretrained")
     with pytest.raises(BadInput, match="quantization_config is not supported"):
         plan_of(f"workload={workload} device=rtx3090 model.config.quantization_config.bits=4")
     (tmp_path / "model/hf_quant_config.json").write_text("{}")
@@ -40,12 +40,28 @@ def test_a_quantized_model_is_refused_by_name(notes_of, plan_of, tmp_path, workl
         notes_of({})
 
 
+def test_a_refusal_names_a_route_only_if_that_takes_the_model(notes_of, tmp_path, workload):
+    for config, route in (
+        ({"quantization_config": FP8}, "vllm.LLM"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "vllm.LLM"),
+        ({"model_type": "phi3", "quantization_config": AWQ}, "vllm.LLM"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "knows no way"),
+    ):
+        with pytest.raises(BadInput, match=route) as refusal:
+            notes_of(config)
+        assert "Use workload" not in str(refusal.value)
+    (tmp_path / "model/quantize_config.json").write_text("{}")  # which says nothing that the config does not
+    if workload == "inference":
+        assert notes_of({"quantization_config": AWQ}) == ""
+    else:
+        with pytest.raises(BadInput, match="Use workload=inference"):
+            notes_of({"quantization_config": AWQ})
+
+
 def test_only_transformers_takes_bitsandbytes(notes_of, workload):
     four_bits = {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}
-    with pytest.raises(BadInput, match="not supported with awq"):
-        notes_of({"quantization_config": AWQ})
     if workload == "inference":
-        with pytest.raises(BadInput, match="not supported with bitsandbytes"):
+        with pytest.raises(BadInput, match=r"not supported with bitsandbytes.*Use workload=transformers"):
             notes_of(four_bits)
         return
     assert notes_of(four_bits) == ""

@@ -34,6 +34,25 @@ def test_greedy_tokens_are_transformers_own_on_every_device_and_allocator(trials
 
 
 @pytest.mark.slow
+def test_generate_gives_the_same_greedy_tokens_with_our_cache_as_without():
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    from alloclab.runtime import Settings, offloaded_cache
+
+    chat = [{"role": "user", "content": f"Retell this in your own words: {PROMPT}"}]
+    inputs = AutoTokenizer.from_pretrained(NAME).apply_chat_template(
+        chat, add_generation_prompt=True, return_tensors="pt"
+    )
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32)
+    expected = model.generate(**inputs, min_new_tokens=32, max_new_tokens=32, do_sample=False)
+    cache = offloaded_cache(model, Settings(chunk=16, block_size=8, num_gpu_blocks=1, slot_tokens=24), 128)
+    found = model.generate(**inputs, min_new_tokens=32, max_new_tokens=32, do_sample=False, past_key_values=cache)
+    assert found.tolist() == expected.tolist()
+    assert cache.get_seq_length() == expected.shape[1] - 1
+
+
+@pytest.mark.slow
 def test_the_needle_is_found(trials):
     tokens = sized(500, 4000)
     line = f"model=smollm2_135m tokens={tokens} chunk={tokens * 3 // 8} block_size=256 num_gpu_blocks=1 new_tokens=8"
@@ -78,10 +97,11 @@ def test_the_cpus_trace_is_replayed_through_the_chosen_allocator(trials):
 
 
 @pytest.mark.slow
-def test_the_documented_example(tmp_path):
-    example = ROOT / "examples/generate_with_runtime.py"
+@pytest.mark.parametrize("name", ["generate_with_runtime", "generate_with_offloaded_cache"])
+def test_the_documented_example(tmp_path, name):
+    example = ROOT / f"examples/{name}.py"
     assert example.read_text() in (ROOT / "docs/guides/runtime.md").read_text()
     done = subprocess.run(
         [sys.executable, example], env=environment(tmp_path), capture_output=True, text=True, check=True
     )
-    assert done.stdout.startswith(" Paris")
+    assert done.stdout.startswith(" Paris" if name == "generate_with_runtime" else "The capital of France is Paris")

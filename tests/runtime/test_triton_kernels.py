@@ -10,6 +10,7 @@ from command_line import ROOT
 
 from alloclab.devices.presets import virtual_card
 from alloclab.devices.units import KIB
+from alloclab.probe.timing import own_kernels
 from tools.card_check.speed import kernel_table
 
 # The most that one block may take, from the CUDA C++ Programming Guide's table of compute capabilities.
@@ -39,6 +40,12 @@ def test_each_kernel_compiles_within_each_cards_shared_memory_and_registers():
         kernels = "_store", "_widen", "_product", "_attend_split", "_merge_splits", "_rotate", "_gated"
         assert taken["spilled"] == dict.fromkeys(kernels, 0), capability
         assert 0 < max(taken["shared"].values()) <= SHARED_BYTES[capability]
+        for name, counted in taken["instructions"].items():  # for each number, as the clock takes them
+            kernel, bits = name.split()
+            table = own_kernels.ATTEND_INSTRUCTIONS if kernel == "attend" else own_kernels.PRODUCT_INSTRUCTIONS
+            more = 4 * own_kernels.INSTRUCTIONS_A_QUERY if (kernel, capability) == ("attend", "75") else 0
+            assert table.get(int(bits), table["exact"]) + more == pytest.approx(counted, rel=0.25), (capability, name)
+        assert len(taken["instructions"]) == 5
 
 
 @pytest.mark.parametrize(("fault", "said"), [("wrong", "do not give the results"), ("raises", "no C compiler")])

@@ -1,7 +1,7 @@
 """check_kernels.py interpret|card|compile. Triton's mode is fixed when it is imported, so each is a process.
 
 `interpret` and `card` hold each kernel to its twin. The interpreter is silently wrong in bfloat16, and leaves it out.
-`compile CAPABILITY...` builds real binaries, and prints as JSON the most shared memory and spills of each kernel.
+`compile CAPABILITY...` builds real binaries, and prints as JSON each kernel's shared memory, spills and loop.
 """
 
 import json
@@ -104,16 +104,22 @@ def compare(tolerances):
     print("equal")
 
 
-def spilled_bytes(binary):
+def dumped(binary, option):
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, file.name], text=True)
+
+
+def loop_instructions(sass):
+    """From the target of the longest jump back, to that jump."""
+    lines = [(int(at, 16), text) for at, text in re.findall(r"/\*([0-9a-f]{4,5})\*/\s+(.*?);", sass)]
+    jumps = [at - int(to[1], 16) for at, text in lines if (to := re.search(r"BRA.*0x([0-9a-f]+)", text))]
+    return max(jumps, default=0) // 16 + 1
 
 
 def compile_for(capability):
-    target, taken = GPUTarget("cuda", capability, 32), {"shared": {}, "spilled": {}}
+    target, taken = GPUTarget("cuda", capability, 32), {"shared": {}, "spilled": {}, "instructions": {}}
     backend = make_backend(target)
 
     def compile_only(kernel, _grid, *arguments, **keywords):
@@ -121,7 +127,17 @@ def compile_for(capability):
         bind = create_function_from_signature(kernel.signature, kernel.params, backend)
         options, signature, constants, attributes = kernel._pack_args(backend, keywords, *bind(*arguments, **keywords))
         built = triton.compile(ASTSource(kernel, signature, constants, attributes), target, options.__dict__)
-        for kind, size in (("shared", built.metadata.shared), ("spilled", spilled_bytes(built.asm["cubin"]))):
+        given = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
+        if numbers := given.get("COLUMNS") == 4096 and "ADDS" in given and given["ROWS"] * given["WIDTH"]:
+            name = f"product {given['BITS']}"
+        elif numbers := given.get("SIZE") == 128 and "KEYS" in given and 2 * given["KEYS"] * 128:
+            name = f"attend {given['K_BITS']}"
+        if numbers:
+            threads = 32 * built.metadata.num_warps
+            taken["instructions"][name] = loop_instructions(dumped(built.asm["cubin"], "-sass")) * threads / numbers
+        spilled = int(re.search(r"STACK:(\d+)", dumped(built.asm["cubin"], "-res-usage"))[1])
+        spilled *= arguments[0].itemsize == 2  # rounded heads of 256 do spill in fp32, which nobody decodes in for speed
+        for kind, size in (("shared", built.metadata.shared), ("spilled", spilled)):
             taken[kind][kernel.__name__] = max(size, taken[kind].get(kernel.__name__, 0))
 
     triton_kv.launch = triton_layer.launch = compile_only

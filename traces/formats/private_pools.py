@@ -25,8 +25,11 @@ def private_streams(trace: Trace) -> np.ndarray:
     return np.unique(reserves["stream"][reserves["site"] == trace.sites.index([POOL_FRAME])])
 
 
-def with_pools_held(trace: Trace) -> Trace:
-    """The trace with each segment of a private pool as live blocks, in place of the tensors inside it."""
+def with_pools_held(trace: Trace, *, whole: bool = False) -> Trace:
+    """The trace with each segment of a private pool as live blocks, in place of the tensors inside it.
+
+    With `whole` it is one block, as PyTorch asks it of our backends in a job.
+    """
     if not len(streams := private_streams(trace)):
         return trace
     events, kinds = trace.events, trace.events["kind"]
@@ -42,7 +45,8 @@ def with_pools_held(trace: Trace) -> Trace:
         if kind == Kind.RESERVE:
             following = requests[np.searchsorted(requests, index) :][:1]
             site = int(events["site"][following].max(initial=0))
-            new = [(*block, site, stream, Kind.ALLOC) for block in _blocks_filling(address, size)]
+            blocks = [(address, size)] if whole else _blocks_filling(address, size)
+            new = [(*block, site, stream, Kind.ALLOC) for block in blocks]
             held += new
         else:
             freed = [block for block in held if block[0] < address + size and address < block[0] + block[1]]

@@ -9,6 +9,7 @@ from ...allocators import Allocator
 from ...allocators.plan import Plan
 from ...allocators.planned import Planned
 from ...traces.format import Trace
+from ...traces.formats.private_pools import with_pools_held
 from ..records.files import PLAN, TRACE, UNCAPPED
 from ..records.result import Figures
 from ..records.spec import TrialSpec
@@ -31,7 +32,7 @@ def supply_plan(allocator: Allocator, spec: TrialSpec, folder: Path, demand: Tra
     if demand is None:
         demand = Trace.load(folder / UNCAPPED / TRACE)
     start = time.monotonic()
-    allocator.in_use = make_plan(demand)
+    allocator.in_use = make_plan(with_pools_held(demand, whole=source == "dry run"))
     planning_s = round(time.monotonic() - start, 3)
     allocator.in_use.save(folder / PLAN)
     return {"plan_source": source, "planning_s": planning_s}

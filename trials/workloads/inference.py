@@ -128,8 +128,8 @@ def _shapes_of(config: dict[str, Any], keys: Keys, spec: TrialSpec) -> Architect
         on_card = spec.device.kind != "cpu"
         return written_out(config, on_card=on_card) or outline_of(config, keys.choice("dtype", ELEMENT_BYTES))
     except UnsupportedModel as error:
-        route = routes.for_quantized(config) if isinstance(error, Quantized) else routes.for_unquantized(error)
-        raise BadInput(f"model.name={keys.get('model.name')}: {error}{f'. {route}' if route else ''}") from error
+        route = f". {routes.for_quantized(config)}" if isinstance(error, Quantized) else ""
+        raise BadInput(f"model.name={keys.get('model.name')}: {error}{route}") from error
 
 
 def _settings_for(config: dict[str, Any], keys: Keys, spec: TrialSpec) -> Settings:

@@ -16,6 +16,7 @@ from ...runtime import UnsupportedModel
 from ...runtime.outline import Outline
 from ..child import PARENT_VARIABLE, describe_exit, die_with_parent, module_command
 from ..imports import without_collection
+from . import routes
 
 
 def outline_of(config: dict[str, Any], dtype: str) -> Outline:
@@ -46,7 +47,7 @@ def _main(dtype: str) -> None:
     try:
         answer = asdict(survey_config(json.load(sys.stdin), getattr(torch, dtype)).outline)
     except UnsupportedModel as error:
-        answer = {"refusal": str(error)}
+        answer = {"refusal": routes.with_route(error)}
     print(json.dumps(answer))
 
 

@@ -23,7 +23,7 @@ def for_quantized(config: dict[str, Any]) -> str:
         return "Use workload=inference, which reads it"
     if method in _SIZED_BY_VLLM:
         return (
-            "No workload of alloclab's own reads it. vLLM sizes this format from the config alone: run "
+            "No workload of ours reads it. vLLM sizes this format from the config alone: run "
             f"`alloclab -- python SCRIPT`, on a script that calls vllm.LLM(FOLDER). {_UNQUANTIZED}"
         )
     return f"alloclab knows no way to measure it from its config. {_UNQUANTIZED}"
@@ -36,10 +36,10 @@ def _runtime_reads(config: dict[str, Any]) -> bool:
         return False
 
 
-def for_unquantized(error: UnsupportedModel) -> str | None:
-    """For one that our runtime refuses."""
+def with_route(error: UnsupportedModel) -> str:
+    """The runtime's refusal of one that is not quantized."""
     if isinstance(error, LeavesInterface):
-        return "Use workload=transformers, which runs it with its own cache and attention"
+        return f"{error}. Use workload=transformers workload.mode=plain, which leaves its cache and attention alone"
     if isinstance(error, NotInTransformers):
-        return "No workload of alloclab's own runs it. Measure a script that does, with `alloclab -- python SCRIPT`"
-    return None
+        return f"{error}. No workload of ours runs it: measure a script that does, with `alloclab -- python SCRIPT`"
+    return str(error)

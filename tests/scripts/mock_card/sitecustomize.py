@@ -3,6 +3,7 @@
 import ctypes
 import os
 import sys
+import tempfile
 
 from alloclab.devices.on_import import on_import
 from alloclab.devices.presets import virtual_card
@@ -16,7 +17,16 @@ def answer_for_the_driver():
     cuda.get_current_stream = lambda: cuda.Stream.null
 
 
+def stand_in_for_a_compiler():
+    from alloclab.probe.compiling.kernels import kernels
+    from alloclab.probe.integrations.triton import adapt_triton
+
+    kernels.gpu = gpu
+    adapt_triton(os.path.join(tempfile.gettempdir(), "alloclab_mock_card_triton"))
+
+
 if library := os.environ.get("MOCK_LIBRARY"):
     ctypes.CDLL(None).dlopen(library.encode(), os.RTLD_GLOBAL | os.RTLD_LAZY)
-VirtualGPU(virtual_card("rtx3090"))
+gpu = VirtualGPU(virtual_card("rtx3090"))
 on_import("cupy.cuda", after=answer_for_the_driver)
+on_import("alloclab.runtime.holder", after=stand_in_for_a_compiler)
