@@ -127,12 +127,14 @@ void vgpu_end_operator(double arithmetic_seconds, double more_seconds, const Spa
 }
 
 // A Triton kernel, which has no binary here. `host_share` is its launch's cost over that of an eager operator.
-void vgpu_launch(cudaStream_t stream, double host_share, double arithmetic_seconds, const Span* spans, int count) {
+void vgpu_launch(cudaStream_t stream, double host_share, int is_product, double arithmetic_seconds, const Span* spans,
+                 int count) {
   launched();
   if (!timing) return;
   Lock lock(mutex);
   time_host(host_share * rates.operator_seconds);
-  run_on_sms(stream, kStartSeconds + overlapped(arithmetic_seconds, memory_seconds(spans, count)));
+  const double start_seconds = kStartSeconds + (is_product ? kProductStartSeconds : 0);
+  run_on_sms(stream, start_seconds + overlapped(arithmetic_seconds, memory_seconds(spans, count)));
 }
 
 }  // extern "C"

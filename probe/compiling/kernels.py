@@ -53,11 +53,11 @@ class Kernels:
                 spans += spans_of([tensor] * (2 if name.startswith("in_out_ptr") else 1))
                 if name in written:
                     value_store.note_kernel_write(tensor)
-        work = Work(spans, flex_attention_s(self.gpu.device, arguments))
-        if getattr(function, "__module__", "").startswith("alloclab.runtime."):
-            work = own_kernels.work_of(self.gpu.device, function.__name__, arguments, self.typical_length) or work
-        spans, arithmetic_s, _ = work
-        self.gpu.library.vgpu_launch(c_void_p(stream), c_double(host_share), c_double(arithmetic_s), *packed(spans))
+        own_name = function.__name__ if getattr(function, "__module__", "").startswith("alloclab.runtime.") else ""
+        work = own_kernels.work_of(self.gpu.device, own_name, arguments, self.typical_length)
+        spans, arithmetic_s, _ = work or Work(spans, flex_attention_s(self.gpu.device, arguments))
+        costs = c_double(host_share), own_name == own_kernels.PRODUCT, c_double(arithmetic_s)
+        self.gpu.library.vgpu_launch(c_void_p(stream), *costs, *packed(spans))
 
 
 kernels = Kernels()  # one to a process, as the patches that use it are

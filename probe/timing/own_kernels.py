@@ -11,6 +11,7 @@ from typing import Any
 from ...devices.device import Device
 from .work import Rates, Work, spans_of
 
+PRODUCT = "_product"
 PRODUCT_INSTRUCTIONS = {"exact": 3.4, 8: 4.1, 4: 4.8}
 ATTEND_INSTRUCTIONS = {"exact": 3.9, 8: 8.3, 4: 8.0}
 INSTRUCTIONS_A_QUERY = 1.3  # more, for each query of a KV head, where Triton uses no tensor cores
@@ -21,7 +22,7 @@ def work_of(card: Device, kernel: str, arguments: Mapping[str, Any], typical_len
     """A kernel in a graph reads the sequence's length on the card, so it is timed at `typical_length`, or else full."""
     if kernel == "_store":
         return Work(spans_of([arguments["kv"]] * 2))
-    if kernel == "_product":
+    if kernel == PRODUCT:
         inputs, numbers = len(arguments["x"]), arguments["rows"] * arguments["COLUMNS"]
         matrix = spans_of(arguments[name] for name in ("codes", "scales", "zeros"))
         spans = _scaled(matrix, 1 if arguments["chosen"] is None else inputs)

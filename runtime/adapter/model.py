@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..checkpoint import RandomWeights, Weights
 from ..config_fields import Config
-from ..experts import Experts, load_experts
+from ..experts import load_experts
 from ..holder import Holder
 from ..kv_cache import KVCache
 from ..model import Placement
@@ -83,7 +83,7 @@ class AdaptedModel(Holder):
         loaded = load_experts(self, mixture, packing, weights, len(modules), staying)
         for module, experts in zip(modules, loaded, strict=True):
             experts.expert = functools.partial(one_expert, module)
-            module.forward = functools.partial(Experts.apply, experts)
+            module.forward = experts.apply
             self._leave_out(*module.parameters())
 
     def _leave_out(self, *weights: Tensor) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...devices.patching import Original, wrap
 from ...runtime import Architecture, Settings, UnsupportedModel
 from ...runtime.architecture import written_out
 from ...runtime.outline import Outline
@@ -215,6 +216,8 @@ def run(spec: TrialSpec, session: Session) -> Run:
         from ...runtime import Engine, load_model
         from .prompts import Prompt
 
+        if options.outline and not spec.real_numbers:
+            _leave_experts_unwatched()
         session.report("load")
         model = load_model(
             generation.folder or generation.config,
@@ -256,6 +259,16 @@ def run(spec: TrialSpec, session: Session) -> Run:
         figures.update(prompt.answer(token_ids))
     figures.update(measure_speed(session, generation, len(prompt.ids), generate, first_request))
     return session.run()
+
+
+def _leave_experts_unwatched() -> None:
+    """With shapes only, our loop over experts steers by no value. Watching it would be most of a large mixture's run."""
+    from torch.utils._python_dispatch import _disable_current_modes
+
+    @wrap("alloclab.runtime.experts:Experts.apply")
+    def unwatched(apply: Original, *args: Any) -> Any:
+        with _disable_current_modes():
+            return apply(*args)
 
 
 def _describe(sizing: Sizing, session: Session) -> None:
