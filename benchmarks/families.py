@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 import transformers
+from scale import sized
+from tables import show
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
@@ -93,7 +95,7 @@ def outcome_of(family: str) -> tuple[str, str]:
     try:
         difference = largest_difference(model, ids, expected)
     except UnsupportedModel as error:
-        return "refused", str(error)
+        return "refused", str(error).partition(" model: ")[2] or str(error)
     except Exception as error:
         return "FAILED", repr(error)
     return "matches" if difference < 1e-4 else "WRONG", f"{difference:.1e}"
@@ -104,10 +106,10 @@ if __name__ == "__main__":
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     torch.set_grad_enabled(False)
-    counts: collections.Counter[str] = collections.Counter()
-    for name in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        outcome, detail = outcome_of(name)
-        counts[outcome] += 1
-        print(f"{name:28} {outcome:20} {textwrap.shorten(detail, 200)}", flush=True)
-    print(f"transformers {transformers.__version__}:", ", ".join(f"{n} {outcome}" for outcome, n in counts.items()))
+    names = sys.argv[1:] or sized(list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES), tiny=["gemma2", "bloom"])
+    rows = [[name, *outcome_of(name)] for name in names]
+    title = f"Under transformers {transformers.__version__}"
+    show(title, ["Family", "Outcome", "Detail"], [[*row[:2], textwrap.shorten(row[2], 110)] for row in rows])
+    counts = collections.Counter(outcome for _, outcome, _ in rows)
+    print(", ".join(f"{count} {outcome}" for outcome, count in counts.items()))
     sys.exit(counts["FAILED"] + counts["WRONG"] > 0)

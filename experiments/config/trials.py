@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...devices import discover
+from ...runtime.settings import SCHEDULES
 from ...trials.listing import shortened
 from ...trials.records.folder import require_sweeps_folder, require_trials_folder
 from ...trials.records.spec import TrialSpec
@@ -67,6 +68,12 @@ def _can_measure_need(composed: Composed) -> bool:
     return has_trace and "min_budget" not in composed.given and discover.can_host_virtual()
 
 
+def _choices_that_run(composed: Composed, spec: TrialSpec) -> dict[str, str]:
+    """A job may choose its allocator, and a model its runtime."""
+    choices = composed.choices | {"allocator": spec.allocator.name}
+    return choices | {"runtime": composed.config["runtime"]["schedule"]} if choices["runtime"] in SCHEDULES else choices
+
+
 def check_trials(configs: Sequence[Composed], *, need_by_default: bool = True) -> TrialSet:
     """Checks every trial, so that bad input anywhere in a sweep is refused before any of it runs."""
     if configs[0].sweep_folder:
@@ -82,7 +89,7 @@ def check_trials(configs: Sequence[Composed], *, need_by_default: bool = True) -
         specs.append(spec)
         resolved.append(replace(each, config=config))
     params = [
-        composed.choices | {"allocator": spec.allocator.name} | flatten(composed.config)
+        _choices_that_run(composed, spec) | flatten(composed.config)
         for composed, spec in zip(resolved, specs, strict=True)
     ]
     given = list(dict.fromkeys(key for composed in resolved for key in composed.given))

@@ -14,7 +14,11 @@ QUICK = "chunk=1024 new_tokens=2 trace=false rerun_uncapped=false"
 @pytest.mark.parametrize(
     ("config", "keys", "kv_bytes_a_token"),
     [
-        (QWEN3_5_9B | {"text_config": QWEN3_5_9B["text_config"] | {"num_hidden_layers": 4}}, "budget=6950MiB num_gpu_blocks=5", 4096),
+        (
+            QWEN3_5_9B | {"text_config": QWEN3_5_9B["text_config"] | {"num_hidden_layers": 4}},
+            "budget=6950MiB num_gpu_blocks=5",
+            4096,
+        ),
         (DEEPSEEK_V2_LITE | {"num_hidden_layers": 3}, "budget=2GiB runtime.offload_weights=true", 3 * 576 * 2),
         (GPT_OSS_20B | {"num_hidden_layers": 2}, "budget=2GiB runtime.offload_weights=true", 2048),
     ],
@@ -50,8 +54,10 @@ def test_an_oom_of_gpu_only_is_cured_by_streaming(trials, tmp_path):
     assert "runtime=streaming" in result["remedy"].splitlines()[-1].split()
 
 
-def test_refusals_say_what_to_do(plan_of, tmp_path):
+def test_the_runtime_is_chosen_and_refusals_say_what_to_do(plan_of, tmp_path):
     glm = keys_for(tiny.config_of("glm4"), tmp_path / "glm")
+    (trial,) = plan_of(glm).trials
+    assert trial.params["runtime"] == trial.params["runtime.schedule"] == "streaming"
     for line, said in (
         (f"{glm} runtime=layerwise", "use streaming or gpu_only"),
         (f"{glm} weight_format=int8", "use weight_format=exact"),

@@ -136,7 +136,9 @@ def compile_for(capability):
             threads = 32 * built.metadata.num_warps
             taken["instructions"][name] = loop_instructions(dumped(built.asm["cubin"], "-sass")) * threads / numbers
         spilled = int(re.search(r"STACK:(\d+)", dumped(built.asm["cubin"], "-res-usage"))[1])
-        spilled *= arguments[0].itemsize == 2  # rounded heads of 256 do spill in fp32, which nobody decodes in for speed
+        spilled *= (
+            arguments[0].itemsize == 2
+        )  # rounded heads of 256 do spill in fp32, which nobody decodes in for speed
         for kind, size in (("shared", built.metadata.shared), ("spilled", spilled)):
             taken[kind][kernel.__name__] = max(size, taken[kind].get(kernel.__name__, 0))
 
