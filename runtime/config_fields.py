@@ -66,8 +66,7 @@ def text_config(config: Config) -> Config:
     if not isinstance(text := config.get("text_config") or {}, Mapping):
         raise UnsupportedModel(f"the config's text_config must be a mapping, not {text!r}")
     shared = {key: config[key] for key in (*_QUANTIZATION_FIELDS, "tie_word_embeddings") if config.get(key) is not None}
-    tied = {"tie_word_embeddings": True} if family == "mistral3" else {}  # there, only the outer config says
-    return {"model_type": _TEXT_FAMILIES[family], **text, **tied, **shared, "architectures": None}
+    return {"model_type": _TEXT_FAMILIES[family], **text, **shared, "architectures": None}
 
 
 def checked(config: Config) -> Config:

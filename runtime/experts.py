@@ -55,10 +55,9 @@ class Experts:
     def apply(self, x: Tensor, chosen: Tensor, shares: Tensor) -> Tensor:
         shares, picks = shares.to(x.dtype).reshape(-1, 1), self._read(chosen).flatten()
         order = picks.argsort(stable=True)  # by expert, so those on the card work while the others are on their way
-        order = order[picks[order] < self.mixture.experts]  # a higher number is a router's way to pick none
         used, counts = picks[order].unique_consecutive(return_counts=True)
         experts, total = self._weights_of(used.tolist()), torch.zeros_like(x)
-        if len(x) == 1:  # nothing to gather
+        if len(x) == 1 and len(used) == len(picks):  # nothing to gather, unless a router has picked an expert twice
             for weights, pick in zip(experts, order.tolist(), strict=True):
                 total.addcmul_(self.expert(x, weights), shares[pick])
             return total

@@ -81,6 +81,13 @@ ADAPTED = {
     "deepseek_v3": {"model_type": "deepseek_v3", "q_lora_rank": 16, **_LATENT, **_EXPERTS},
     "bamba": {"model_type": "bamba", "attn_layer_indices": [1], **_MAMBA},  # it must be told its positions
     "falcon_h1": {"model_type": "falcon_h1", "mamba_d_ssm": 64, **_MAMBA},  # attention and a state in one layer
+    "longcat": {
+        "model_type": "longcat_flash",
+        "num_layers": 2,
+        "num_hidden_layers": 4,
+        "q_lora_rank": 16,
+    }  # picks twice
+    | {"zero_expert_num": 4, "moe_topk": 3, "expert_ffn_hidden_size": 16, **_LATENT},
     "llama_gelu": {"hidden_act": "gelu"},
 }
 ADAPTED = {name: {"pad_token_id": None, "initializer_range": 0.1} | fields for name, fields in ADAPTED.items()}

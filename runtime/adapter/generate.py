@@ -29,6 +29,7 @@ def offloaded_cache(model: Any, settings: Settings, max_tokens: int) -> Offloade
     Given this cache, the model takes its prompt in chunks, and KV beyond `settings.num_gpu_blocks` lives on the host.
     Given any other, it works as before. The schedule is `streaming`, unless it is `gpu_only`.
     """
+    model = getattr(model, "_orig_mod", model)  # under torch.compile
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # under PEFT
     if max_tokens < 1:
         raise ValueError(f"max_tokens must be at least 1, not {max_tokens}")

@@ -1,6 +1,7 @@
 """Rounded formats, windows and experts in whole trials, and what is refused."""
 
 import pytest
+import tiny
 import yaml
 from command_line import ROOT
 from shapes import GEMMA3_4B, LLAMA_8B, LLAMA_70B, QWEN3_30B, keys_for
@@ -133,6 +134,14 @@ def test_what_sizing_keeps_on_the_card_of_the_new_families_fits(trials, tmp_path
     (result,) = trials(job)
     assert result["status"] == "ok"
     assert 0 < result["resident_kv_bytes"] < result["resident_kv_bytes"] + result["host_pinned_bytes"] < 0.55 * GIB
+
+
+@pytest.mark.slow
+def test_a_mixture_that_fits_only_while_routing_is_even_has_a_doubt(trials, tmp_path):
+    wide = tiny.config_of("qwen3_moe", moe_intermediate_size=16384, num_experts=16, num_experts_per_tok=1)
+    job = f"{keys_for(wide, tmp_path / 'moe')} tokens=4096 new_tokens=2 runtime.num_gpu_experts=16 {UNRECORDED}"
+    tight, roomy = trials(f"-m {job} num_gpu_blocks=5 budget=800MiB,1200MiB")  # one expert may need 256 MiB
+    assert (tight["status"], tight["doubt_codes"], roomy.get("doubt_codes")) == ("ok", ["uneven_experts"], None)
 
 
 @pytest.mark.slow

@@ -45,7 +45,7 @@ def with_pools_held(trace: Trace, *, whole: bool = False) -> Trace:
         if kind == Kind.RESERVE:
             following = requests[np.searchsorted(requests, index) :][:1]
             site = int(events["site"][following].max(initial=0))
-            blocks = [(address, size)] if whole else _blocks_filling(address, size)
+            blocks: list[tuple[int, int]] = [(address, size)] if whole else _blocks_filling(address, size)
             new = [(*block, site, stream, Kind.ALLOC) for block in blocks]
             held += new
         else:

@@ -61,6 +61,16 @@ class Workspace(_NeedsRoom):
     )
 
 
+class UnevenExperts(_NeedsRoom):
+    """With shapes only, our runtime gives each expert as many tokens. Too little is left for a router that sends a
+    whole chunk to one. Lower `chunk`, or keep less on the card."""
+
+    says = (
+        "if all of a chunk's tokens pick one expert, that takes up to {size_bytes:bytes} more, and "
+        "{spare_bytes:bytes} is spare"
+    )
+
+
 class CudnnUnknown(Inexact, reads="operators"):
     """The job has convolutions, and under its release of torch cuDNN does not tell its workspaces."""
 

@@ -2,38 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...devices.patching import Original, wrap
-from ...runtime import Architecture, Settings, UnsupportedModel
-from ...runtime.architecture import written_out
+from ...runtime import Architecture, Settings
 from ...runtime.outline import Outline
-from ...runtime.rounding.formats import KV_FORMATS, WEIGHT_FORMATS
-from ...runtime.rounding.quantized import Quantized
-from ...runtime.settings import SCHEDULES
+from ...runtime.rounding.formats import WEIGHT_FORMATS
 from ...runtime.sizing import Sizing
-from ...runtime.tensor_index import TensorIndex, weight_files
 from ..errors import BadInput, Unsupported
 from ..findings.libraries import EvenExperts, Lossy, Unpinned, WithoutKernels
 from ..keys import Keys
 from ..records.options import Options
-from ..records.spec import AllocatorSpec, Generation, TrialSpec
+from ..records.spec import AllocatorSpec, TrialSpec
 from ..run import Run
 from ..worker.session import Session
-from . import Leaner, Workload, routes
+from . import Leaner, Workload
 from .generation import ELEMENT_BYTES, MOST_TOKENS, check_host_memory, check_length, why_not_bfloat16
 from .leaner import leaner_sizing
 from .model_config import resolve_model
-from .outlines import outline_of
+from .runtime_choice import about_outline, check_checkpoint, settings_for, shapes_of
 from .timing import measure_speed, place_in_plan
 
 if TYPE_CHECKING:
     from ...runtime import Engine
 
-_SCHEDULE_KEYS = {"runtime", "runtime.schedule"}
 _SMALL_CHUNK_TOKENS = 128  # a norm of so few tokens takes no longer than its launch
 
 
@@ -59,15 +54,15 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
     if layers is not None and not offload:
         spec.notes.append("runtime.num_gpu_layers is ignored without runtime.offload_weights=true")
 
-    generation = resolve_model(keys, spec.notes, check_config=lambda config: _settings_for(config, keys, spec))
-    shapes, settings = _shapes_of(generation.config, keys, spec), _settings_for(generation.config, keys, spec)
+    generation = resolve_model(keys, spec.notes, check_config=lambda config: settings_for(config, keys, spec))
+    shapes, settings = shapes_of(generation.config, keys, spec), settings_for(generation.config, keys, spec)
     outline = shapes if isinstance(shapes, Outline) else None
     spec = replace(spec, generation=generation, options=InferenceOptions(settings, None, weight_format, None, outline))
     sizing = sizing_of(spec)
     if outline:
-        spec.notes.extend(_about_outline(outline, settings, keys))
+        spec.notes.extend(about_outline(outline, settings, keys))
     if generation.pretrained and generation.folder:
-        _check_checkpoint(generation, Path(generation.folder), shapes)
+        check_checkpoint(generation, Path(generation.folder), shapes)
     check_length(generation, shapes.trained_tokens, spec.notes)
     if experts is not None and not shapes.mixture:
         spec.notes.append("runtime.num_gpu_experts is ignored: this model has no experts")
@@ -86,78 +81,6 @@ def resolve(keys: Keys, spec: TrialSpec) -> TrialSpec:
     if spec.real_numbers:
         check_host_memory(weights, kv, keys.trials_at_once)
     return with_sizing(spec, sizing)
-
-
-def _check_checkpoint(generation: Generation, folder: Path, shapes: Architecture | Outline) -> None:
-    try:
-        if isinstance(shapes, Architecture):
-            TensorIndex(folder, shapes)
-        else:
-            weight_files(folder)
-    except UnsupportedModel as error:
-        raise BadInput(f"model.name={generation.model}: {error}") from error
-
-
-def _settings(keys: Keys) -> Settings:
-    schedule, kv_format = keys.choice("runtime.schedule", SCHEDULES), keys.choice("kv_format", KV_FORMATS)
-    if schedule == "concat" and kv_format != "exact":
-        raise BadInput(f"kv_format={kv_format}: runtime=concat keeps KV exact. Use any other runtime")
-    settings = Settings(
-        schedule=schedule,
-        chunk=keys.get("chunk"),
-        num_kv_buffers=keys.whole("num_kv_buffers", 1, 64),
-        block_size=keys.whole("block_size", 1, MOST_TOKENS),
-        preallocate_output=keys.flag("runtime.preallocate_output"),
-        chunk_rope=keys.flag("runtime.chunk_rope"),
-        compile=keys.flag("runtime.compile"),
-        kv_format=kv_format,
-        graphs=_wants_graphs(keys),
-    )
-    if schedule == "streaming":
-        return replace(settings, slot_tokens=keys.whole("runtime.slot_tokens", 1, MOST_TOKENS))
-    return settings
-
-
-def _wants_graphs(keys: Keys) -> bool:
-    if (value := keys.get("runtime.graphs")) is not False and value not in ("auto", None):
-        raise keys.refuse("runtime.graphs", "auto or false")
-    return value == "auto"
-
-
-def _shapes_of(config: dict[str, Any], keys: Keys, spec: TrialSpec) -> Architecture | Outline:
-    try:
-        on_card = spec.device.kind != "cpu"
-        return written_out(config, on_card=on_card) or outline_of(config, keys.choice("dtype", ELEMENT_BYTES))
-    except UnsupportedModel as error:
-        route = f". {routes.for_quantized(config)}" if isinstance(error, Quantized) else ""
-        raise BadInput(f"model.name={keys.get('model.name')}: {error}{route}") from error
-
-
-def _settings_for(config: dict[str, Any], keys: Keys, spec: TrialSpec) -> Settings:
-    """With no `runtime=` given, the schedule is the first that runs this model."""
-    settings, shapes = _settings(keys), _shapes_of(config, keys, spec)
-    if isinstance(shapes, Outline) and settings.schedule == "layerwise" and _SCHEDULE_KEYS.isdisjoint(keys.given):
-        settings = replace(settings, schedule="streaming")
-    try:
-        shapes.require_settings(settings)
-        shapes.weight_format(keys.choice("weight_format", WEIGHT_FORMATS))
-    except UnsupportedModel as error:
-        raise BadInput(f"model.name={keys.get('model.name')}: {error}") from error
-    return settings
-
-
-def _about_outline(outline: Outline, settings: Settings, keys: Keys) -> Iterator[str]:
-    if settings.schedule != keys.get("runtime.schedule"):
-        keys.config["runtime"]["schedule"] = settings.schedule
-        yield (
-            f"runtime={settings.schedule} was chosen: this {outline.family} model runs through transformers' own "
-            "layers, which take a chunk at a time"
-        )
-    if outline.kept_kv:
-        yield (
-            f"{len(outline.kept_kv)} layers share their KV or work on it outside attention, so theirs stays on the "
-            "card, exact, whatever num_gpu_blocks and kv_format say"
-        )
 
 
 def sizing_of(spec: TrialSpec) -> Sizing:
@@ -262,7 +185,7 @@ def run(spec: TrialSpec, session: Session) -> Run:
 
 
 def _leave_experts_unwatched() -> None:
-    """With shapes only, our loop over experts steers by no value. Watching it would be most of a large mixture's run."""
+    """With shapes only, our loop over experts steers by no value. Watching it would take most of a mixture's run."""
     from torch.utils._python_dispatch import _disable_current_modes
 
     @wrap("alloclab.runtime.experts:Experts.apply")
@@ -284,6 +207,7 @@ def _describe(sizing: Sizing, session: Session) -> None:
         figures["num_gpu_experts"] = on_card = sizing.num_gpu_experts
         if not session.spec.real_numbers:
             session.findings.append(EvenExperts(sizing.architecture.experts, on_card, sizing.uneven_routing_bytes))
+            session.capture.found("uneven_experts", size_bytes=sizing.uneven_routing_bytes)
 
 
 def _describe_card(engine: Engine, session: Session) -> None:
