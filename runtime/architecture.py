@@ -209,7 +209,7 @@ def written_out(config: Config, *, on_card: bool) -> Architecture | None:
             shapes.require_cuda_head_size()
     except NotWrittenOut as error:
         if field := quantization_field(config):
-            why = f"its weights can be quantized only in the families that the runtime writes out, and {error}"
+            why = f"the runtime reads quantized weights only for the models that it writes out ({error})"
             raise quantization_refused(config, field, why) from error
         return None
     return shapes

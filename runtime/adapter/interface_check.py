@@ -47,7 +47,8 @@ def positions(names: Container[str], past: int, tokens: Tensor) -> dict[str, Ten
     """For a `forward` with these parameters. Some families count from 0 in every call unless they are told."""
     if "position_ids" not in names:
         return {}
-    return {"position_ids": torch.arange(past, past + tokens.shape[1], device=tokens.device)[None]}
+    numbers = torch.arange(past, past + tokens.shape[1], device="cpu")  # a table on the host may be looked up by them
+    return {"position_ids": numbers.to(tokens.device, non_blocking=True)[None]}
 
 
 class InterfaceCheck(DynamicCache):

@@ -120,7 +120,7 @@ class _Surveyor:
             trained_tokens=_trained_tokens(text),
             weights=WeightSizes(layer_bytes, table_bytes, fixed_bytes, expert_bytes, len(self._experts)),
             mixture=mixture,
-            kv_groups=tuple(kv_groups(calls)),
+            kv_groups=tuple(_kv_groups(calls)),
             kept_kv=tuple(
                 (sum(map(math.prod, call.attended)) * element, call.window) for call in calls if call.layer is None
             ),
@@ -181,7 +181,7 @@ class _Surveyor:
         return None, 0
 
 
-def kv_groups(calls: list[Call]) -> list[KVShape]:
+def _kv_groups(calls: list[Call]) -> list[KVShape]:
     """The layers whose KV we store, by its shape."""
     windows: dict[KVShape, list[int | None]] = {}
     for call in calls:

@@ -94,7 +94,10 @@ def test_we_hold_less_and_launch_less_than_transformers(trials):
 
 @pytest.mark.slow
 def test_replaying_a_runs_own_trace_gives_its_figures(trials):
-    for run in trials("-m allocator=expandable,rmm tokens=8192 chunk=1000 num_gpu_blocks=1 min_budget=false"):
+    job = "tokens=8192 chunk=1000 num_gpu_blocks=1 min_budget=false"
+    for run in trials(f"-m allocator=expandable,rmm runtime.graphs=false,auto {job}"):
         (replayed,) = trials("workload=snapshot", f"workload.path={run['folder']}/trace.zip")
-        for key in ("allocator", "peak_live_bytes", "peak_reserved_bytes"):
+        for key in ("allocator", "peak_reserved_bytes"):
             assert replayed[key] == run[key]
+        pool_bytes = 2 * MIB if run["decode_graphs"] else 0  # a replay counts all of a private pool as live
+        assert 0 <= replayed["peak_live_bytes"] - run["peak_live_bytes"] <= pool_bytes

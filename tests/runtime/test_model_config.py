@@ -46,6 +46,7 @@ def test_a_refusal_names_a_route_only_if_that_takes_the_model(notes_of, tmp_path
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "vllm.LLM"),
         ({"model_type": "phi3", "quantization_config": AWQ}, "vllm.LLM"),
         ({"quantization_config": {"quant_method": "hqq"}}, "knows no way"),
+        ({"quantization_config": AWQ | {"version": "gemv"}}, "knows no way"),
     ):
         with pytest.raises(BadInput, match=route) as refusal:
             notes_of(config)

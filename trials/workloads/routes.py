@@ -21,12 +21,17 @@ def for_quantized(config: dict[str, Any]) -> str:
         return "Use workload=transformers, which reads it"
     if _runtime_reads(config):
         return "Use workload=inference, which reads it"
-    if method in _SIZED_BY_VLLM:
+    if method in _SIZED_BY_VLLM and _is_usual(config.get("quantization_config") or {}):
         return (
             "No workload of ours reads it. vLLM sizes this format from the config alone: run "
             f"`alloclab -- python SCRIPT`, on a script that calls vllm.LLM(FOLDER). {_UNQUANTIZED}"
         )
     return f"alloclab knows no way to measure it from its config. {_UNQUANTIZED}"
+
+
+def _is_usual(settings: dict[str, Any]) -> bool:
+    """AWQ and GPTQ also have other widths and layouts."""
+    return settings.get("bits", 4) == 4 and str(settings.get("version", "")).lower() not in ("gemv", "gemv_fast")
 
 
 def _runtime_reads(config: dict[str, Any]) -> bool:
