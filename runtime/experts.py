@@ -69,9 +69,9 @@ class Experts:
 
     def _read(self, chosen: Tensor) -> Tensor:
         """On the host, which waits for it."""
+        chosen = chosen.cpu()
         if not self.routes_evenly:
-            return chosen.cpu()
-        torch.zeros_like(chosen).cpu()  # the same wait, with no value that nobody computed
+            return chosen
         experts, count = self.mixture.experts, self.mixture.chosen
         tokens = torch.arange(len(chosen), device="cpu") + self._routed_tokens
         self._routed_tokens += len(chosen)
@@ -95,7 +95,8 @@ def load_experts(
     """For each layer. The first `staying` of its experts go to the card."""
     away = mixture.experts - staying
     ring = holder.ring_of(mixture.slots if away else 0, packing.nbytes)
-    routes_evenly, found = not computes_values(holder.device), []
+    # A virtual GPU that computes small tensors also supplies a routing, and tries an uneven one.
+    routes_evenly, found = not computes_values(holder.device, count=1), []
     for index, row in enumerate(holder.host_rows([away * packing.nbytes] * layers)):
         on_card = holder.device_bytes(staying * packing.nbytes).view(staying, packing.nbytes)
         on_host = row.view(away, packing.nbytes)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import torch
 
-_NUMBERS = 1 << 17  # a virtual GPU with shapes only may still compute small tensors, which steer a program
+_MANY = 1 << 17  # a virtual GPU with shapes only may still compute small tensors, which steer a program
 
 
-def computes_values(device: torch.device) -> bool:
-    numbers = torch.zeros(_NUMBERS, dtype=torch.float32, device="cpu")
+def computes_values(device: torch.device, count: int = _MANY) -> bool:
+    """Whether it does for a tensor of this many numbers."""
+    numbers = torch.zeros(count, dtype=torch.float32, device="cpu")
     return bool(numbers.copy_(numbers.to(device).add(2)).eq(2).all())
 
 

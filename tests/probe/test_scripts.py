@@ -185,6 +185,17 @@ def test_a_garbage_collection_threshold_is_recommended_with_its_fraction(job):
 
 
 @pytest.mark.slow
+def test_our_runtimes_experts_in_a_script_are_tried_with_uneven_routing(job):
+    config = tiny.config_of("qwen3_moe", moe_intermediate_size=16384, num_experts=16, num_experts_per_tok=1)
+    program = f"""
+from alloclab.runtime import Engine, Settings, load_model
+Engine(load_model({config!r}), Settings(), 4100).prefill([1] * 4096)
+"""
+    result = job(program, "budget=800MiB")  # one expert may need 256 MiB, and less is spare
+    assert result["status"] == "oom" or any("rout" in doubt for doubt in result.get("doubts", ()))
+
+
+@pytest.mark.slow
 def test_our_runtime_keeps_its_kernels_under_a_default_device(job):
     config = tiny.BASE | {"model_type": "llama", "hidden_size": 256, "num_attention_heads": 4, "head_dim": 64}
     program = f"""
