@@ -48,8 +48,8 @@ class WeightSizes:
     layer_bytes: tuple[int, ...]  # of each layer, without its experts
     table_bytes: int  # of the embedding and the head
     fixed_bytes: int  # of weights that never leave the card
-    expert_bytes: int = 0  # of one expert
-    expert_layers: int = 0
+    expert_bytes: int  # of one expert
+    expert_layers: int
 
 
 @dataclass(frozen=True)

@@ -51,9 +51,8 @@ class OffloadedCache(DynamicCache):
             for shape in survey.outline.kv_groups
         }
         self.caches = list(by_shape.values())
-        self._places: dict[
-            int, tuple[KVCache, int]
-        ] = {}  # for a layer of transformers' cache, ours and its index there
+        # For a layer of transformers' cache, ours and its index there.
+        self._places: dict[int, tuple[KVCache, int]] = {}
         for call in self._calls:
             if call.layer is not None:
                 cache = by_shape[call.stored_as]

@@ -76,10 +76,8 @@ class AdaptedModel(Holder):
         if not (mixture := self.architecture.mixture):
             return
         modules = [self.module.get_submodule(name) for name in self.survey.experts]
-        packing, weights = (
-            Packing(expert_shapes(modules[0]), EXACT, self.dtype, None),
-            self._weights_in(self.survey.experts),
-        )
+        packing = Packing(expert_shapes(modules[0]), EXACT, self.dtype, None)
+        weights = self._weights_in(self.survey.experts)
         loaded = load_experts(self, mixture, packing, weights, len(modules), staying)
         for module, experts in zip(modules, loaded, strict=True):
             experts.expert = functools.partial(one_expert, module)

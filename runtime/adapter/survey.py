@@ -35,9 +35,7 @@ class Survey:
     outline: Outline
     calls: list[Call]
     used: set[str]  # the weights that text needs, so without a vision tower's
-    layers: dict[
-        str, dict[str, Shape]
-    ]  # for each, in order, those of its weights that need be there only while it runs
+    layers: dict[str, dict[str, Shape]]  # in order, each with the weights that are needed only while it runs
     tables: set[str]  # the embeddings and the head, if their weights can wait on the host
     experts: list[str]  # the modules that hold them
 
