@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
 
 from ..devices.device import whole_pages
@@ -81,8 +81,7 @@ class Caching(Allocator):
             )
         self._oom: Oom | None = None
         self._fraction = self._budget_fraction = 1.0
-        self._other_cards: list[int] = []  # those that the program may yet choose
-        self._allocations_elsewhere = 0
+        self._may_move = False  # to the card of the program's first tensor
 
     def torch_options(self) -> str:
         chosen = {field.name: getattr(self, field.name) for field in fields(self)}
@@ -105,36 +104,39 @@ class Caching(Allocator):
         self._hook()
         self._limit(cap_bytes)
         for name in ("_cuda_resetPeakMemoryStats", "_accelerator_resetPeakStats"):  # or our own peak would be lost
-            patch(f"torch._C:{name}", lambda *_: self.reset_recent_peak())
+            patch(f"torch._C:{name}", lambda card: self.on_card(card).reset_recent_peak())
 
     def _open_among_cards(self, budget_bytes: int) -> None:
+        """A cap makes a context on a real card, so there each gets one only once the program has chosen it."""
         import torch
 
         self._open_on_current_card(budget_bytes)
-        self._other_cards = [card for card in range(torch._C._cuda_getDeviceCount()) if card != self._card]
+        self._may_move = True
+        for card in range(torch._C._cuda_getDeviceCount()) if self.device.kind == "virtual" else ():
+            self.on_card(card)
 
         @wrap("torch._C:_cuda_setDevice", "torch._C:_accelerator_setDeviceIndex")
         def set_and_follow(set_device: Original, index: int) -> None:
             set_device(index)
-            self.card()
-            if index in self._other_cards:
-                self._move_to(index)
+            if index >= 0:
+                self.on_card(index)
+
+    def _start_afresh_on(self, card: int) -> None:
+        super()._start_afresh_on(card)
+        self._oom, self._may_move = None, False
+        self._fraction = self._budget_fraction = 1.0
+        if self.room.cap_bytes < self.room.card_bytes:
+            self._limit_to(self.room.cap_bytes, self.device.total_bytes)
 
     def card(self) -> int:
         """PyTorch tells no one of a first tensor, so until there is one this looks for it."""
-        if self._other_cards:
-            used = [card for card in (self._card, *self._other_cards) if self._stats_of(card).peak_live_bytes]
-            if used and used[0] != self._card:
+        if self._may_move:
+            native = sys.modules["torch"]._C
+            reached = filter(native._cuda_hasPrimaryContext, range(native._cuda_getDeviceCount()))
+            if used := [card for card in reached if self._stats_of(card).peak_live_bytes]:
+                self._may_move = False
                 self._move_to(used[0])
-            if used:
-                self._other_cards = []
         return self._card
-
-    def _move_to(self, card: int) -> None:
-        """Takes the cap and the count of allocations along."""
-        self._allocations_elsewhere += self._stats_of(self._card).allocations or 0
-        self._other_cards[self._other_cards.index(card)], self._card = self._card, card
-        self._cap_card(self._fraction)
 
     def _cap_card(self, fraction: float) -> None:
         self._fraction = fraction
@@ -175,24 +177,29 @@ class Caching(Allocator):
 
     def _limit(self, cap_bytes: int) -> None:
         free_bytes, total_bytes = sys.modules["torch"].cuda.mem_get_info()
-        limit = max(cap_bytes - self._overshoot_bytes(), 0) + 0.5  # half a byte, since PyTorch rounds down
-        card_is_the_cap = cap_bytes >= whole_pages(free_bytes)
-        self._budget_fraction = 1.0 if card_is_the_cap else limit / total_bytes
+        self._limit_to(None if cap_bytes >= whole_pages(free_bytes) else cap_bytes, total_bytes)
+
+    def _limit_to(self, cap_bytes: int | None, total_bytes: int) -> None:
+        """None if the card itself is the cap."""
+        self._budget_fraction = 1.0
+        if cap_bytes is not None:  # with half a byte more, since PyTorch rounds down
+            self._budget_fraction = (max(cap_bytes - self._overshoot_bytes(), 0) + 0.5) / total_bytes
         self._cap_card(self._budget_fraction)
 
-    def _observe_oom(self, device: int, requested_bytes: int, *_: int) -> None:
+    def _observe_oom(self, card: int, requested_bytes: int, *_: int) -> None:
         import torch
 
         largest, owner = 0, None
         with without_importing_inductor():
-            segments = torch.cuda.memory_snapshot()
+            segments = [each for each in torch.cuda.memory_snapshot() if each["device"] == card]
         for segment in segments:
             size = max((block["size"] for block in segment["blocks"] if block["state"] == "inactive"), default=0)
             if size > largest:
                 largest, owner = size, _foreign_owner(segment, torch.cuda.current_stream().cuda_stream)
-        stats = self.stats()
+        stats = self._stats_of(card)
         owner = owner if largest >= requested_bytes else None
-        self._oom = Oom(requested_bytes, stats.live_bytes, stats.reserved_bytes, largest, owner)
+        self.card()  # which may be that one by now
+        self.on_card(card)._oom = Oom(requested_bytes, stats.live_bytes, stats.reserved_bytes, largest, owner)
 
     def _prove_active(self) -> None:
         import torch
@@ -210,12 +217,10 @@ class Caching(Allocator):
             raise AllocatorError("PyTorch ignored max_split_size_mb")
         del probe
         torch._C._cuda_emptyCache()
+        torch._C._cuda_resetAccumulatedMemoryStats(self._card)
 
     def recent_stats(self) -> Stats:
-        stats = self._stats_of(self.card())
-        if stats.allocations is None:
-            return stats
-        return replace(stats, allocations=stats.allocations + self._allocations_elsewhere)
+        return self._stats_of(self.card())
 
     def _stats_of(self, card: int) -> Stats:
         import torch

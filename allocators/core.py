@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from ctypes import c_char_p, c_int, c_size_t, c_uint32, c_uint64, c_void_p
+from collections.abc import Iterator
+from contextlib import contextmanager
+from ctypes import c_char_p, c_int, c_size_t, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
 from ..devices.libraries import library_path
@@ -17,7 +19,7 @@ class WrapperStats(ctypes.Structure):
             *("live_bytes", "peak_live_bytes", "allocations"),
             *("reserved_bytes", "peak_reserved_bytes"),
             *("ooms", "oom_requested_bytes", "oom_live_bytes", "oom_reserved_bytes", "oom_largest_free_bytes"),
-            *("refused_cards", "refused_shares", "peak_foreign_bytes"),
+            *("refused_shares", "peak_foreign_bytes"),
         )
     )
 
@@ -25,12 +27,14 @@ class WrapperStats(ctypes.Structure):
 class BooksEntry(ctypes.Structure):
     _fields_ = (
         *((field, c_uint64) for field in ("address", "bytes", "stream", "time_us")),
-        *((field, c_uint32) for field in ("site", "is_free")),
+        ("site", c_uint32),
+        *((field, c_uint16) for field in ("card", "is_free")),
     )
 
 
 _SIGNATURES: dict[str, tuple[Any, ...]] = {  # the result, then the arguments
     "wrapper_use_current_card": (c_char_p,),
+    "wrapper_call_backend": (c_char_p, c_void_p),
     "wrapper_can_shrink": (None, c_void_p, c_void_p),
     "wrapper_open": (None, c_void_p, c_void_p, c_void_p, c_size_t),
     "wrapper_try_allocate": (c_void_p, c_size_t, c_int, c_void_p),
@@ -69,6 +73,17 @@ def core() -> ctypes.CDLL:
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments
     return library
+
+
+@contextmanager
+def choosing(card: int) -> Iterator[ctypes.CDLL]:
+    """The library, whose functions then act on this card."""
+    library = core()
+    before = library.wrapper_choose_card(card)
+    try:
+        yield library
+    finally:
+        library.wrapper_choose_card(before)
 
 
 def address_of(function: Any) -> int:

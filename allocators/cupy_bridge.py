@@ -28,11 +28,11 @@ def check_cupy(allocator: Allocator, device: Device) -> None:
 class _Block:
     """Lives as long as any array that uses its memory. It keeps its stream alive too, to be freed on."""
 
-    def __init__(self, pointer: int, size: int, stream: Any) -> None:
-        self._deallocate, self._pointer, self._size, self._stream = core().wrapper_deallocate, pointer, size, stream
+    def __init__(self, pointer: int, size: int, card: int, stream: Any) -> None:
+        self._deallocate, self._block, self._stream = core().wrapper_deallocate, (pointer, size, card), stream
 
     def __del__(self) -> None:
-        self._deallocate(self._pointer, self._size, 0, self._stream.ptr)
+        self._deallocate(*self._block, self._stream.ptr)
 
 
 def share_with_cupy(allocator: Allocator) -> None:
@@ -44,6 +44,6 @@ def share_with_cupy(allocator: Allocator) -> None:
         stream, device = cuda.get_current_stream(), cuda.runtime.getDevice()
         if not (pointer := core().wrapper_try_allocate(size, device, stream.ptr)):
             raise cuda.memory.OutOfMemoryError(size, allocator.stats().live_bytes, allocator.room.cap_bytes)
-        return cuda.MemoryPointer(cuda.UnownedMemory(pointer, size, _Block(pointer, size, stream), device), 0)
+        return cuda.MemoryPointer(cuda.UnownedMemory(pointer, size, _Block(pointer, size, device, stream), device), 0)
 
     cuda.set_allocator(allocate)

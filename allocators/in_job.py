@@ -82,7 +82,7 @@ def _install(order: Order) -> None:
         patch("torch._C:_cuda_changeCurrentAllocator", lambda _: _end(_HAS_ITS_OWN))
     except (AllocatorError, DeviceError) as error:
         _end(str(error))
-    allocator.open_at_first_request(lambda: _measure(allocator, order), _end)
+    allocator.open_at_first_request(lambda each: _measure(each, order), _end)
 
 
 def _measure(allocator: Pluggable, order: Order) -> None:

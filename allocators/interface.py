@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import importlib
 import os
 import sys
@@ -38,6 +39,8 @@ class Allocator(ABC):
     """A backend is a dataclass whose fields are its options, checked in `__post_init__` by raising ValueError.
 
     Its module must import without torch, so that options can be checked before a trial starts.
+
+    An instance serves one card: that of the program's first tensor. It makes a copy of itself for each other card.
     """
 
     name: ClassVar[str]
@@ -50,7 +53,10 @@ class Allocator(ABC):
     device: Device
     room: Room
     nccl_bytes = 0  # counted with the context
+    usual_fraction = 1.0  # that the program's own settings give each further card
     _card = 0
+    _budget_bytes: int | None = None
+    _copies: dict[int, Any]  # by their cards
     _budget_cap_bytes = MOST_VIRTUAL_BYTES  # which no fraction lifts
     _earlier_peaks = 0, 0
 
@@ -73,7 +79,7 @@ class Allocator(ABC):
     def prepare(self, device: Device) -> None:
         """The half of `start` that must come before CUDA starts."""
         self.check(device)
-        self.device = device
+        self.device, self._copies = device, {}
         self._install()
 
     def open(self, device: Device, budget_bytes: int) -> None:
@@ -81,7 +87,7 @@ class Allocator(ABC):
         import torch
 
         require(MEASURING)
-        self.device = device
+        self.device, self._budget_bytes, self._copies = device, budget_bytes, {}
         if torch._C._cuda_getDeviceCount() > 1:
             self._open_among_cards(budget_bytes)
         else:
@@ -93,7 +99,7 @@ class Allocator(ABC):
         @wrap("torch._C:_cuda_setMemoryFraction")
         def set_and_follow(set_fraction: Original, fraction: float, card: int) -> None:
             set_fraction(fraction, card)
-            if not self.follow_fraction(fraction):
+            if not self.on_card(card).follow_fraction(fraction):
                 warnings.warn(f"{self.name} already holds tensors, so its memory fraction cannot rise", stacklevel=4)
 
     def _open_on_current_card(self, budget_bytes: int) -> None:
@@ -130,6 +136,36 @@ class Allocator(ABC):
         """The index of the card that this allocator serves: that of the program's first tensor."""
         return self._card
 
+    def on_card(self, card: int) -> Any:
+        """The allocator that serves this card, or would."""
+        if card != self._card and card not in self._copies:
+            self._copies[card] = other = copy.copy(self)
+            other._start_afresh_on(card)
+            if self.usual_fraction < 1:
+                other.follow_fraction(self.usual_fraction)
+        return self._copies.get(card, self)
+
+    def cards(self) -> list[Any]:
+        """This allocator, and that of each other card on which the process has a context."""
+        native, first = sys.modules["torch"]._C, self.card()
+        others = (card for card in range(native._cuda_getDeviceCount()) if card != first)
+        return [self, *(self.on_card(card) for card in others if native._cuda_hasPrimaryContext(card))]
+
+    def _start_afresh_on(self, card: int) -> None:
+        """For a copy. It should not touch the card, which would make a context there."""
+        self._card, self._earlier_peaks, self._copies = card, (0, 0), {}
+        if self._budget_bytes is not None:
+            self.room = self.room_for(self._budget_bytes, self.device.total_bytes)
+            self._budget_cap_bytes = self.room.cap_bytes
+
+    def _move_to(self, card: int) -> None:
+        """Changes places with that card's allocator, since the program's first tensor is there."""
+        if (other := self.on_card(card)) is not self:
+            copies = self._copies
+            copies[self._card] = copies.pop(card)
+            self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+            self._copies, other._copies = copies, {}
+
     def torch_options(self) -> str:
         """The value of PYTORCH_CUDA_ALLOC_CONF that this allocator runs under."""
         return ""
@@ -150,7 +186,7 @@ class Allocator(ABC):
     def start_alone(self, device: Device) -> Functions:
         """For replay: no tensors, only these functions. Call `reopen` before using them."""
         self.check(device)
-        self.device = device
+        self.device, self._copies = device, {}
         return self._attach()
 
     @abstractmethod

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ..devices.units import format_bytes
-from .core import core
+from .core import choosing, core
 from .interface import AllocatorError, Functions
 from .pluggable import Pluggable
 
@@ -16,6 +16,7 @@ _WORD_BYTES = 8
 
 class AtOffsets(Pluggable):
     name = "planned"
+    serves_several_cards = True
     _tells_reserved = True  # it never changes
 
     def columns(self) -> bytes:
@@ -41,7 +42,8 @@ class AtOffsets(Pluggable):
         core().planned_rewind(0)  # the proof's request is not the program's
 
     def details(self) -> dict[str, Any]:
-        hits, misses = (core().planned_hits(), core().planned_misses()) if self._functions else (0, 0)
+        with choosing(self._card) as native:
+            hits, misses = (native.planned_hits(), native.planned_misses()) if self._functions else (0, 0)
         return {"plan_misses": misses, "plan_hit_rate": hits / (hits + misses) if hits + misses else None}
 
 

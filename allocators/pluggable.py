@@ -14,7 +14,7 @@ from ..devices.device import whole_pages
 from ..devices.patching import Original, wrap
 from ..devices.torch_names import current
 from .caching import set_torch_options
-from .core import WrapperStats, address_of, core
+from .core import WrapperStats, address_of, choosing, core
 from .interface import Allocator, AllocatorError, Functions, Oom, Stats
 from .snapshots import Snapshots
 
@@ -25,6 +25,9 @@ _PROOF_BYTES = 77
 class Pluggable(Allocator):
     needs_torch = False
     keeps_own_peak: ClassVar[bool] = False  # of reserved memory, in `recent_stats`. That saves a Python call a request
+    serves_several_cards: ClassVar[bool] = False  # a copy of the instance can open a pool of its own on another card
+    is_serving = False  # it has opened and proven itself
+    has_refused_a_card = False
     _tells_reserved: ClassVar[bool] = False  # to the wrapper, whenever it changes, so that Python is never asked
     _functions: Functions | None = None
     _opened_bytes = 0  # the cap that the pool was opened with
@@ -69,27 +72,28 @@ class Pluggable(Allocator):
 
     def _open_among_cards(self, budget_bytes: int) -> None:
         sys.modules["torch"].cuda.init()
-        self.open_at_first_request(lambda: self.measure_current_card(budget_bytes))
+        self.open_at_first_request(lambda each: each.measure_current_card(budget_bytes))
         self.room = self.room_for(budget_bytes, self.device.total_bytes)
 
-    def open_at_first_request(self, measure: Callable[[], None], failed: Callable[[str], None] | None = None) -> None:
-        """Touches no card until a request names one. Otherwise every rank, and its launcher, would fill the first card.
+    def _start_afresh_on(self, card: int) -> None:
+        super()._start_afresh_on(card)
+        self._functions, self._fraction, self.is_serving = None, None, False
 
-        `measure` sets `room` for the card that is then current. `failed` is told why, if the allocator cannot start.
+    def open_at_first_request(
+        self, measure: Callable[[Pluggable], None], failed: Callable[[str], None] | None = None
+    ) -> None:
+        """Touches no card until a request names it. Otherwise every rank, and its launcher, would fill the first card.
+
+        `measure` sets an allocator's `room` for the card that is then current. `failed` is told why one cannot start.
         """
         first_come = threading.RLock()  # the proof's own request comes back here
 
         def open_for(card: int, problem: Any, room: int) -> None:
             with first_come:
-                if self._functions:
-                    return
                 try:
-                    with sys.modules["torch"].cuda.device(card):
-                        measure()
-                        self._open_and_prove()
-                    core().overlay_open_at_first_request(None)
+                    self._open_for(card, measure)
                 except BaseException as error:  # the request raises it, since no exception can leave a callback
-                    self.close()
+                    self.on_card(card).close()
                     text = str(error) or repr(error)
                     if failed:
                         failed(text)
@@ -99,13 +103,34 @@ class Pluggable(Allocator):
         self._opener = _Opener(open_for)  # kept, since Python callbacks die with their object
         core().overlay_open_at_first_request(address_of(self._opener))
 
+    def _open_for(self, card: int, measure: Callable[[Pluggable], None]) -> None:
+        if not self._functions:
+            self._move_to(card)
+        if (served := self.on_card(card))._functions:
+            return
+        if served is not self and not self.serves_several_cards:
+            self.has_refused_a_card = True
+            raise AllocatorError(f"{self.name} serves one card, cuda:{self._card}, and cuda:{card} is wanted too")
+        with sys.modules["torch"].cuda.device(card), choosing(card) as native:
+            measure(served)
+            served._open_and_prove()
+            native.overlay_has_opened()
+        for each in (self, *self._copies.values()):
+            if each is not served and each._functions:
+                each._share_with_peers()
+
+    def _share_with_peers(self) -> None:
+        """Another card is now in use, whose kernels may read this one's memory."""
+
     def _open_and_prove(self) -> None:
         if not core().overlay_is_on():
             raise AllocatorError(f"{self.name} is not the active allocator: the program has installed another")
         self._use_current_card()
-        self._require(core().overlay_prove())
-        self._snapshots.clear_history()
-        super()._open_and_prove()
+        with choosing(self._card) as native:
+            self._require(native.overlay_prove())
+            self._snapshots.forget_proof()
+            super()._open_and_prove()
+        self.is_serving = True
         self._tell_torch_the_cap(None)
         if self._fraction is not None:
             self.follow_fraction(self._fraction)
@@ -127,7 +152,8 @@ class Pluggable(Allocator):
             core().wrapper_ask_for_reserved(address_of(self._teller), not (self.takes_whole_cap or self.keeps_own_peak))
 
     def _note_reserved(self) -> None:
-        core().wrapper_note_reserved(self.reserved_bytes())
+        with choosing(self._card) as native:
+            native.wrapper_note_reserved(self.reserved_bytes())
 
     def _tell_torch_the_cap(self, fraction: float | None) -> None:
         """For its message about an OOM, and for a program that asks for its fraction."""
@@ -142,17 +168,20 @@ class Pluggable(Allocator):
 
     def close(self) -> None:
         if self._functions:
-            core().wrapper_close()
-            self.close_pool()
+            with choosing(self._card) as native:
+                native.wrapper_close()
+                self.close_pool()
             self._functions = None
 
     def reopen(self, cap_bytes: int) -> None:
         self.close()
-        self._open(cap_bytes)
+        with choosing(self._card):
+            self._open(cap_bytes)
         self.reset_peak()
 
     def empty_cache(self) -> None:
-        core().wrapper_empty_cache()
+        with choosing(self._card) as native:
+            native.wrapper_empty_cache()
 
     def can_give_up_room(self) -> bool:
         """A pool cannot be resized under its tensors."""
@@ -166,11 +195,13 @@ class Pluggable(Allocator):
         cap_bytes = whole_pages(room.cap_bytes)
         is_unused = not self.stats().peak_live_bytes
         if is_unused and cap_bytes != self._opened_bytes and not self._functions.limit:
-            self.reopen(cap_bytes)
+            with sys.modules["torch"].cuda.device(self._card):
+                self.reopen(cap_bytes)
         if cap_bytes > self._opened_bytes:
             return False
         self.room = room
-        core().wrapper_limit(cap_bytes)
+        with choosing(self._card) as native:
+            native.wrapper_limit(cap_bytes)
         self._tell_torch_the_cap(fraction)
         return True
 
@@ -194,11 +225,9 @@ class Pluggable(Allocator):
 
     def _wrapper_stats(self) -> WrapperStats:
         stats = WrapperStats()
-        core().wrapper_read_stats(ctypes.byref(stats))
+        with choosing(self._card) as native:
+            native.wrapper_read_stats(ctypes.byref(stats))
         return stats
-
-    def has_refused_a_card(self) -> bool:
-        return self._wrapper_stats().refused_cards > 0
 
     def has_refused_to_share(self) -> bool:
         return self._wrapper_stats().refused_shares > 0
@@ -217,7 +246,8 @@ class Pluggable(Allocator):
         return Stats(stats.live_bytes, stats.peak_live_bytes, *reserved, stats.allocations)
 
     def _reset_counted_peak(self) -> None:
-        core().wrapper_reset_peak()
+        with choosing(self._card) as native:
+            native.wrapper_reset_peak()
 
     def last_oom(self) -> Oom | None:
         native = self._wrapper_stats()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from .core import core
+from .core import address_of, choosing, core
 from .interface import AllocatorError, Functions
 from .pluggable import Pluggable
 
@@ -14,7 +14,7 @@ from .pluggable import Pluggable
 class Remap(Pluggable):
     name = "remap"
     takes_whole_cap = False
-    gives_memory_back = _tells_reserved = True
+    gives_memory_back = serves_several_cards = _tells_reserved = True
 
     def _require_of_driver(self, problem: bytes | None) -> None:
         if problem:
@@ -29,6 +29,10 @@ class Remap(Pluggable):
     def close_pool(self) -> None:
         core().remap_close()
 
+    def _share_with_peers(self) -> None:
+        with choosing(self._card) as native:
+            self._require_of_driver(native.wrapper_call_backend(address_of(native.remap_share_with_peers)))
+
     def _prove_active(self) -> None:
         self._require_of_driver(core().remap_prove_aliases())
         super()._prove_active()
@@ -38,4 +42,5 @@ class Remap(Pluggable):
         return self._wrapper_stats().reserved_bytes
 
     def details(self) -> dict[str, Any]:
-        return {"page_moves": core().remap_page_moves()}
+        with choosing(self._card) as native:
+            return {"page_moves": native.remap_page_moves()}

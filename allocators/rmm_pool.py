@@ -32,6 +32,7 @@ def torch_plugin_path() -> Path:
 @dataclass
 class RmmPool(Pluggable):
     name = "rmm"
+    serves_several_cards = True
     initial_fraction: float = 1.0  # of the cap; below 1 the pool grows on demand
 
     def __post_init__(self) -> None:

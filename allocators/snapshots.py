@@ -70,13 +70,20 @@ def _stretches(entries: Iterable[BooksEntry]) -> list[list[int]]:
 
 class Snapshots:
     def __init__(self, allocator: Allocator) -> None:
-        self._allocator, self._card = allocator, allocator.card
+        self._allocator = allocator
         self._stacks: list[Stack] = [[]]  # by site
-        self.clear_history: Callable[[], object] = lambda: None  # of PyTorch's own events
+        self._clear_history: Callable[[], object] = lambda: None  # of PyTorch's own events
+        self._has_proven = False
         core().sites_start_for_history(self._site_here)
         wrap("torch._C:_cuda_record_memory_history")(self._record)
         wrap("torch._C:_cuda_record_memory_history_legacy")(self._record_the_old_way)
         wrap("torch._C:_cuda_memorySnapshot")(self._snapshot)
+
+    def forget_proof(self) -> None:
+        """Only the first card's leaves events with PyTorch."""
+        if not self._has_proven:
+            self._clear_history()
+        self._has_proven = True
 
     def _site_here(self) -> int:
         caller = sys._getframe().f_back
@@ -87,13 +94,13 @@ class Snapshots:
 
     def _record(self, record: Original, *args: Any) -> None:
         record(*args)
-        self.clear_history = lambda: (record(None, *args[1:]), record(*args))
+        self._clear_history = lambda: (record(None, *args[1:]), record(*args))
         enabled, context, _stacks, most_events, clear, *_ = *args, False  # older releases cannot clear
         self._follow(bool(enabled), bool(context), most_events if enabled == "all" else 0, clear)
 
     def _record_the_old_way(self, record: Original, *args: Any) -> None:
         record(*args)
-        self.clear_history = lambda: (record(False, *args[1:]), record(*args))
+        self._clear_history = lambda: (record(False, *args[1:]), record(*args))
         enabled, context, most_events, *_ = args
         self._follow(enabled, context, most_events, clear=False)
 
@@ -106,20 +113,22 @@ class Snapshots:
         snapshot, asked = take(*args), (args[0] if args else None) or NO_POOL
         if asked[:2] != NO_POOL:
             return snapshot
-        blocks, events = _read_books()
-        segments = snapshot["segments"] + self._segments(blocks, events)
-        snapshot["segments"] = sorted(segments, key=lambda segment: segment["address"])
-        if events and all(asked[2:]):
-            traces, card = snapshot["device_traces"], self._card()
-            traces[card] = list(heapq.merge(traces[card], self._events(events), key=lambda event: event["time_us"]))
-        return snapshot | {OF_A_BACKEND: self._facts(snapshot["device_traces"])}
+        books, traces = _read_books(), snapshot["device_traces"]
+        for card in {entry.card for entries in books for entry in entries}:
+            blocks, events = ([entry for entry in entries if entry.card == card] for entries in books)
+            snapshot["segments"] += [each | {"device": card} for each in self._segments(blocks, events)]
+            if events and all(asked[2:]):
+                traces[card] = list(heapq.merge(traces[card], self._events(events), key=lambda each: each["time_us"]))
+        snapshot["segments"].sort(key=lambda segment: segment["address"])
+        return snapshot | {OF_A_BACKEND: self._facts(traces)}
 
     def _facts(self, traces: list[list[dict[str, Any]]]) -> dict[str, Any]:
         facts: dict[str, Any] = {"allocator": self._allocator.name}
-        failures = [event for trace in traces for event in trace if event["action"] == "oom"]
-        if failures and (oom := self._allocator.last_oom()):
-            facts["card_bytes"] = oom.reserved_bytes + failures[-1]["device_free"]
-            facts["cap_bytes"] = min(facts["card_bytes"], self._allocator.room.cap_bytes)
+        for card, trace in enumerate(traces):
+            failures = [event for event in trace if event["action"] == "oom"]
+            if failures and (oom := (served := self._allocator.on_card(card)).last_oom()):
+                facts["card_bytes"] = oom.reserved_bytes + failures[-1]["device_free"]
+                facts["cap_bytes"] = min(facts["card_bytes"], served.room.cap_bytes)
         return facts
 
     def _segments(self, blocks: Sequence[BooksEntry], events: Sequence[BooksEntry]) -> list[dict[str, Any]]:
@@ -130,7 +139,7 @@ class Snapshots:
             while left and left[-1].address < end:
                 block = left.pop()
                 inside.append((block.address, block.bytes, self._stacks[block.site]))
-            segments.append(segment_with(start, end - start, inside) | {"device": self._card()})
+            segments.append(segment_with(start, end - start, inside))
         return segments
 
     def _events(self, events: Sequence[BooksEntry]) -> list[dict[str, Any]]:

@@ -58,8 +58,11 @@ class Device:
     network_gb_s: float = 1.5
     operator_us: float = 20
     price: float | None = None  # of one card for an hour
+    count: int | None = None  # of the virtual cards that a job sees, unless its command or its launcher says
+    others_bytes: int = (
+        0  # what other processes hold: on a real card when the command began, on a virtual one its ranks
+    )
     # Of a real card only.
-    others_bytes: int = 0  # what other processes held when the command began
     utilization: float | None = None  # the trial's budget as a share, unless it was given in bytes
 
     @property

@@ -46,7 +46,7 @@ def card_from(config: Mapping[str, Any]) -> Device:
     )
     kernels = (int(major), int(minor)), config["sms"], config["threads_per_sm"], shared, l2
     rates = {key: config[key] for key in RATES}
-    rates |= {key: config[key] for key in (*SHARES, *MACHINE, "peer_access") if config.get(key) is not None}
+    rates |= {key: config[key] for key in (*SHARES, *MACHINE, "peer_access", "count") if config.get(key) is not None}
     return Device("virtual", config["name"], memory, context, *kernels, **rates)
 
 

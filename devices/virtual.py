@@ -6,6 +6,8 @@ import ctypes
 import functools
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from ctypes import c_char, c_char_p, c_int, c_int32, c_size_t, c_uint64, c_void_p
 
 from .device import Device, DeviceError
@@ -20,7 +22,7 @@ class _Card(ctypes.Structure):
         ("name", c_char * 64),
         *((field, c_uint64) for field in ("total_bytes", "context_bytes", "l2_bytes")),
         *((field, c_int32) for field in ("major", "minor", "sms", "threads_per_sm", "shared_bytes_per_sm")),
-        ("real_numbers", c_int32),
+        *((field, c_int32) for field in ("real_numbers", "peer_access")),
     )
 
 
@@ -68,9 +70,9 @@ class VirtualGPU:
         """PyTorch reads the card's identity once, when CUDA starts; capacity and `real_numbers` can change later."""
         card = _Card(
             f"virtual {device.name}".encode()[:63],
-            *(device.total_bytes, device.context_bytes, device.l2_bytes),
+            *(device.total_bytes, device.context_bytes + device.others_bytes, device.l2_bytes),
             *(*device.capability, device.sms, device.threads_per_sm, device.shared_bytes_per_sm),
-            real_numbers,
+            *(real_numbers, device.peer_access),
         )
         self.library.vgpu_configure(ctypes.byref(card))
         self.device = device
@@ -80,19 +82,32 @@ class VirtualGPU:
         return self.library.vgpu_cards()
 
     def show_cards(self, count: int) -> bool:
-        """Shows the one card under this many indices, so that a rank can use `cuda:LOCAL_RANK`. They share one
-        capacity. Returns False if it is too late: PyTorch counts the cards only once."""
-        if not self.library.vgpu_show_cards(min(count, MOST_CARDS)):
-            return False
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible_cards(count)
+        """At least this many. Returns False if it is too late: CUDA counts the cards only once."""
+        if self.cards < min(count, MOST_CARDS):
+            before, os.environ["CUDA_VISIBLE_DEVICES"] = (
+                os.environ.get("CUDA_VISIBLE_DEVICES", "0"),
+                visible_cards(count),
+            )
+            if self.cards < min(count, MOST_CARDS):
+                os.environ["CUDA_VISIBLE_DEVICES"] = before
+                return False
         return True
 
-    def has_used_first_card(self) -> bool:
-        """Whether a call that needs a context was made while index 0 was current."""
-        return bool(self.library.vgpu_has_used_first_card())
+    def number_of(self, card: int) -> int:
+        """In the machine, of which CUDA_VISIBLE_DEVICES may show only some cards."""
+        return self.library.vgpu_number_of(card)
 
-    def forget_use_of_first_card(self) -> None:
-        self.library.vgpu_forget_use_of_first_card()
+    def has_context(self, card: int) -> bool:
+        return bool(self.library.vgpu_contexts() >> card & 1)
+
+    @contextmanager
+    def making_no_context(self) -> Iterator[None]:
+        """For calls of our own, which the program would not make."""
+        before = self.library.vgpu_contexts()
+        try:
+            yield
+        finally:
+            self.library.vgpu_set_contexts(before)
 
     def knows_cudnn_workspaces(self) -> bool:
         """Whether the cuDNN that torch has loaded can size them without a card."""
@@ -115,3 +130,9 @@ class VirtualGPU:
 def visible_cards(count: int) -> str:
     """The value of CUDA_VISIBLE_DEVICES for a machine with this many cards."""
     return ",".join(map(str, range(min(count, MOST_CARDS))))
+
+
+def with_cards(count: int) -> str:
+    """The same for a launcher's ranks, who see the machine's other cards too."""
+    listed = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    return listed if len(listed.split(",")) >= count else visible_cards(count)

@@ -26,6 +26,7 @@ from ..devices.on_import import on_failure
 from ..devices.patching import LibraryLacks, Original, wrap
 from ..devices.torch_build import torch_build
 from ..devices.torch_names import MEASURING, require
+from ..devices.virtual import MOST_CARDS, visible_cards
 from .capture import ENOUGH_SEEN, PROCESSES, Refusal
 from .hooks import Hooks
 from .measurement import Measurement, failure_of
@@ -84,10 +85,11 @@ class AttachedProcess:
 
     def _load_virtual_gpu(self) -> None:
         """The machine has as many cards as the job's own CUDA_VISIBLE_DEVICES lists."""
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip(", ").split(",")
+        listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").strip(", ")
         self._measurement.load_virtual_gpu()
-        if self._measurement.gpu and not self._hooks.settings.real_numbers:
-            self._measurement.gpu.show_cards(len(listed))
+        if self._measurement.gpu and listed and not self._hooks.settings.real_numbers:
+            is_plain = all(each.isdigit() and int(each) < MOST_CARDS for each in listed.split(","))
+            os.environ["CUDA_VISIBLE_DEVICES"] = listed if is_plain else visible_cards(len(listed.split(",")))
 
     def torch_is_imported(self) -> None:
         with self._refusing():
@@ -142,14 +144,13 @@ class AttachedProcess:
         from torch.utils._python_dispatch import _disable_current_modes
 
         assert self._settings
+        ours = gpu.making_no_context() if (gpu := self._measurement.gpu) else contextlib.nullcontext()
         # The job may be inside modes of its own, which must not see the tensor that proves the allocator.
-        with self._refusing(), _disable_current_modes(), torch._C.DisableTorchFunction():
+        with self._refusing(), ours, _disable_current_modes(), torch._C.DisableTorchFunction():
             self._begin_measuring(self._settings.open())
 
     def _begin_measuring(self, allocator: Allocator | None) -> None:
         self._measurement.begin_measuring(allocator)
-        if self._measurement.gpu:
-            self._measurement.gpu.forget_use_of_first_card()  # that was ours
         self._measurement.report("script")
         self._capture.cuda_started_s = time.monotonic()
         self._capture.save(self._folder)
@@ -258,8 +259,6 @@ class AttachedProcess:
         self._running_last_calls = False
         if isinstance(self._error, Refusal):
             capture.failure = failure_of(self._error)
-        if measurement.allocator:
-            capture.card = self._card(measurement.allocator)
         peak_host_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         capture.figures.update(peak_host_bytes=peak_host_bytes, versions=_versions(), environment=sys.prefix)
         if measurement.recording:
@@ -267,9 +266,3 @@ class AttachedProcess:
                 measurement.recording.write(file)
         capture.save(self._folder)
         self._is_finishing = False
-
-    def _card(self, allocator: Allocator) -> str:
-        if self._measurement.gpu:  # all its indices are one card, and each rank is taken to have a card of its own
-            return str(self._capture.figures.get("rank", 0))
-        listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
-        return "".join(listed[allocator.card() :][:1]).strip() or str(allocator.card())

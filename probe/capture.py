@@ -65,7 +65,8 @@ class Capture:
     command: str = ""
     cuda_started_s: float | None = None  # on the monotonic clock, which all processes share
     ended_s: float | None = None
-    card: str = ""  # processes with the same one compete for memory
+    card: str = ""  # the name of its fullest
+    card_peaks: dict[str, int] = field(default_factory=dict)  # by name. Processes with the same card compete for it
     phase: str = "start"
     was_stopped: bool = False  # it did not come to its own end
     was_terminated: bool = False  # by SIGTERM

@@ -75,17 +75,33 @@ class Measurement:
             from .values.host_values import host_values
             from .watching import watching
 
-            self._modes.enter_context(watching(self.gpu, self.settings, self.capture, self._stats))
+            self._modes.enter_context(watching(self.gpu, self.settings, self.capture, self.stats))
             if values := host_values():
                 self._values, values.on_host_tensor = values, self.host_ram.note
 
     def _ours_bytes(self) -> int:
         """What a trial keeps in host RAM, and a real run would not."""
-        on_the_card_bytes = self._stats().peak_live_bytes if self.gpu and self.settings.real_numbers else 0
+        on_the_card_bytes = self.stats().peak_live_bytes if self.gpu and self.settings.real_numbers else 0
         return on_the_card_bytes + (self._values.store.held_bytes if self._values else 0)
 
-    def _stats(self) -> Stats:
-        return self.allocator.stats() if self.allocator else Stats(0, 0, 0, 0, 0)
+    def cards(self) -> list[Allocator]:
+        """The allocator of each card that the process has reached."""
+        return self.allocator.cards() if self.allocator else []
+
+    def stats(self) -> Stats:
+        """What all cards hold now, with the highest peaks."""
+        each = [card.stats() for card in self.cards()] or [Stats(0, 0, 0, 0, 0)]
+        live, peak_live, reserved, peak_reserved, _ = zip(*(vars(stats).values() for stats in each), strict=True)
+        return Stats(sum(live), max(peak_live), sum(reserved), max(peak_reserved), None)
+
+    def fullest(self) -> Allocator:
+        """The allocator of the card that ran out, or else of the one with the highest peak. It stands for all."""
+
+        def fullness(card: Allocator) -> tuple[int, int]:
+            oom = card.last_oom() if self.capture.ooms_raised else None
+            return oom.live_bytes + oom.requested_bytes if oom else 0, card.stats().peak_live_bytes
+
+        return cards[0] if len(cards := self.cards()) == 1 else max(cards, key=fullness)
 
     def begin_measuring(self, allocator: Allocator | None) -> None:
         """`allocator` has started and holds nothing yet. On the CPU there is none."""
@@ -140,18 +156,16 @@ class Measurement:
         """For a process that reads its own capture. No signal interrupts it."""
 
     def _record_totals(self) -> None:
-        figures = self.capture.figures
+        figures, shown = self.capture.figures, 0
         if self.allocator:
-            stats = self.allocator.stats()
-            figures["cap_bytes"], self.capture.card_bytes = (
-                self.allocator.room.cap_bytes,
-                self.allocator.room.card_bytes,
-            )
+            stats, shown = (fullest := self.fullest()).stats(), fullest.card()
+            figures["cap_bytes"], self.capture.card_bytes = fullest.room.cap_bytes, fullest.room.card_bytes
             figures.update(peak_live_bytes=stats.peak_live_bytes, peak_reserved_bytes=stats.peak_reserved_bytes)
             if stats.allocations is not None:
                 figures["allocations"] = stats.allocations - self._allocations_before
-            figures.update({key: value for key, value in self.allocator.details().items() if value is not None})
+            figures.update({key: value for key, value in fullest.details().items() if value is not None})
             self.note_last_oom()
+            self._record_cards(shown)
         ranks = ranks_of_a_machine(figures.get("world_size", 1), self.gpu.cards if self.gpu else 1)
         figures["host_bytes"] = self.host_ram.of_a_machine(ranks)
         if ranks > 1:
@@ -161,12 +175,30 @@ class Measurement:
             self.capture.fallbacks = self.gpu.take_cudnn_fallbacks()
         if self.recorder:
             self.label(self.kinds_at_the_end())
-            self.recording, self.recorder = self.recorder.finish(), None
+            self.recording, self.recorder = self.recorder.finish(shown), None
             if self.recording is None:
                 self.capture.found("too_many_events")
 
+    def _record_cards(self, shown: int) -> None:
+        """On a real card we made a context of our own, so only tensors show that the job used one."""
+        peaks = {each.card(): each.stats().peak_live_bytes for each in self.cards()}
+        used = sorted(card for card, peak in peaks.items() if peak or (self.gpu and self.gpu.has_context(card)))
+        if len(used) > 1:
+            self.capture.figures.update(card=shown, card_peaks={str(card): peaks[card] for card in used})
+        self.capture.card = self._name_of(shown)
+        self.capture.card_peaks = {self._name_of(card): peak for card, peak in peaks.items() if peak}
+
+    def _name_of(self, card: int) -> str:
+        """The same in all the processes that share it. A rank that is shown one virtual card has it to itself."""
+        if not self.gpu:
+            listed = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
+            return "".join(listed[card:][:1]).strip() or str(card)
+        if self.gpu.cards == 1 and self.capture.figures.get("world_size", 1) > 1:
+            return f"of rank {self.capture.figures['rank']}"
+        return str(self.gpu.number_of(card))
+
     def note_last_oom(self) -> None:
-        if self.allocator and (oom := self.allocator.last_oom()):
+        if self.allocator and (oom := self.fullest().last_oom()):
             self.capture.last_oom = vars(oom)
 
     def label(self, kinds: dict[int, int]) -> None:
@@ -185,7 +217,7 @@ class Measurement:
         self._reported_s = time.monotonic()
         if self.allocator and self._measuring:
             self.host_ram.sample()
-            stats = self.allocator.stats()
+            stats = self.fullest().stats()
         if stats:
             sample |= {key: getattr(stats, key) for key in ("live_bytes", "peak_live_bytes", "reserved_bytes")}
         self._progress.write(json.dumps(sample) + "\n")

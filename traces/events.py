@@ -49,6 +49,12 @@ class EventLog:
     def __len__(self) -> int:
         return len(self.events) // EVENT_BYTES
 
+    def with_same_sites(self) -> EventLog:
+        """An empty log, for another card of the same program."""
+        log = EventLog()
+        log.sites, log._site_ids = self.sites, self._site_ids
+        return log
+
     def site(self, frames: Iterable[Frame]) -> int:
         stack = tuple(frames)[:_DEEPEST]
         if (known := self._site_ids.get(stack)) is None:

@@ -16,7 +16,6 @@ struct wrapper_stats {
   uint64_t live_bytes, peak_live_bytes, allocations;  // with the tensors in private pools
   uint64_t reserved_bytes, peak_reserved_bytes;
   uint64_t ooms, oom_requested_bytes, oom_live_bytes, oom_reserved_bytes, oom_largest_free_bytes;  // of the latest OOM
-  uint64_t refused_cards;       // requests for another card than the one that is served
   uint64_t refused_shares;      // calls to share a tensor with another process
   uint64_t peak_foreign_bytes;  // of private pools that took their memory from elsewhere than the backend
 };
@@ -29,14 +28,19 @@ struct trace_event {
   uint16_t stream, kind;
 };
 
-// A process's pool is on one card: the one that was current at this call, which comes before the backend is opened.
+// Each card has a wrapper and a backend of its own. Call this with the card current, before its backend is opened.
 // Returns NULL, or what went wrong.
 const char* wrapper_use_current_card(void);
+// A function that is given no card acts on the one that its thread has chosen, or with -1 on the one that was last put
+// to use. Returns the choice before.
+int wrapper_choose_card(int card);
 
 // `largest_free` may be NULL.
 void wrapper_open(allocate_fn allocate, deallocate_fn deallocate, measure_fn largest_free, size_t cap_bytes);
 // After wrapper_open, for a backend that can give memory back, or that can change its cap. Either may be NULL.
 void wrapper_can_shrink(void (*give_back)(void), void (*limit)(size_t cap_bytes));
+// Makes a call of the backend's own under the wrapper's lock. Returns NULL, or what went wrong.
+const char* wrapper_call_backend(void (*call)(void));
 void wrapper_close(void);
 void* wrapper_try_allocate(size_t bytes, int device, void* stream);  // NULL when full
 void wrapper_deallocate(void* pointer, size_t bytes, int device, void* stream);
@@ -59,13 +63,15 @@ const char* overlay_switch_on(const char* name);  // after `import torch`, and b
 const char* overlay_prove(void);                  // once CUDA has started, with the card current, before wrapper_open
 int overlay_is_on(void);
 void overlay_forget_requests(void);  // those of a proof, which are not the program's; nothing may be live
-// Leaves the choice of card to the first request. `open` opens the wrapper, or writes why not into `problem`.
+// Leaves each card alone until its first request. `open` opens its wrapper, or writes why not into `problem`.
 void overlay_open_at_first_request(void (*open)(int device, char* problem, size_t room));
+void overlay_has_opened(void);  // so `open` is not called for this card again
 
 // A block that PyTorch has from the wrapper, or an event in the program's own memory history.
 struct books_entry {
   uint64_t address, bytes, stream, time_us;
-  uint32_t site, is_free;
+  uint32_t site;
+  uint16_t card, is_free;
 };
 // `find_site` may be NULL. While `most_events` is 0, no history is kept.
 void books_record(uint32_t (*find_site)(void), size_t most_events, int clear);
@@ -88,6 +94,7 @@ uint64_t planned_misses(void);
 
 const char* remap_open(size_t cap_bytes);  // NULL, or what went wrong
 const char* remap_prove_aliases(void);     // likewise
+void remap_share_with_peers(void);         // after another card was put to use
 void remap_close(void);
 void* remap_allocate(size_t bytes, int device, void* stream);
 void remap_deallocate(void* pointer, size_t bytes, int device, void* stream);

@@ -7,6 +7,8 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "cuda.hpp"
+
 using namespace alloclab;
 
 namespace {
@@ -16,7 +18,7 @@ constexpr size_t kMostSmallBytes = size_t{1} << 20;  // as in PyTorch's own stat
 struct Books {
   std::mutex mutex;
   std::unordered_map<void*, books_entry> blocks;
-  books::Counts counts{};
+  PerCard<books::Counts> on_card{};
   std::atomic<uint32_t (*)()> find_site{nullptr};
   size_t most_events = 0;
   std::deque<books_entry> history;
@@ -26,7 +28,9 @@ struct Books {
     stat.peak = std::max(stat.peak, stat.current += is_free ? -amount : amount);
   }
 
-  void count(size_t bytes, bool is_free) {
+  books::Counts& counts() { return on_card[cuda::card()]; }
+
+  static void count(books::Counts& counts, size_t bytes, bool is_free) {
     for (const c10::SizeClass size : {c10::kAll, bytes <= kMostSmallBytes ? c10::kSmall : c10::kLarge}) {
       change(counts.blocks[size], 1, is_free);
       change(counts.bytes[size], bytes, is_free);
@@ -34,7 +38,7 @@ struct Books {
   }
 
   void record(books_entry event) {
-    count(event.bytes, event.is_free);
+    count(on_card[event.card], event.bytes, event.is_free);
     if (!most_events) return;
     const auto now = std::chrono::system_clock::now().time_since_epoch();
     event.time_us = std::chrono::duration_cast<std::chrono::microseconds>(now).count();
@@ -44,8 +48,8 @@ struct Books {
 
   template <class Visit>
   void each_stat(const Visit& visit) {
-    std::for_each(counts.blocks.begin(), counts.blocks.end(), visit);
-    std::for_each(counts.bytes.begin(), counts.bytes.end(), visit);
+    std::for_each(counts().blocks.begin(), counts().blocks.end(), visit);
+    std::for_each(counts().bytes.begin(), counts().bytes.end(), visit);
   }
 };
 
@@ -61,8 +65,9 @@ uint32_t site() {
 }
 
 void add(void* pointer, size_t bytes, void* stream, uint32_t site) {
+  const auto card = static_cast<uint16_t>(cuda::card());
   const books_entry block{
-      reinterpret_cast<uintptr_t>(pointer), bytes, reinterpret_cast<uintptr_t>(stream), 0, site, false};
+      reinterpret_cast<uintptr_t>(pointer), bytes, reinterpret_cast<uintptr_t>(stream), 0, site, card, false};
   std::lock_guard lock(self.mutex);
   self.blocks.emplace(pointer, block);
   self.record(block);
@@ -84,13 +89,13 @@ bool has(void* pointer) {
 
 void count_in_pool(size_t bytes, bool is_free) {
   std::lock_guard lock(self.mutex);
-  self.count(bytes, is_free);
-  self.counts.in_pools_bytes += is_free ? -bytes : bytes;
+  self.count(self.counts(), bytes, is_free);
+  self.counts().in_pools_bytes += is_free ? -bytes : bytes;
 }
 
 Counts counts() {
   std::lock_guard lock(self.mutex);
-  return self.counts;
+  return self.counts();
 }
 
 void reset_peaks() {
@@ -105,8 +110,9 @@ void reset_totals() {
 
 void forget() {
   std::lock_guard lock(self.mutex);
-  self.counts = {};
-  self.history.clear();
+  self.counts() = {};
+  const auto is_here = [](const books_entry& event) { return event.card == cuda::card(); };
+  self.history.erase(std::remove_if(self.history.begin(), self.history.end(), is_here), self.history.end());
 }
 
 }  // namespace alloclab::books

@@ -1,5 +1,5 @@
 // What PyTorch's allocator would know of the blocks that the wrapper serves: their sizes and streams, their statistics,
-// and the program's own memory history.
+// and the program's own memory history. Counts are those of the chosen card.
 #pragma once
 
 #include <optional>

@@ -3,8 +3,10 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <atomic>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace alloclab::cuda {
@@ -43,9 +45,14 @@ void* find(Library library, const char* name) {
   return driver ? dlsym(driver, name) : nullptr;
 }
 
-int adopted_card = 0;
-void* adopted_context = nullptr;
-std::vector<Stream>& watched = *new std::vector<Stream>;  // never destroyed: tensors are freed during exit
+std::atomic<int> last_adopted{0};
+thread_local int chosen = kNoChoice;
+PerCard<std::atomic<void*>> contexts{};  // of the adopted cards
+
+std::vector<Stream>& watched() {
+  static auto& streams = *new PerCard<std::vector<Stream>>;  // never destroyed: tensors are freed during exit
+  return streams[card()];
+}
 
 // A tensor can die on a thread that has another card current, or none. This switches contexts and not devices,
 // because going back with cudaSetDevice(0) would give every rank a context on the first card.
@@ -53,11 +60,11 @@ class OnCard {
  public:
   OnCard() {
     static const auto get = reinterpret_cast<int (*)(void**)>(find(Library::kDriver, "cuCtxGetCurrent"));
-    if (adopted_context) get(&before_);
-    if (before_ != adopted_context) make_current(adopted_context);
+    if (context_) get(&before_);
+    if (before_ != context_) make_current(context_);
   }
   ~OnCard() {
-    if (before_ != adopted_context) make_current(before_);
+    if (before_ != context_) make_current(before_);
   }
 
  private:
@@ -67,6 +74,7 @@ class OnCard {
     set(context);
   }
 
+  void* const context_ = contexts[card()];
   void* before_ = nullptr;
 };
 
@@ -78,7 +86,7 @@ class BesideCaptures {
 
  private:
   void exchange_mode() {
-    if (watched.empty()) return;
+    if (watched().empty()) return;
     static const auto exchange =
         reinterpret_cast<int (*)(int*)>(find(Library::kRuntime, "cudaThreadExchangeStreamCaptureMode"));
     exchange(&mode_);
@@ -118,21 +126,31 @@ using RuntimeCall = Call<Library::kRuntime, Args...>;
 template <class... Args>
 using DriverCall = Call<Library::kDriver, Args...>;
 
+bool can_reach(int from_card) {
+  static const RuntimeCall<int*, int, int> call("cudaDeviceCanAccessPeer");
+  int can = 0;
+  call(&can, from_card, card());
+  return can;
+}
+
 }  // namespace
 
 void adopt_current_card() {
   static const RuntimeCall<int*> get_device("cudaGetDevice");
   static const RuntimeCall<int> set_device("cudaSetDevice");
   static const DriverCall<void**> get_context("cuCtxGetCurrent");
-  adopted_context = nullptr;  // so that these calls go to the current card
-  get_device(&adopted_card);
-  set_device(adopted_card);  // makes the card's context if there is none, and binds it to this thread
+  int current = 0;
   void* context = nullptr;
+  const Chosen without_a_context(kMostCards - 1);  // so that these calls go to the current card
+  get_device(&current);
+  set_device(current);  // makes the card's context if there is none, and binds it to this thread
   get_context(&context);
-  adopted_context = context;
+  contexts[current] = context;
+  last_adopted = current;
 }
 
-int card() { return adopted_card; }
+int choose(int card) { return std::exchange(chosen, card); }
+int card() { return chosen == kNoChoice ? last_adopted.load(std::memory_order_relaxed) : chosen; }
 
 char* try_malloc(size_t bytes) {
   static const RuntimeCall<char**, size_t> call("cudaMalloc");
@@ -206,8 +224,8 @@ uint64_t read_word(char* address) {
   return word;
 }
 
-void watch(Stream stream) { watched.push_back(stream); }
-void unwatch(Stream stream) { watched.erase(std::find(watched.begin(), watched.end(), stream)); }
+void watch(Stream stream) { watched().push_back(stream); }
+void unwatch(Stream stream) { watched().erase(std::find(watched().begin(), watched().end(), stream)); }
 
 bool captures_on(Stream stream) {
   static const RuntimeCall<Stream, int*> call("cudaStreamIsCapturing");
@@ -217,7 +235,7 @@ bool captures_on(Stream stream) {
 
 bool is_capturing(Stream stream) {
   return captures_on(stream) || (stream && captures_on(nullptr)) ||
-         std::any_of(watched.begin(), watched.end(), captures_on);
+         std::any_of(watched().begin(), watched().end(), captures_on);
 }
 
 bool can_map_pages() {
@@ -268,8 +286,11 @@ void unmap(char* address, size_t bytes) {
 
 bool try_grant_access(char* start, size_t bytes) {
   static const DriverCall<char*, size_t, const Access*, size_t> call("cuMemSetAccess");
-  const Access access;
-  return call(start, bytes, &access, 1, kOutOfMemory);
+  std::vector<Access> grants(1);
+  for (int peer = 0; peer < kMostCards; ++peer) {
+    if (peer != card() && contexts[peer] && can_reach(peer)) grants.emplace_back().location.id = peer;
+  }
+  return call(start, bytes, grants.data(), grants.size(), kOutOfMemory);
 }
 
 }  // namespace alloclab::cuda

@@ -2,6 +2,7 @@
 // PyTorch's own and NVIDIA's, or the virtual GPU.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -13,15 +14,31 @@ using Event = void*;
 using PhysicalMemory = unsigned long long;  // a handle of the driver's
 
 constexpr size_t kPageBytes = size_t{2} << 20;
+constexpr int kMostCards = 128;  // PyTorch keeps a card's index in a signed byte
+
+template <class T>
+using PerCard = std::array<T, kMostCards>;
 
 inline size_t align_up(size_t bytes, size_t alignment) { return (bytes + alignment - 1) & ~(alignment - 1); }
 
 // Each function throws std::runtime_error if its call fails.
 namespace cuda {
 
-// From here on, the calls below go to the card that is current now, whichever thread makes them.
+// The calls below go to the card that their thread has chosen, and otherwise to the one that was adopted last.
+// Which card is current makes no difference.
+constexpr int kNoChoice = -1;
 void adopt_current_card();
+int choose(int card);  // returns the choice before
 int card();
+
+class Chosen {
+ public:
+  explicit Chosen(int card) : before_(choose(card)) {}
+  ~Chosen() { choose(before_); }
+
+ private:
+  int before_;
+};
 
 char* try_malloc(size_t bytes);  // nullptr when the card is full
 void free(void* pointer);
@@ -52,7 +69,7 @@ std::optional<PhysicalMemory> try_create(size_t bytes);
 void release(PhysicalMemory memory);
 bool try_map(char* address, size_t bytes, PhysicalMemory memory);
 void unmap(char* address, size_t bytes);
-bool try_grant_access(char* start, size_t bytes);
+bool try_grant_access(char* start, size_t bytes);  // to the card, and to each adopted one that can reach it
 
 }  // namespace cuda
 }  // namespace alloclab

@@ -54,6 +54,16 @@ class Handles {
     }
   }
 
+  // After another card was adopted, whose kernels may read this one's memory.
+  bool grant_access_again() const {
+    for (const Handle& handle : row_) {
+      for (char* origin : handle.origins) {
+        if (!cuda::try_grant_access(origin + handle.span.start, handle.span.bytes())) return false;
+      }
+    }
+    return true;
+  }
+
   // Of the handles that lie wholly within the span.
   uint64_t held_within(Span span) const {
     uint64_t bytes = 0;

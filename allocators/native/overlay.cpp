@@ -32,6 +32,7 @@ constexpr int kOutOfMemory = 2, kUnknownError = 999;  // of the CUDA runtime
 constexpr size_t kTableWords = 128, kHeaderWords = 2;
 
 struct OpenPool {
+  Card card;
   PoolId id;
   c10::StreamFilter takes;
   Stream current;
@@ -43,6 +44,7 @@ struct Overlay {
   std::string name;
   bool is_in_fork = false;  // such as a loader's worker, whose collector may free tensors, and which may not call CUDA
   std::atomic<void (*)(int, char*, size_t)> late_opener{nullptr};
+  PerCard<std::atomic<bool>> has_opened{};
 
   c10::Stream (*current_stream)(Card);
   Stream (*handle_of)(const c10::Stream&);
@@ -75,6 +77,7 @@ thread_local struct {
 
 int lend_segment(void** segment, size_t bytes) try {
   static const auto cuda_malloc = reinterpret_cast<int (*)(void**, size_t)>(dlsym(RTLD_DEFAULT, "cudaMalloc"));
+  const cuda::Chosen chosen(self.current_stream(-1).device.card);
   if (!wrapper::is_open()) return self.was_asked_in_proof = true, cuda_malloc(segment, bytes);
   *segment = handed_over.may_borrow ? wrapper::lend(bytes) : nullptr;
   return *segment ? 0 : kOutOfMemory;
@@ -94,6 +97,7 @@ int take_segment_back(void* segment) try {
 // PyTorch tells of all that happens in its pools, also where graph trees restore an earlier state.
 void follow_pools(const c10::TraceEntry& entry) {
   if (!self.late_stats_offset) return self.seen_in_proof.push_back(entry);
+  const cuda::Chosen chosen(entry.card);
   const auto note = [&](uint16_t kind, uint32_t site) {
     wrapper::note_in_pool(kind, entry.address, entry.bytes, entry.stream, site);
   };
@@ -112,16 +116,18 @@ void follow_pools(const c10::TraceEntry& entry) {
 
 void open_late(Card card) {
   const auto open = self.late_opener.load(std::memory_order_acquire);
+  if (!open || self.has_opened[card]) return;
   char problem[1024];
   problem[0] = 0;
-  if (open) open(card, problem, sizeof problem);
+  open(card, problem, sizeof problem);
   if (problem[0]) throw std::runtime_error(problem);
 }
 
-bool goes_to_a_pool(Stream stream) {
+bool goes_to_a_pool(Card card, Stream stream) {
   if (!self.has_pools.load(std::memory_order_acquire)) return false;
   std::lock_guard lock(self.pools_mutex);
-  return std::any_of(self.pools.begin(), self.pools.end(), [&](const OpenPool& pool) { return pool.takes(stream); });
+  const auto takes = [&](const OpenPool& pool) { return pool.card == card && pool.takes(stream); };
+  return std::any_of(self.pools.begin(), self.pools.end(), takes);
 }
 
 void tell_profiler(void* pointer, int64_t bytes) {
@@ -135,13 +141,18 @@ void release(void* pointer) {
   if (self.is_in_fork) return;
   const std::optional<books_entry> block = books::remove(pointer);
   if (!block) return self.torchs_deleter(pointer);
-  wrapper_deallocate(pointer, block->bytes, cuda::card(), reinterpret_cast<Stream>(block->stream));
+  const cuda::Chosen chosen(block->card);
+  wrapper_deallocate(pointer, block->bytes, block->card, reinterpret_cast<Stream>(block->stream));
   tell_profiler(pointer, -block->bytes);
 }
 
 void empty_cache(void* allocator, PoolId pool) {
   torchs<empty_cache>(allocator, pool);
-  if (!self.can_empty_one_pool || pool == PoolId{}) wrapper_empty_cache();
+  if (self.can_empty_one_pool && pool != PoolId{}) return;
+  for (int card = 0; card < kMostCards; ++card) {
+    const cuda::Chosen chosen(card);
+    wrapper_empty_cache();
+  }
 }
 
 [[noreturn]] void throw_with_our_figures(const std::string& torchs_text) {
@@ -180,11 +191,9 @@ void* hand_over(void* allocator, size_t bytes, Stream stream, uint32_t site, boo
 void* serve(void* allocator, size_t bytes, Card card, Stream stream) {
   if (!bytes) return nullptr;
   open_late(card);
+  const cuda::Chosen chosen(card);
   const uint32_t site = wrapper::site_of(bytes);
-  if (goes_to_a_pool(stream)) {
-    wrapper::require_card(card);
-    return hand_over(allocator, bytes, stream, site, true);
-  }
+  if (goes_to_a_pool(card, stream)) return hand_over(allocator, bytes, stream, site, true);
   const uint32_t site_in_history = books::site();
   void* pointer = wrapper::take(bytes, card, stream, site);
   if (!pointer && !self.has_pools && wrapper::reserved().of_pools_bytes) {
@@ -214,6 +223,7 @@ decltype(&release) raw_deleter(void*) { return release; }
 // Every tensor has our deleter, since graph trees expect one. PyTorch knows its own blocks by its own.
 void record_stream(void* allocator, const DataPtr& used, c10::Stream stream) {
   if (used.deleter != release) return torchs<record_stream>(allocator, used, stream);
+  const cuda::Chosen chosen(used.device.card);
   if (books::has(used.data)) return wrapper_record_stream(used.data, self.handle_of(stream));
   torchs<record_stream>(allocator, {used.data, self.torchs_deleter, used.context, used.device}, stream);
 }
@@ -222,25 +232,26 @@ void record_stream(void* allocator, const DataPtr& used, c10::Stream stream) {
 
 void begin_pool(void* allocator, Card card, PoolId id, c10::StreamFilter takes) {
   open_late(card);
-  wrapper::require_card(card);
+  const cuda::Chosen chosen(card);
   const Stream current = self.handle_of(self.current_stream(card));
   torchs<begin_pool>(allocator, card, id, takes);
   wrapper::pool_opens(current);
   std::lock_guard lock(self.pools_mutex);
-  self.pools.push_back({id, std::move(takes), current});
+  self.pools.push_back({card, id, std::move(takes), current});
   self.has_pools = true;
 }
 
 void end_pool(void* allocator, Card card, PoolId id) {
   torchs<end_pool>(allocator, card, id);
   std::unique_lock lock(self.pools_mutex);
-  const auto pool =
-      std::find_if(self.pools.begin(), self.pools.end(), [&](const OpenPool& each) { return each.id == id; });
+  const auto is_it = [&](const OpenPool& each) { return each.card == card && each.id == id; };
+  const auto pool = std::find_if(self.pools.begin(), self.pools.end(), is_it);
   if (pool == self.pools.end()) return;
   const Stream current = pool->current;
   self.pools.erase(pool);
   self.has_pools = !self.pools.empty();
   lock.unlock();
+  const cuda::Chosen chosen(card);
   wrapper::pool_closes(current);
 }
 
@@ -266,7 +277,8 @@ DeviceStats device_stats(void* allocator, Card card) { return DeviceStats(alloca
 
 DeviceStats::DeviceStats(void* allocator, Card card) {
   new (this) DeviceStats(torchs<device_stats>(allocator, card));
-  if (card != cuda::card() || !self.late_stats_offset) return;
+  if (!self.late_stats_offset) return;
+  const cuda::Chosen chosen(card);
   auto& late = *reinterpret_cast<c10::LateStats*>(reinterpret_cast<char*>(this) + self.late_stats_offset);
   const books::Counts counts = books::counts();
   early.allocation = early.active = counts.blocks;
@@ -279,17 +291,21 @@ DeviceStats::DeviceStats(void* allocator, Card card) {
 
 void reset_peaks(void* allocator, Card card) {
   torchs<reset_peaks>(allocator, card);
-  if (card == cuda::card()) books::reset_peaks(), wrapper::reset_reserved_peak();
+  const cuda::Chosen chosen(card);
+  books::reset_peaks();
+  wrapper::reset_reserved_peak();
 }
 
 void reset_totals(void* allocator, Card card) {
   torchs<reset_totals>(allocator, card);
-  if (card == cuda::card()) books::reset_totals();
+  const cuda::Chosen chosen(card);
+  books::reset_totals();
 }
 
 // cuDNN's autotuner asks this, to size its workspace.
 void largest_block(void*, Card card, size_t* bytes) {
   open_late(card);
+  const cuda::Chosen chosen(card);
   *bytes = wrapper::largest_request();
 }
 
@@ -415,3 +431,4 @@ const char* overlay_prove() { return self.late_stats_offset ? nullptr : problem_
 int overlay_is_on() { return self.allocator && self.allocator == current_allocator(); }
 void overlay_forget_requests() { books::forget(), wrapper::forget_requests(); }
 void overlay_open_at_first_request(void (*open)(int, char*, size_t)) { self.late_opener = open; }
+void overlay_has_opened() { self.has_opened[cuda::card()] = true; }

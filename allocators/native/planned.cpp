@@ -1,6 +1,7 @@
 // Serves requests at offsets that were planned ahead. The slab has the plan at the bottom and an arena above it,
 // for requests that the plan did not foresee or whose place is still in use. `allocator=arena` has an empty plan.
 #include <stdexcept>
+#include <utility>
 
 #include "address_map.hpp"
 #include "api.h"
@@ -70,7 +71,7 @@ struct Planned {
   }
 };
 
-Planned* planned = nullptr;
+PerCard<Planned*> on_card{};
 
 }  // namespace
 
@@ -95,21 +96,21 @@ int planned_open(size_t slab_bytes, const uint64_t* sizes, const uint64_t* offse
   for (size_t i = 0; i < count; ++i) {
     if (in_slab(i)) spans[i] = {cut_at.get(offsets[i]), cut_at.get(offsets[i] + aligned[i])};
   }
-  planned = new Planned{base, cuts, std::move(spans), PlanCursor(std::move(aligned)), Occupancy(cuts.size()),
-                        Heap(slab_bytes - cuts.back()), std::move(cut_at)};
+  on_card[cuda::card()] = new Planned{base, cuts, std::move(spans), PlanCursor(std::move(aligned)),
+                                      Occupancy(cuts.size()), Heap(slab_bytes - cuts.back()), std::move(cut_at)};
   return 1;
 }
 
 void planned_close() {
+  Planned* const planned = std::exchange(on_card[cuda::card()], nullptr);
   if (!planned) return;
   cuda::free(planned->base);
   planned->order.close();
   delete planned;
-  planned = nullptr;
 }
 
-void* planned_allocate(size_t bytes, int, void* stream) {
-  Planned& self = *planned;
+void* planned_allocate(size_t bytes, int card, void* stream) {
+  Planned& self = *on_card[card];
   if (self.spans.empty()) return self.take_unplanned(bytes, stream);
   const auto usable = [&](size_t index) { return self.usable(index); };
   const size_t index = self.cursor.follow(align_up(bytes, Heap::kAlignment), usable);
@@ -118,8 +119,8 @@ void* planned_allocate(size_t bytes, int, void* stream) {
   return self.take(self.spans[index], stream);
 }
 
-void planned_deallocate(void* pointer, size_t, int, void* stream) {
-  Planned& self = *planned;
+void planned_deallocate(void* pointer, size_t, int card, void* stream) {
+  Planned& self = *on_card[card];
   const uint64_t offset = static_cast<char*>(pointer) - self.base;
   const Users users = self.order.freed_on(stream);
   if (offset < self.cuts.back()) {
@@ -133,15 +134,17 @@ void planned_deallocate(void* pointer, size_t, int, void* stream) {
 }
 
 size_t planned_largest_free() {
+  Planned* const planned = on_card[cuda::card()];
   size_t largest = planned->heap.largest_free_bytes();
   planned->each_gap([&](Cuts gap) { largest = std::max(largest, planned->bytes_in(gap)); });
   return largest;
 }
 
 void planned_rewind(size_t request) {
+  Planned* const planned = on_card[cuda::card()];
   planned->cursor.rewind(request);
   planned->hits = planned->misses = 0;
 }
 
-uint64_t planned_hits() { return planned->hits; }
-uint64_t planned_misses() { return planned->misses; }
+uint64_t planned_hits() { return on_card[cuda::card()]->hits; }
+uint64_t planned_misses() { return on_card[cuda::card()]->misses; }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <atomic>
 #include <list>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
@@ -27,7 +28,7 @@ constexpr size_t kMostIdleViews = 1024, kMostIdleBytesPerByte = 32;
 constexpr size_t kMostSeats = 4096;
 constexpr size_t kEndless = size_t{1} << 47;
 
-std::atomic<uint64_t> page_moves{0};  // read without the wrapper's lock
+PerCard<std::atomic<uint64_t>> page_moves{};  // read without the wrapper's lock
 
 struct View {
   char* base;
@@ -81,6 +82,8 @@ class Remap {
   }
 
   size_t spare_bytes() { return cap_bytes_ - std::min(cap_bytes_, handles_.held_bytes() - idle_bytes()); }
+
+  bool share_with_peers() const { return handles_.grant_access_again(); }
 
   void close() {
     cuda::synchronize_device();
@@ -152,7 +155,7 @@ class Remap {
     empty_cache();
     const uint64_t held_bytes = handles_.held_bytes();
     if (!try_to_map(address, pieces)) return false;
-    page_moves += (handles_.held_bytes() - held_bytes) / kPageBytes;
+    page_moves[cuda::card()] += (handles_.held_bytes() - held_bytes) / kPageBytes;
     return true;
   }
 
@@ -293,7 +296,7 @@ class Remap {
   uint64_t uses_ = 0;
 };
 
-Remap* remap = nullptr;
+PerCard<Remap*> remaps{};
 
 }  // namespace
 
@@ -303,8 +306,8 @@ const char* remap_open(size_t cap_bytes) {
     cap_bytes = cap_bytes / kPageBytes * kPageBytes;
     char* const base = cuda::try_reserve_addresses(std::max(cap_bytes, kPageBytes));
     if (!base) throw std::runtime_error("the driver would not reserve enough addresses (see ulimit -v)");
-    page_moves = 0;
-    remap = new Remap(base, cap_bytes);
+    page_moves[cuda::card()] = 0;
+    remaps[cuda::card()] = new Remap(base, cap_bytes);
   });
 }
 
@@ -327,22 +330,24 @@ const char* remap_prove_aliases() {
   });
 }
 
-void remap_close() {
-  if (!remap) return;
-  remap->close();
-  delete remap;
-  remap = nullptr;
+void remap_share_with_peers() {
+  if (!remaps[cuda::card()]->share_with_peers()) throw std::runtime_error("the driver has no room to map a peer");
 }
 
-void* remap_allocate(size_t bytes, int, void* stream) { return remap->allocate(bytes, stream); }
+void remap_close() {
+  const std::unique_ptr<Remap> remap(std::exchange(remaps[cuda::card()], nullptr));
+  if (remap) remap->close();
+}
 
-void remap_deallocate(void* pointer, size_t, int, void* stream) {
-  if (!remap->deallocate(pointer, stream)) {
+void* remap_allocate(size_t bytes, int card, void* stream) { return remaps[card]->allocate(bytes, stream); }
+
+void remap_deallocate(void* pointer, size_t, int card, void* stream) {
+  if (!remaps[card]->deallocate(pointer, stream)) {
     throw std::invalid_argument("remap was given a pointer that it did not hand out, or the same one twice");
   }
 }
 
-size_t remap_largest_free() { return remap->spare_bytes(); }
-void remap_empty_cache() { remap->empty_cache(); }
-void remap_limit(size_t cap_bytes) { remap->limit(cap_bytes); }
-uint64_t remap_page_moves() { return page_moves; }
+size_t remap_largest_free() { return remaps[cuda::card()]->spare_bytes(); }
+void remap_empty_cache() { remaps[cuda::card()]->empty_cache(); }
+void remap_limit(size_t cap_bytes) { remaps[cuda::card()]->limit(cap_bytes); }
+uint64_t remap_page_moves() { return page_moves[cuda::card()]; }

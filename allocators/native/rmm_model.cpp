@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "address_map.hpp"
@@ -127,24 +128,25 @@ struct Pool {
   }
 };
 
-Pool* pool = nullptr;
+PerCard<Pool*> pools{};
 
 }  // namespace
 
 int rmm_model_open(size_t initial_bytes, size_t maximum_bytes) {
-  pool = new Pool{maximum_bytes};
+  Pool* const pool = pools[cuda::card()] = new Pool{maximum_bytes};
   return initial_bytes == 0 || pool->grow(pool->lane_of(nullptr), initial_bytes, initial_bytes, 0);
 }
 
 void rmm_model_close() {
+  Pool* const pool = std::exchange(pools[cuda::card()], nullptr);
   if (!pool) return;
   for (char* chunk : pool->chunks) cuda::free(chunk);
   for (const Lane& lane : pool->lanes) cuda::destroy_event(lane.last_free);
   delete pool;
-  pool = nullptr;
 }
 
-void* rmm_model_allocate(size_t bytes, int, void* stream) {
+void* rmm_model_allocate(size_t bytes, int card, void* stream) {
+  Pool* const pool = pools[card];
   bytes = align_up(bytes, kAlignment);
   Lane& own = pool->lane_of(stream);
   if (char* start = own.blocks.take(bytes)) return start;
@@ -165,7 +167,8 @@ void* rmm_model_allocate(size_t bytes, int, void* stream) {
   return pool->grow(own, std::max(bytes, align_up(room, kAlignment) / 2), bytes, bytes);
 }
 
-void rmm_model_deallocate(void* pointer, size_t bytes, int, void* stream) {
+void rmm_model_deallocate(void* pointer, size_t bytes, int card, void* stream) {
+  Pool* const pool = pools[card];
   Lane& own = pool->lane_of(stream);
   cuda::record(own.last_free, stream);
   own.blocks.put(static_cast<char*>(pointer), align_up(bytes, kAlignment), pool->chunks);
@@ -173,8 +176,8 @@ void rmm_model_deallocate(void* pointer, size_t bytes, int, void* stream) {
 
 size_t rmm_model_largest_free() {
   size_t largest = 0;
-  for (const Lane& lane : pool->lanes) largest = std::max(largest, lane.blocks.largest());
+  for (const Lane& lane : pools[cuda::card()]->lanes) largest = std::max(largest, lane.blocks.largest());
   return largest;
 }
 
-size_t rmm_model_pool_size() { return pool->bytes; }
+size_t rmm_model_pool_size() { return pools[cuda::card()]->bytes; }

@@ -31,7 +31,7 @@ struct Recording {
   std::atomic<uint32_t (*)()> find_site{nullptr};
   size_t site_bytes = 0;
   uint32_t pool_site = 0;
-  std::deque<trace_event> events;
+  std::unordered_map<int, std::deque<trace_event>> events;  // by card
   std::unordered_map<Stream, uint16_t> streams{{nullptr, 0}};
 
   // Runs Python, so the lock must not be held.
@@ -46,7 +46,7 @@ struct Recording {
 
   __attribute__((noinline, cold)) void append(uint16_t kind, void* pointer, size_t bytes, Stream stream, uint32_t site) {
     const uint16_t index = streams.try_emplace(stream, static_cast<uint16_t>(streams.size())).first->second;
-    events.push_back({reinterpret_cast<uintptr_t>(pointer), bytes, site, index, kind});
+    events[cuda::card()].push_back({reinterpret_cast<uintptr_t>(pointer), bytes, site, index, kind});
   }
 };
 
@@ -165,16 +165,12 @@ struct Wrapper {
     return pointer;
   }
 
-  __attribute__((noinline, cold)) void require_card(int device) {
-    if (!allocate) throw std::runtime_error("alloclab's allocator is installed but has not been started");
-    if (device == card) return;
-    ++stats.refused_cards;
-    throw std::runtime_error("alloclab's allocators serve one card a process. This one's first tensor was on cuda:" +
-                             std::to_string(card) + ", and another is wanted on cuda:" + std::to_string(device));
+  __attribute__((noinline, cold)) static void refuse() {
+    throw std::runtime_error("alloclab's allocator has not been started on cuda:" + std::to_string(cuda::card()));
   }
 
-  __attribute__((always_inline)) void* take(size_t bytes, int device, Stream stream, uint32_t site) {
-    if (!allocate || device != card) require_card(device);
+  __attribute__((always_inline)) void* take(size_t bytes, Stream stream, uint32_t site) {
+    if (!allocate) refuse();
     void* const pointer = obtain(bytes, stream);
     if (!pointer) return nullptr;
     recording.add(TRACE_ALLOC, pointer, bytes, stream, site);
@@ -183,7 +179,7 @@ struct Wrapper {
   }
 };
 
-std::atomic<void (*)()> tell_reserved{nullptr}, tell_after_request{nullptr};
+PerCard<std::atomic<void (*)()>> tell_reserved{}, tell_after_request{};
 SpinLock mutex;
 
 // A backend can come back here on the same thread: to say what it has reserved, or if it is written in Python, through
@@ -192,23 +188,26 @@ struct Lock : SpinLock::Guard {
   Lock() : Guard(mutex) {}
 };
 
-Wrapper& self = *new Wrapper;  // never destroyed: tensors are freed during exit
+PerCard<Wrapper>& wrappers = *new PerCard<Wrapper>;  // never destroyed: tensors are freed during exit
+Wrapper& self() { return wrappers[cuda::card()]; }
 
 void report(const std::exception& error) { std::fprintf(stderr, "alloclab: %s\n", error.what()); }
 
 __attribute__((always_inline)) inline void* serve(size_t bytes, int device, Stream stream, uint32_t site) {
+  const cuda::Chosen chosen(device);
   void* pointer;
   {
     Lock lock;
-    pointer = self.take(bytes, device, stream, site);
+    pointer = wrappers.at(device).take(bytes, stream, site);
   }
-  if (const auto tell = tell_after_request.load()) tell();  // runs Python, so the lock must not be held
+  if (const auto tell = tell_after_request[device].load()) tell();  // runs Python, so the lock must not be held
   return pointer;
 }
 
 Stream lending_stream() {
-  static const Stream stream = cuda::create_stream();
-  return stream;
+  static PerCard<Stream> streams{};
+  Stream& stream = streams[cuda::card()];
+  return stream ? stream : stream = cuda::create_stream();
 }
 
 }  // namespace
@@ -217,112 +216,110 @@ namespace alloclab::wrapper {
 
 uint32_t site_of(size_t bytes) { return recording.site_of(bytes); }
 
-void require_card(int device) {
-  Lock lock;
-  self.require_card(device);
-}
-
 void* take(size_t bytes, int device, Stream stream, uint32_t site) { return serve(bytes, device, stream, site); }
 
 void note_oom(size_t bytes, Stream stream, uint32_t site, bool in_pool) {
   const uint64_t reserved_bytes = reserved().bytes;
   Lock lock;
-  self.stats.oom_reserved_bytes = reserved_bytes;
+  self().stats.oom_reserved_bytes = reserved_bytes;
   recording.add(TRACE_OOM, nullptr, bytes, in_pool ? stream_in_pool(stream) : stream, site);
-  ++self.stats.ooms;
-  self.stats.oom_requested_bytes = bytes;
-  self.stats.oom_live_bytes = self.stats.live_bytes;
-  self.stats.oom_largest_free_bytes = self.largest_free ? self.largest_free() : 0;
+  ++self().stats.ooms;
+  self().stats.oom_requested_bytes = bytes;
+  self().stats.oom_live_bytes = self().stats.live_bytes;
+  self().stats.oom_largest_free_bytes = self().largest_free ? self().largest_free() : 0;
 }
 
 void note_refused_share() {
   Lock lock;
-  ++self.stats.refused_shares;
+  ++self().stats.refused_shares;
 }
 
 void forget_requests() {
   Lock lock;
-  self.stats.allocations = 0;
-  recording.events.clear();
+  self().stats.allocations = 0;
+  recording.events.erase(cuda::card());
 }
 
 size_t largest_request() {
   Lock lock;
-  const size_t within_cap = self.cap_bytes - std::min(self.cap_bytes, self.taken_bytes);
-  return self.largest_free ? std::min(within_cap, self.largest_free()) : within_cap;
+  const size_t within_cap = self().cap_bytes - std::min(self().cap_bytes, self().taken_bytes);
+  return self().largest_free ? std::min(within_cap, self().largest_free()) : within_cap;
 }
 
 bool is_open() {
   Lock lock;
-  return self.allocate != nullptr;
+  return self().allocate != nullptr;
 }
 
 void pool_opens(Stream current) {
   Lock lock;
   lending_stream();  // so that it is not made during a capture
   cuda::watch(current);
-  ++self.open_pools;
+  ++self().open_pools;
 }
 
 void pool_closes(Stream current) {
   Lock lock;
   cuda::unwatch(current);
-  --self.open_pools;
-  self.catch_up();
+  --self().open_pools;
+  self().catch_up();
 }
 
 // Any stream may use a segment at once, and a graph may be replayed on any. So the backend orders the memory's last
 // users before a stream of our own, which no capture touches, and the host waits for that.
 void* lend(size_t bytes) {
   Lock lock;
-  void* const segment = self.obtain(bytes, lending_stream());
+  void* const segment = self().obtain(bytes, lending_stream());
   if (!segment) return nullptr;
-  self.lent.emplace(segment, bytes);
+  self().lent.emplace(segment, bytes);
   cuda::synchronize_stream(lending_stream());
   return segment;
 }
 
 bool take_back(void* segment) {
   Lock lock;
-  const auto found = self.lent.find(segment);
-  if (found == self.lent.end()) return false;
+  const auto has_lent = [&](const Wrapper& each) { return each.lent.count(segment); };
+  const auto lender = std::find_if(wrappers.begin(), wrappers.end(), has_lent);
+  if (lender == wrappers.end()) return false;
+  const cuda::Chosen chosen(lender->card);
+  const auto found = lender->lent.find(segment);
   // As cudaFree does. PyTorch frees a segment during a capture only if the graph has not used it.
   if (!cuda::is_capturing(nullptr)) cuda::synchronize_device();
-  self.deallocate(segment, found->second, self.card, lending_stream());
-  self.taken_bytes -= found->second;
-  self.lent.erase(found);
+  self().deallocate(segment, found->second, self().card, lending_stream());
+  self().taken_bytes -= found->second;
+  self().lent.erase(found);
   return true;
 }
 
 // PyTorch tells of a segment after it has taken it, and before it frees it.
 void note_in_pool(uint16_t kind, void* pointer, size_t bytes, Stream stream, uint32_t site) {
   Lock lock;
-  if (!self.allocate) return;
+  if (!self().allocate) return;
   recording.add(kind, pointer, bytes, stream_in_pool(stream), kind == TRACE_RESERVE ? recording.pool_site : site);
-  if (kind == TRACE_ALLOC) return self.count_live(bytes);
+  if (kind == TRACE_ALLOC) return self().count_live(bytes);
   if (kind == TRACE_FREE) {
-    self.stats.live_bytes -= bytes;
+    self().stats.live_bytes -= bytes;
     return;
   }
   const int64_t change = kind == TRACE_RESERVE ? bytes : -bytes;
-  self.pool_bytes += change;
-  if (!self.lent.count(pointer)) self.count_foreign(change);
+  self().pool_bytes += change;
+  if (!self().lent.count(pointer)) self().count_foreign(change);
 }
 
 bool is_past_cap() {
   Lock lock;
-  return self.foreign_bytes && self.taken_bytes > self.cap_bytes;
+  return self().foreign_bytes && self().taken_bytes > self().cap_bytes;
 }
 
 Reserved reserved() {
-  if (const auto tell = tell_reserved.load()) tell();
+  if (const auto tell = tell_reserved[cuda::card()].load()) tell();
   Lock lock;
-  return {self.stats.reserved_bytes, self.recent_peak_reserved_bytes, self.pool_bytes};
+  return {self().stats.reserved_bytes, self().recent_peak_reserved_bytes, self().pool_bytes};
 }
 
 void reset_reserved_peak() {
   Lock lock;
-  self.recent_peak_reserved_bytes = self.stats.reserved_bytes;
+  self().recent_peak_reserved_bytes = self().stats.reserved_bytes;
 }
 
 }  // namespace alloclab::wrapper
@@ -332,27 +329,35 @@ const char* wrapper_use_current_card() {
   return problem_in(cuda::adopt_current_card);
 }
 
+int wrapper_choose_card(int card) { return cuda::choose(card); }
+
 void wrapper_open(allocate_fn allocate, deallocate_fn deallocate, measure_fn largest_free, size_t cap_bytes) {
   Lock lock;
-  self = {allocate, deallocate, largest_free, cap_bytes, cuda::card()};
+  self() = {allocate, deallocate, largest_free, cap_bytes, cuda::card()};
 }
 
 void wrapper_can_shrink(void (*give_back)(), void (*limit)(size_t)) {
   Lock lock;
-  self.give_back = give_back;
-  self.limit = limit;
+  self().give_back = give_back;
+  self().limit = limit;
+}
+
+const char* wrapper_call_backend(void (*call)()) {
+  Lock lock;
+  return problem_in(call);
 }
 
 void wrapper_close() {
   wrapper_ask_for_reserved(nullptr, false);
   Lock lock;
-  self.catch_up();
-  self.release_deferred(true);
-  self = {};
+  self().catch_up();
+  self().release_deferred(true);
+  self() = {};
 }
 
 void* wrapper_try_allocate(size_t bytes, int device, void* stream) try {
   if (!bytes) return nullptr;
+  const cuda::Chosen chosen(device);
   const uint32_t site = recording.site_of(bytes);
   void* const pointer = serve(bytes, device, stream, site);
   if (!pointer) wrapper::note_oom(bytes, stream, site, false);
@@ -363,10 +368,12 @@ void* wrapper_try_allocate(size_t bytes, int device, void* stream) try {
 }
 
 // Called from destructors, where a throw would end the process and hide the error that is unwinding.
-void wrapper_deallocate(void* pointer, size_t bytes, int, void* stream) try {
+void wrapper_deallocate(void* pointer, size_t bytes, int device, void* stream) try {
+  const cuda::Chosen chosen(device);
   Lock lock;
-  if (!pointer || !self.deallocate) return;
-  lock.is_nested() ? self.hold(pointer, bytes, stream) : self.give_up(pointer, bytes, stream);
+  Wrapper& own = wrappers.at(device);
+  if (!pointer || !own.deallocate) return;
+  lock.is_nested() ? own.hold(pointer, bytes, stream) : own.give_up(pointer, bytes, stream);
 } catch (const std::exception& error) {
   report(error);
 }
@@ -374,48 +381,48 @@ void wrapper_deallocate(void* pointer, size_t bytes, int, void* stream) try {
 void wrapper_record_stream(void* pointer, void* stream) {
   if (!pointer) return;
   Lock lock;
-  std::vector<Stream>& users = self.other_streams[pointer];
+  std::vector<Stream>& users = self().other_streams[pointer];
   if (std::find(users.begin(), users.end(), stream) == users.end()) users.push_back(stream);
 }
 
 void wrapper_empty_cache() try {
   Lock lock;
-  if (!self.give_back || cuda::is_capturing(nullptr)) return;
-  self.catch_up();
-  self.release_deferred(true);
-  self.give_back();
+  if (!self().give_back || cuda::is_capturing(nullptr)) return;
+  self().catch_up();
+  self().release_deferred(true);
+  self().give_back();
 } catch (const std::exception& error) {
   report(error);
 }
 
 void wrapper_limit(size_t cap_bytes) try {
   Lock lock;
-  self.cap_bytes = cap_bytes;
-  self.limit_backend();
+  self().cap_bytes = cap_bytes;
+  self().limit_backend();
 } catch (const std::exception& error) {
   report(error);
 }
 
 void wrapper_note_reserved(size_t bytes) {
   Lock lock;
-  self.backend_bytes = bytes;
-  self.count_reserved();
+  self().backend_bytes = bytes;
+  self().count_reserved();
 }
 
 void wrapper_ask_for_reserved(void (*tell)(), int also_after_each_request) {
-  tell_reserved = tell;
-  tell_after_request = also_after_each_request ? tell : nullptr;
+  tell_reserved[cuda::card()] = tell;
+  tell_after_request[cuda::card()] = also_after_each_request ? tell : nullptr;
 }
 
 void wrapper_read_stats(wrapper_stats* out) {
   Lock lock;
-  *out = self.stats;
+  *out = self().stats;
 }
 
 void wrapper_reset_peak() {
   Lock lock;
-  self.stats.peak_live_bytes = self.stats.live_bytes;
-  self.stats.peak_reserved_bytes = self.stats.reserved_bytes;
+  self().stats.peak_live_bytes = self().stats.live_bytes;
+  self().stats.peak_reserved_bytes = self().stats.reserved_bytes;
 }
 
 void wrapper_trace(uint32_t (*find_site)(), size_t site_bytes, uint32_t pool_site) {
@@ -427,8 +434,9 @@ void wrapper_trace(uint32_t (*find_site)(), size_t site_bytes, uint32_t pool_sit
 
 size_t wrapper_take_events(trace_event* out, size_t room) {
   Lock lock;
-  const size_t count = std::min(room, recording.events.size());
-  std::copy_n(recording.events.begin(), count, out);
-  recording.events.erase(recording.events.begin(), recording.events.begin() + count);
+  std::deque<trace_event>& events = recording.events[cuda::card()];
+  const size_t count = std::min(room, events.size());
+  std::copy_n(events.begin(), count, out);
+  events.erase(events.begin(), events.begin() + count);
   return count;
 }

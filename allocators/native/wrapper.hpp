@@ -1,5 +1,5 @@
 // What the wrapper offers the overlay, beyond api.h. A function that takes a site must be called without PyTorch's lock
-// or the wrapper's to find it, since `site_of` runs Python.
+// or the wrapper's to find it, since `site_of` runs Python. One that is given no card acts on the chosen one.
 #pragma once
 
 #include "api.h"
@@ -8,7 +8,6 @@
 namespace alloclab::wrapper {
 
 uint32_t site_of(size_t bytes);
-void require_card(int device);  // throws unless it is the one that is served
 void* take(size_t bytes, int device, Stream stream, uint32_t site);  // null when full, which is not yet an OOM
 void note_oom(size_t bytes, Stream stream, uint32_t site, bool in_pool);
 void note_refused_share();
@@ -20,7 +19,7 @@ bool is_open();
 void pool_opens(Stream current);
 void pool_closes(Stream current);
 void* lend(size_t bytes);
-bool take_back(void* segment);  // false if it was not lent
+bool take_back(void* segment);  // false if no card has lent it
 void note_in_pool(uint16_t kind, void* pointer, size_t bytes, Stream stream, uint32_t site);
 bool is_past_cap();  // only a pool with an allocator of its own can bring that about
 

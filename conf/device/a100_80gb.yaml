@@ -20,6 +20,7 @@ attention_share: 0.6  # 187 of 312
 cudnn_attention_share: 0.6  # an estimate
 link_share: 0.79  # 25 of 31.5, on PCIe 4
 # The machine that it usually stands in.
+count: null
 peer_gb_s: 219  # NVLink
 peer_access: true
 network_gb_s: 23.5  # 200 Gb/s a card

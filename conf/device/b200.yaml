@@ -20,6 +20,7 @@ attention_share: 0.17  # 379 of 2250
 cudnn_attention_share: 0.5  # an estimate
 link_share: 0.79  # 25 of 31.5, on PCIe 4
 # The machine that it usually stands in.
+count: null
 peer_gb_s: 664  # NVLink
 peer_access: true
 network_gb_s: 47  # 400 Gb/s a card

@@ -20,6 +20,7 @@ attention_share: 0.34  # 335 of 989
 cudnn_attention_share: 0.63  # 616 of 989
 link_share: 0.79  # 25 of 31.5, on PCIe 4
 # The machine that it usually stands in.
+count: null
 peer_gb_s: 351  # NVLink
 peer_access: true
 network_gb_s: 47  # 400 Gb/s a card

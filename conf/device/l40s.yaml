@@ -20,6 +20,7 @@ attention_share: 0.6  # an estimate
 cudnn_attention_share: 0.6  # an estimate
 link_share: 0.79  # 25 of 31.5, on PCIe 4
 # The machine that it usually stands in.
+count: null
 peer_gb_s: 7  # PCIe 4, where machines gave 1.5 to 20
 peer_access: true
 network_gb_s: 1.5  # 100 Gb/s for eight cards

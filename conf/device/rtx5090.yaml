@@ -20,6 +20,7 @@ attention_share: 0.89  # 186.7 of 209.5
 cudnn_attention_share: 0.97  # 203.6 of 209.5
 link_share: 0.79  # 25 of 31.5, on PCIe 4
 # The machine that it usually stands in.
+count: null
 peer_gb_s: 14  # PCIe 5, an estimate
 peer_access: false
 network_gb_s: 1.5  # 100 Gb/s for eight cards

@@ -20,6 +20,7 @@ attention_share: 0.2  # an estimate
 cudnn_attention_share: 0.2  # an estimate
 link_share: 0.79  # 25 of 31.5, on PCIe 4
 # The machine that it usually stands in.
+count: null
 peer_gb_s: 3.5  # PCIe 3, an estimate
 peer_access: true
 network_gb_s: 1.5  # 100 Gb/s for eight cards

@@ -1,9 +1,12 @@
-// The card's identity, and the runtime's error state.
+// Which cards there are and what they are, and the runtime's error state.
 #include <dlfcn.h>
 
+#include <cctype>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <sstream>
+#include <string>
 #include <utility>
 
 #include "state.hpp"
@@ -43,19 +46,42 @@ using namespace vgpu;
 
 static int shared_bytes_per_block() { return card.shared_bytes_per_sm - 1024; }
 
-// The one card can be shown under several indices, since a rank's card has the index of its local rank.
-static int cards = 1;
-static std::atomic<bool> cards_were_counted{false};
-static std::atomic<int> missing_card{0};
-static thread_local int current_card = 0;
-static std::atomic<bool> first_card_was_used{false};
+// The cards that CUDA_VISIBLE_DEVICES lists, by their numbers in the machine. There is always one.
+static std::vector<int> listed_cards() {
+  std::vector<int> numbers;
+  const char* const listed = std::getenv("CUDA_VISIBLE_DEVICES");
+  std::istringstream words(listed ? listed : "");
+  for (std::string word; numbers.size() < kMostCards && std::getline(words, word, ',');) {
+    const int number = std::isdigit(word[0]) ? std::atoi(word.c_str()) : -1;  // or it is a UUID
+    numbers.push_back(0 <= number && number < kMostCards ? number : static_cast<int>(numbers.size()));
+  }
+  return numbers.empty() ? std::vector{0} : numbers;
+}
 
-void vgpu::need_context() {
-  if (current_card == 0) first_card_was_used = true;
+// Like the driver, this reads the variable for the last time when the cards are first counted.
+static std::atomic<const std::vector<int>*> counted_cards{nullptr};
+
+static int count_cards() {
+  static const auto* const cards = counted_cards = new std::vector(listed_cards());
+  return static_cast<int>(cards->size());
+}
+
+static std::atomic<int> missing_card{0};
+static thread_local int current_index = 0;
+static std::atomic<uint32_t> contexts{0};  // a bit for each card
+
+int vgpu::current_card() { return current_index; }
+void vgpu::make_current(int index) { current_index = index; }
+void vgpu::need_context() { contexts.fetch_or(1u << current_index, std::memory_order_relaxed); }
+bool vgpu::has_context(int index) { return contexts >> index & 1; }
+
+cudaStream_t vgpu::named_stream(cudaStream_t stream) {
+  constexpr uintptr_t kFirst = 0x100;  // below every handle that is given out
+  return stream && stream != cudaStreamLegacy ? stream : reinterpret_cast<cudaStream_t>(kFirst + current_index);
 }
 
 static cudaError_t check_index(int device) {
-  return 0 <= device && device < cards ? cudaSuccess : fail(cudaErrorInvalidDevice);
+  return device == 0 || (0 < device && device < count_cards()) ? cudaSuccess : fail(cudaErrorInvalidDevice);
 }
 
 extern "C" {
@@ -63,42 +89,45 @@ extern "C" {
 void vgpu_configure(const Card* next) { card = *next; }
 const Counters* vgpu_counters() { return &counters; }
 const char* vgpu_name() { return card.name; }
-int vgpu_cards() { return cards; }
+int vgpu_cards() { return counted_cards ? count_cards() : static_cast<int>(listed_cards().size()); }
+int vgpu_number_of(int index) { return counted_cards ? counted_cards.load()->at(index) : listed_cards().at(index); }
 int vgpu_missing_card() { return missing_card; }
-int vgpu_has_used_first_card() { return first_card_was_used; }
-void vgpu_forget_use_of_first_card() { first_card_was_used = false; }
-
-int vgpu_show_cards(int count) {
-  if (!cards_were_counted) cards = count;
-  return cards == count;
-}
+uint32_t vgpu_contexts() { return contexts; }
+void vgpu_set_contexts(uint32_t cards) { contexts = cards; }
 
 cudaError_t cudaGetLastError() { return std::exchange(last_error, cudaSuccess); }
 cudaError_t cudaPeekAtLastError() { return last_error; }
-cudaError_t cudaGetDevice(int* device) { return answer(device, current_card); }
+cudaError_t cudaGetDevice(int* device) { return answer(device, current_index); }
 cudaError_t cudaDriverGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 cudaError_t cudaRuntimeGetVersion(int* version) { return answer(version, CUDART_VERSION); }
 cudaError_t cudaProfilerStart() { return cudaSuccess; }
 cudaError_t cudaProfilerStop() { return cudaSuccess; }
 
-cudaError_t cudaGetDeviceCount(int* count) {
-  cards_were_counted = true;
-  return answer(count, cards);
-}
+cudaError_t cudaGetDeviceCount(int* count) { return answer(count, count_cards()); }
 
 cudaError_t cudaSetDevice(int device) {
-  if (device >= cards) missing_card = device;
+  if (device >= count_cards()) missing_card = device;
   if (const cudaError_t error = check_index(device)) return error;
-  return answer(&current_card, device);
+  current_index = device;
+  need_context();
+  return cudaSuccess;
 }
 
-cudaError_t cudaDeviceCanAccessPeer(int* can, int, int) { return answer(can, 0); }
+cudaError_t cudaDeviceCanAccessPeer(int* can, int device, int peer) {
+  return answer(can, card.peer_access && device != peer);
+}
+
+cudaError_t cudaDeviceEnablePeerAccess(int peer, unsigned) {
+  return card.peer_access ? check_index(peer) : fail(cudaErrorPeerAccessUnsupported);
+}
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int device) {
+  if (const cudaError_t error = check_index(device)) return error;
+  const int number = vgpu_number_of(device);
   std::memset(p, 0, sizeof *p);
   std::snprintf(p->name, sizeof p->name, "%s", card.name);
-  p->uuid.bytes[15] = static_cast<char>(device + 1);  // nvml.cpp spells the same one
-  p->pciBusID = device;
+  p->uuid.bytes[15] = static_cast<char>(number + 1);  // nvml.cpp spells the same one
+  p->pciBusID = number;
   p->totalGlobalMem = card.total_bytes;
   p->major = card.major;
   p->minor = card.minor;
@@ -116,7 +145,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* p, int device) {
   p->maxGridSize[0] = INT32_MAX;
   p->maxGridSize[1] = p->maxGridSize[2] = 65535;
   p->unifiedAddressing = p->canMapHostMemory = p->concurrentKernels = 1;
-  return check_index(device);
+  return cudaSuccess;
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int device) {

@@ -7,8 +7,10 @@
 
 using namespace vgpu;
 
-static const auto kContext = reinterpret_cast<CUcontext>(0x10);
+constexpr uintptr_t kFirstContext = 0x10;
 static const char* const kRefused = "refused by alloclab's virtual GPU";
+
+static CUcontext context_of(int index) { return reinterpret_cast<CUcontext>(kFirstContext + index); }
 
 extern "C" {
 
@@ -48,15 +50,19 @@ CUresult cuGetExportTable(const void**, const CUuuid*) {
 CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int* version) { return answer<CUresult>(version, CUDA_VERSION); }
 CUresult cuGetErrorString(CUresult, const char** text) { return answer<CUresult>(text, kRefused); }
-CUresult cuDeviceGet(CUdevice* device, int) { return answer<CUresult>(device, 0); }
-CUresult cuCtxGetDevice(CUdevice* device) { return answer<CUresult>(device, 0); }
-CUresult cuCtxGetCurrent(CUcontext* context) { return answer<CUresult>(context, kContext); }
-CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return answer<CUresult>(context, kContext); }
+CUresult cuDeviceGet(CUdevice* device, int index) { return answer<CUresult>(device, index); }
+CUresult cuCtxGetDevice(CUdevice* device) { return answer<CUresult>(device, current_card()); }
+CUresult cuCtxGetCurrent(CUcontext* context) { return answer<CUresult>(context, context_of(current_card())); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice on) { return answer<CUresult>(context, context_of(on)); }
 
-CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned* flags, int* active) {
+CUresult cuCtxSetCurrent(CUcontext context) {
+  make_current(context ? static_cast<int>(reinterpret_cast<uintptr_t>(context) - kFirstContext) : 0);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
   *flags = 0;
-  return answer<CUresult>(active, 1);
+  return answer<CUresult>(active, has_context(device));
 }
 
 // The driver and the runtime number their attributes alike.

@@ -1,6 +1,7 @@
-// Device memory: reserved host address space and a capacity counter. Also pinned host memory, and copies.
+// Device memory: reserved host address space and a count of capacity for each card. Also pinned host memory, and copies.
 #include "memory.hpp"
 
+#include <array>
 #include <cstring>
 #include <functional>
 #include <map>
@@ -59,16 +60,22 @@ class AddressSpace {
   std::map<uintptr_t, size_t, std::greater<>> gaps_;  // end -> bytes, highest first
 };
 
+struct Allocation {
+  size_t bytes;
+  int card;
+};
+
 struct Memory {
   AddressSpace space;
-  size_t used_bytes = 0;
-  std::map<uintptr_t, size_t> allocations, pinned;
+  std::array<size_t, kMostCards> used_bytes{};
+  std::map<uintptr_t, Allocation> allocations;
+  std::map<uintptr_t, size_t> pinned;
   std::pair<uintptr_t, size_t> expected{};  // where the next allocation goes, if it has this size
 
   uintptr_t place(size_t bytes) {
     const auto [address, size] = std::exchange(expected, {});
     const auto next = allocations.lower_bound(address + bytes);
-    const bool taken = next != allocations.begin() && std::prev(next)->first + std::prev(next)->second > address;
+    const bool taken = next != allocations.begin() && std::prev(next)->first + std::prev(next)->second.bytes > address;
     return size == bytes && !taken ? address : space.take(bytes);
   }
 };
@@ -79,29 +86,44 @@ Memory& memory() {
   return *instance;
 }
 
-size_t free_bytes() {
-  const size_t held = card.context_bytes + memory().used_bytes;
+size_t free_bytes(int index) {
+  const size_t held = card.context_bytes + memory().used_bytes[index];
   return card.total_bytes > held ? card.total_bytes - held : 0;
 }
 
-bool has_room(size_t bytes) { return bytes <= free_bytes() && whole_pages(bytes) <= free_bytes(); }
+bool has_room(int index, size_t bytes) { return bytes <= free_bytes(index) && whole_pages(bytes) <= free_bytes(index); }
+
+int card_of(const void* pointer) {
+  const auto address = reinterpret_cast<uintptr_t>(pointer);
+  const auto after = memory().allocations.upper_bound(address);
+  if (after != memory().allocations.begin()) {
+    const auto& [start, allocation] = *std::prev(after);
+    if (address < start + allocation.bytes) return allocation.card;
+  }
+  const int mapped = card_of_mapping(address);
+  return mapped < 0 ? current_card() : mapped;
+}
 
 bool can_use(const void* pointer, size_t bytes, bool writes) {
   return is_accessible(reinterpret_cast<uintptr_t>(pointer), bytes, writes);
 }
 
 cudaError_t copy(void* to, const void* from, size_t bytes, cudaStream_t stream) {
-  bool to_device, from_device, pinned;
+  bool to_device, from_device, pinned, between_cards;
   {
     Lock lock(mutex);
     if (!can_use(to, bytes, true) || !can_use(from, bytes, false)) return fail(cudaErrorInvalidValue);
     to_device = is_device(reinterpret_cast<uintptr_t>(to));
     from_device = is_device(reinterpret_cast<uintptr_t>(from));
     pinned = is_pinned(reinterpret_cast<uintptr_t>(to_device ? from : to));
+    between_cards = to_device && from_device && card_of(to) != card_of(from);
   }
   if (to_device != from_device) {
     (to_device ? counters.h2d_bytes : counters.d2h_bytes) += bytes;
     time_copy(stream, bytes, to_device, pinned);
+  } else if (between_cards) {
+    launched();
+    time_peer_copy(stream, bytes);
   } else if (to_device) {
     launched();
     time_kernel(stream, 2.0 * bytes);
@@ -122,13 +144,13 @@ uintptr_t take_addresses(size_t bytes) {
 
 void give_back_addresses(uintptr_t start, size_t bytes) { memory().space.give_back(start, whole_pages(bytes)); }
 
-bool take_capacity(size_t bytes) {
-  if (!has_room(bytes)) return false;
-  memory().used_bytes += whole_pages(bytes);
+bool take_capacity(int index, size_t bytes) {
+  if (!has_room(index, bytes)) return false;
+  memory().used_bytes[index] += whole_pages(bytes);
   return true;
 }
 
-void give_back_capacity(size_t bytes) { memory().used_bytes -= whole_pages(bytes); }
+void give_back_capacity(int index, size_t bytes) { memory().used_bytes[index] -= whole_pages(bytes); }
 
 bool is_device(uintptr_t address) { return memory().space.holds(address); }
 
@@ -150,11 +172,16 @@ void vgpu_expect_segment(uint64_t address, size_t bytes) {
   memory().expected = {address | uint64_t{1} << 60, bytes};
 }
 
+// Unlike cudaMemGetInfo, it makes no context. A card with a negative index is empty.
+void vgpu_memory(int index, size_t* free, size_t* total) {
+  Lock lock(mutex);
+  *free = index < 0 ? card.total_bytes : free_bytes(index);
+  *total = card.total_bytes;
+}
+
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   need_context();
-  Lock lock(mutex);
-  *free = free_bytes();
-  *total = card.total_bytes;
+  vgpu_memory(current_card(), free, total);
   return cudaSuccess;
 }
 
@@ -163,9 +190,10 @@ cudaError_t cudaMalloc(void** pointer, size_t bytes) {
   Lock lock(mutex);
   *pointer = nullptr;
   if (bytes == 0) return cudaSuccess;
-  const uintptr_t address = has_room(bytes) ? memory().place(whole_pages(bytes)) : 0;
+  const uintptr_t address = has_room(current_card(), bytes) ? memory().place(whole_pages(bytes)) : 0;
   if (!address) return fail(cudaErrorMemoryAllocation);
-  memory().used_bytes += memory().allocations[address] = whole_pages(bytes);
+  take_capacity(current_card(), bytes);
+  memory().allocations[address] = {whole_pages(bytes), current_card()};
   *pointer = reinterpret_cast<void*>(address);
   time_host(kMallocSeconds);
   return cudaSuccess;
@@ -179,8 +207,8 @@ cudaError_t cudaFree(void* pointer) {
   if (!found) return fail(cudaErrorInvalidValue);
   host_waits_for_device();
   time_host(kFreeSeconds);
-  if (is_device(found.key())) memory().space.give_back(found.key(), found.mapped());
-  memory().used_bytes -= found.mapped();
+  if (is_device(found.key())) memory().space.give_back(found.key(), found.mapped().bytes);
+  give_back_capacity(found.mapped().card, found.mapped().bytes);
   return cudaSuccess;
 }
 
@@ -243,6 +271,7 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const vo
     attributes->devicePointer = attributes->hostPointer = const_cast<void*>(pointer);
   } else if (is_device(address)) {
     attributes->type = cudaMemoryTypeDevice;
+    attributes->device = card_of(pointer);
     attributes->devicePointer = const_cast<void*>(pointer);
   } else if (is_pinned(address)) {
     attributes->type = cudaMemoryTypeHost;

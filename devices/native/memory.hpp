@@ -17,9 +17,10 @@ inline size_t whole_pages(size_t bytes) { return (bytes + kPage - 1) / kPage * k
 uintptr_t take_addresses(size_t bytes);
 void give_back_addresses(uintptr_t start, size_t bytes);
 
-// The card's capacity, in whole pages. `take_capacity` returns false if the card is too full.
-bool take_capacity(size_t bytes);
-void give_back_capacity(size_t bytes);
+// A card's capacity, in whole pages. `take_capacity` returns false if the card is too full.
+bool take_capacity(int index, size_t bytes);
+void give_back_capacity(int index, size_t bytes);
+int card_of_mapping(uintptr_t address);  // that cuMemMap has put there; -1 for other memory
 
 bool is_managed(uintptr_t address, size_t bytes);
 // False if no managed allocation starts at this address.

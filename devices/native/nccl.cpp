@@ -48,6 +48,12 @@ int ncclCommInitRankConfig(Communicator** out, int size, UniqueId id, int rank) 
   return ncclCommInitRank(out, size, id, rank);
 }
 
+// For several cards in one process, as under DataParallel.
+int ncclCommInitAll(Communicator** out, int size) {
+  for (int rank = 0; rank < size; ++rank) out[rank] = new Communicator{rank, size};
+  return kSuccess;
+}
+
 // PyTorch's key is the rank in the new group.
 int ncclCommSplit(Communicator*, int color, int key, Communicator** out) {
   return answer(out, color == kNoColor ? nullptr : new Communicator{key, 0});
@@ -76,8 +82,7 @@ COLLECTIVE(ncclAllGatherConfig, FIVE) COLLECTIVE(ncclAlltoAllConfig, FIVE)
 COLLECTIVE(ncclAllReduceConfig, SIX) COLLECTIVE(ncclReduceScatterConfig, SIX) COLLECTIVE(ncclBroadcastConfig, SIX)
 COLLECTIVE(ncclGatherConfig, SIX) COLLECTIVE(ncclScatterConfig, SIX) COLLECTIVE(ncclReduceConfig, SEVEN)
 
-// Several cards in one process, groups that change their size, and memory that peers reach directly.
-REFUSE(ncclCommInitAll)
+// Groups that change their size, and memory that peers reach directly.
 REFUSE(ncclCommRevoke) REFUSE(ncclCommShrink) REFUSE(ncclCommGrow) REFUSE(ncclCommGetUniqueId)
 REFUSE(ncclCommSuspend) REFUSE(ncclCommResume) REFUSE(ncclCommMemStats) REFUSE(ncclGroupSimulateEnd)
 REFUSE(ncclCommWindowRegister) REFUSE(ncclCommWindowDeregister) REFUSE(ncclWinGetUserPtr)

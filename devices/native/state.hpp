@@ -14,14 +14,16 @@
 namespace vgpu {
 
 constexpr size_t kPage = size_t{2} << 20;  // the driver hands out memory in these units
+constexpr int kMostCards = 16;  // as in virtual.py
 constexpr uint64_t kQueuedLaunches = 1024;  // the host can be this far ahead of the card
 
-// Mirrors _Card in virtual.py.
+// Mirrors _Card in virtual.py. All the cards of a machine are alike.
 struct Card {
   char name[64];
   uint64_t total_bytes, context_bytes, l2_bytes;
   int32_t major, minor, sms, threads_per_sm, shared_bytes_per_sm;
   int32_t real_numbers;  // copies and fills move bytes
+  int32_t peer_access;   // cards reach each other's memory
 };
 
 // Mirrors Counters in virtual.py.
@@ -39,8 +41,13 @@ using Lock = std::lock_guard<std::mutex>;
 
 // Sets the thread's last error, as every failing runtime call does.
 cudaError_t fail(cudaError_t error);
+int current_card();  // of this thread
+void make_current(int index);
 // For a call that would make a context on the current card, if the process had none there.
 void need_context();
+bool has_context(int index);
+// Each card has a default stream of its own. This gives the current card's a handle, and returns any other as it is.
+cudaStream_t named_stream(cudaStream_t stream);
 // Counts a call that has no answer here, and names it on stderr.
 void report_unknown(const char* call);
 // Reports such a call, and returns the "not supported" code that runtime and driver share.

@@ -74,8 +74,7 @@ bool card_has_reached(cudaEvent_t event) {
 }  // namespace
 
 uint32_t lane_of(cudaStream_t stream) {
-  auto [entry, added] = clocks.lanes.try_emplace(stream == cudaStreamLegacy ? nullptr : stream,
-                                                   static_cast<uint32_t>(clocks.by_lane.size()));
+  auto [entry, added] = clocks.lanes.try_emplace(named_stream(stream), static_cast<uint32_t>(clocks.by_lane.size()));
   if (added) clocks.by_lane.emplace_back();
   return entry->second;
 }

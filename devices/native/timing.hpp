@@ -13,6 +13,7 @@ struct Rates {
   double half_flops, float_flops, memory_bytes, link_bytes;
   double sm_cycles;  // of all SMs together
   double operator_seconds;
+  double peer_bytes;
 };
 
 extern Rates rates;
@@ -29,6 +30,7 @@ enum class Order { kRecord, kForget, kStreamWaits, kHostWaitsForEvent, kHostWait
 void run_on_sms(cudaStream_t stream, double seconds);  // needs the lock
 void time_host(double seconds);                        // needs the lock
 void time_copy(cudaStream_t stream, double bytes, bool to_device, bool is_pinned);
+void time_peer_copy(cudaStream_t stream, double bytes);
 void time_collective(cudaStream_t stream);
 void time_order(Order order, cudaStream_t stream, cudaEvent_t event);
 

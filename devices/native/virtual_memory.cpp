@@ -3,7 +3,6 @@
 // Physical memory has an identity. With real numbers it is a stretch of one in-memory file, mapped wherever the program
 // maps it and with the access that the program set: two mappings of a page show the same bytes, and a use without
 // access faults. With shapes only, the same rules are kept in tables, and no host memory is touched.
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <unistd.h>
 
@@ -95,7 +94,7 @@ void free_if_unused(Handle handle) {
   const Physical& memory = state.physical.at(handle);
   if (!memory.released || memory.mappings) return;
   if (memory.in_file) fallocate(state.file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, memory.offset, memory.bytes);
-  give_back_capacity(memory.bytes);
+  give_back_capacity(memory.device, memory.bytes);
   state.physical.erase(handle);
 }
 
@@ -127,11 +126,9 @@ std::optional<Stretch> whole_mappings(uintptr_t start, size_t bytes) {
   return Stretch{reservation, first, last};
 }
 
-// By the count that the program sees, which a library loaded ahead of this one may have raised.
 bool is_card(const CUmemLocation& location) {
-  static const auto count_cards = reinterpret_cast<cudaError_t (*)(int*)>(dlsym(RTLD_DEFAULT, "cudaGetDeviceCount"));
   int count = 0;
-  count_cards(&count);
+  cudaGetDeviceCount(&count);
   return location.type == CU_MEM_LOCATION_TYPE_DEVICE && 0 <= location.id && location.id < count;
 }
 
@@ -166,6 +163,11 @@ std::vector<Placed> physical_places(uintptr_t address, size_t bytes) {
     if (start < end) found.push_back({start, end - start, each->second.handle, start - each->first});
   }
   return found;
+}
+
+int card_of_mapping(uintptr_t address) {
+  const std::vector<Placed> placed = physical_places(address, 1);
+  return placed.empty() ? -1 : state.physical.at(placed[0].handle).device;
 }
 
 bool is_accessible(uintptr_t address, size_t bytes, bool writes) {
@@ -230,7 +232,7 @@ CUresult cuMemCreate(Handle* handle, size_t bytes, const CUmemAllocationProp* pr
   if (const CUresult error = check_properties(properties)) return error;
   Lock lock(mutex);
   ++counters.mapping_calls;
-  if (!take_capacity(bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
+  if (!take_capacity(properties->location.id, bytes)) return CUDA_ERROR_OUT_OF_MEMORY;
   *handle = ++state.last_handle;
   state.physical.emplace(*handle, Physical{bytes, 0, properties->location.id});
   time_host(kCreateSeconds);

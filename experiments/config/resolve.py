@@ -14,6 +14,7 @@ from ...devices.host_memory import total_host_bytes
 from ...devices.presets import MACHINE, RATES, SHARES, card_from
 from ...devices.torch_build import Build
 from ...devices.units import GIB, KIB, MIB, format_bytes
+from ...devices.virtual import MOST_CARDS
 from ...trials import workloads
 from ...trials.cures.key import levers_of
 from ...trials.errors import BadInput
@@ -48,6 +49,8 @@ def resolve_with_config(composed: Composed) -> tuple[TrialSpec, dict[str, Any]]:
         device = Device("cuda", "the node's card", MOST_VIRTUAL_BYTES)  # the node checks again, against its own
     else:
         device = _replay_device(keys) if workload.is_recording else _device(keys, notes, build, in_sweep=in_sweep)
+    if (device.count or 1) > 1 and not workload.runs_a_job:
+        raise BadInput(f"device.count is for a job of your own, after --: workload={name} uses one card")
     notes += card_size_notes(keys)
     if in_sweep:
         keys.trials_at_once = _trials_at_once(keys, device)
@@ -166,6 +169,8 @@ def _virtual_card(keys: Keys) -> Device:
         if keys.get(f"device.{key}") is not None:
             keys.positive(f"device.{key}", 10**6)
     keys.flag("device.peer_access")
+    if keys.get("device.count") is not None:
+        keys.whole("device.count", 1, MOST_CARDS)
     return card_from(keys.config["device"])
 
 

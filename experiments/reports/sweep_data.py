@@ -14,7 +14,7 @@ from ...trials.conclusion import Conclusion
 from ...trials.errors import BadInput
 from ...trials.records.figures import cost_of, is_estimated, sample_s, whole_peak_bytes, whole_s
 from ...trials.records.files import RESULT, SWEEP, read_json, read_result, write_json
-from ...trials.records.result import Result
+from ...trials.records.result import Result, cards_of
 from ...trials.records.result_shape import is_sentences
 from ..config.quoting import override_for
 from ..config.trials import TrialSet
@@ -72,7 +72,7 @@ class Row:
 
     @property
     def cards(self) -> int:
-        return self.result.get("world_size", 1)
+        return cards_of(self.result)
 
     @property
     def cost(self) -> float | None:

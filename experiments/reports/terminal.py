@@ -131,6 +131,7 @@ def figure_rows(result: Result) -> Rows:
         "memory": _memory(result),
         "host": _host(result),
         "ranks": "world_size" in result and _ranks(result),
+        "cards": "card_peaks" in result and _cards(result),
         "seen": "steps" in result and _seen(result),
         "batch": "largest_batch" in result
         and f"the largest has shape {' and '.join(map(str, result['largest_batch']))}",
@@ -188,6 +189,11 @@ def _ranks(result: Result) -> str:
         f"rank {rank} {format_bytes(peaks[rank])}" for rank in sorted(peaks, key=lambda each: (len(each), each))
     )
     return f"{text} {'ran out' if 'oom' in result else 'is the fullest'}. Peaks of those that ran: {listed}"
+
+
+def _cards(result: Result) -> str:
+    listed = ", ".join(f"cuda:{card} {format_bytes(peak)}" for card, peak in result["card_peaks"].items())
+    return f"cuda:{result['card']} {'ran out' if 'oom' in result else 'is the fullest'}. Peaks: {listed}"
 
 
 def _seen(result: Result) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...trials.conclusion import Conclusion
-from ...trials.records.result import Result
+from ...trials.records.result import Result, cards_of
 from .measures import source_of_times, times_with_source
 
 _UNITS = ((2 * 86400, 86400, "days"), (2 * 3600, 3600, "hours"), (120, 60, "minutes"), (0.1, 1, "s"), (0, 0.001, "ms"))
@@ -48,7 +48,7 @@ def _parts(result: Result) -> str:
     if "est_host_wait_s" in result:
         host, others = (result.get(key, 0) / result["est_step_s"] for key in ("est_host_wait_s", "est_communication_s"))
         waits = f"{host:.0%} waiting for the host"
-        if others or result.get("world_size", 1) > 1:
+        if others or cards_of(result) > 1:
             waits += f", {others:.0%} waiting for other cards"
         parts.append(f"{max(1 - round(host, 2) - round(others, 2), 0):.0%} the card's work, {waits}")
     return "; ".join(parts)
@@ -62,7 +62,7 @@ def _generation(result: Result) -> str:
 
 
 def _whole(result: Result) -> str:
-    text, cards = duration(result["est_total_s"]), result.get("world_size", 1)
+    text, cards = duration(result["est_total_s"]), cards_of(result)
     if cards > 1:
         text += f" on {cards:,} cards"
     if "est_cost" in result:

@@ -23,4 +23,4 @@ def install(parts: Parts) -> None:
         parser.add_argument("--num_processes", "--num-processes", nargs="?")
         count = parser.parse_known_args(sys.orig_argv)[0].num_processes or ""
         if count.isdigit():
-            gpu.show_cards(max(int(count), gpu.cards))
+            gpu.show_cards(int(count))

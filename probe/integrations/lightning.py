@@ -35,7 +35,7 @@ def install(parts: Parts) -> None:
 def _show_cards_then_check(gpu: VirtualGPU, check_ids: Original, gpus: list[int], *args: Any, **kwargs: Any) -> Any:
     """The machine has as many cards as `Trainer(devices=...)` asks for."""
     count = max(gpus, default=0) + 1
-    if len(visible_cards(count).split(",")) > gpu.cards and not gpu.show_cards(count):
+    if not gpu.show_cards(count):
         _start_again({"CUDA_VISIBLE_DEVICES": visible_cards(count)})
     return check_ids(gpus, *args, **kwargs)
 

@@ -66,12 +66,12 @@ class Work:
         self._loading += _A_BATCH + elements // _ELEMENTS_A_LAUNCH
 
     def live_bytes(self) -> int:
-        allocator = self._measurement.allocator
-        return allocator.stats().live_bytes if allocator else 0
+        """On all cards."""
+        return self._measurement.stats().live_bytes
 
     def spare_bytes(self) -> int:
-        allocator = self._measurement.allocator
-        return allocator.room.cap_bytes - self.live_bytes() if allocator else 0
+        """On the card that has least."""
+        return min((each.room.cap_bytes - each.stats().live_bytes for each in self._measurement.cards()), default=0)
 
     def step_is_over(self, steps: int) -> None:
         self.steps = steps

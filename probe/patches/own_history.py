@@ -17,7 +17,7 @@ from ..recording.gpu import Recorder
 def _snapshot_of(measurement: Measurement) -> Any:
     """alloclab's own Python makes it, from the events so far."""
     assert measurement.allocator
-    measurement.recorder.so_far().write(recording := io.BytesIO())
+    measurement.recorder.so_far(measurement.fullest().card()).write(recording := io.BytesIO())
     command = [measurement.settings.own_python, "-E", "-P", "-m", "alloclab.trials.analysis.as_snapshot"]
     command += [measurement.allocator.name, str(measurement.allocator.room.cap_bytes)]
     return pickle.loads(subprocess.check_output(command, input=recording.getvalue()))

@@ -60,19 +60,25 @@ class AllocatorSettings:
             self.allocator.check(self._settings.device)
             if read_fraction := current("torch._C:_cuda_getMemoryFraction"):
                 configured_fraction = read_fraction(torch.cuda.current_device())
+        self.allocator.usual_fraction = configured_fraction if self._settings.own_fraction else 1.0
         self.allocator.open(self._settings.device, self._settings.budget_bytes)
-        patch("torch._C:_cuda_setMemoryFraction", lambda fraction, _device: self._set_fraction(fraction))
+        patch("torch._C:_cuda_setMemoryFraction", self._set_fraction)
         if configured_fraction < 1:
-            self._set_fraction(configured_fraction)
+            self._set_fraction(configured_fraction, self.allocator.card())
         self._hooks.at_end.append(self._refuse_what_it_could_not_do)
         return self.allocator
 
     def _refuse_what_it_could_not_do(self) -> None:
         """The job may have caught the error, or met it on a thread that only prints it."""
-        if isinstance(self.allocator, Pluggable) and self.allocator.has_refused_to_share():
-            self._hooks.refuse("shares_tensors", allocator=self._settings.allocator)
-        if isinstance(self.allocator, Pluggable) and self.allocator.has_passed_its_cap():
-            self._hooks.refuse("pool_with_allocator", allocator=self._settings.allocator)
+        for each in self.allocator.cards():
+            if isinstance(each, Pluggable) and each.has_refused_a_card:
+                self._hooks.refuse("plug_in_on_cards", allocator=self._settings.allocator)
+            if isinstance(each, Pluggable) and each.has_refused_to_share():
+                self._hooks.refuse("shares_tensors", allocator=self._settings.allocator)
+            if isinstance(each, Pluggable) and each.has_passed_its_cap():
+                self._hooks.refuse("pool_with_allocator", allocator=self._settings.allocator)
+            if each.stats().peak_live_bytes + each.device.context_bytes > self._settings.budget_bytes:
+                self._hooks.found("late_cap", card=each.card())
 
     def _as_configured(self) -> Allocator:
         import torch
@@ -96,11 +102,11 @@ class AllocatorSettings:
         self._hooks.figures["allocator_options"] = options
         return kind(**options)
 
-    def _set_fraction(self, fraction: float) -> None:
+    def _set_fraction(self, fraction: float, card: int) -> None:
         if not self._settings.own_fraction:
             self._note("fraction_overridden", fraction=fraction)
-        elif self.allocator.follow_fraction(fraction):
-            self._note("fraction_followed", fraction=fraction, cap_bytes=self.allocator.room.cap_bytes)
+        elif (served := self.allocator.on_card(card)).follow_fraction(fraction):
+            self._note("fraction_followed", fraction=fraction, cap_bytes=served.room.cap_bytes)
         else:
             self._hooks.found("late_fraction", fraction=fraction, allocator=self.allocator.name)
 

@@ -5,17 +5,19 @@ from .ddp_buckets import free_old_buckets_in_time
 from .first_card import watch_first_card
 from .groups import mirror_groups, record_real_rank
 from .launchers import start_one_rank
-from .one_card import refuse_several_cards
+from .nccl_buffers import NcclBuffers
+from .several_cards import follow_several_cards
 
 
 def install(hooks: Hooks) -> None:
     if hooks.measurement.device.kind == "cpu":
         return
-    refuse_several_cards(hooks)
     if not (gpu := hooks.measurement.gpu):
         record_real_rank(hooks)
         return
     start_one_rank(hooks, gpu)
     watch_first_card(hooks, gpu)
-    mirror_groups(hooks, gpu)
+    buffers = NcclBuffers(hooks, gpu)
+    mirror_groups(hooks, gpu, buffers)
+    follow_several_cards(hooks, gpu, buffers)
     free_old_buckets_in_time()

@@ -1,4 +1,4 @@
-"""A rank that uses CUDA before it picks its card leaves a context on card 0, and so do the others of its machine."""
+"""What a rank puts on card 0, such as a context from before it picked its own card. The others of its machine do too."""
 
 from __future__ import annotations
 
@@ -8,25 +8,27 @@ from ..hooks import Hooks
 
 
 def watch_first_card(hooks: Hooks, gpu: VirtualGPU) -> None:
-    chosen: list[int] = []
-    used_before_choosing = False
+    used_before_choosing: bool | None = None
+    context_bytes = hooks.settings.device.context_bytes
 
-    @wrap("torch._C:_cuda_setDevice")
+    @wrap("torch._C:_cuda_setDevice", "torch._C:_accelerator_setDeviceIndex")
     def note_then_set(set_device: Original, index: int) -> None:
         nonlocal used_before_choosing
-        used_before_choosing |= not chosen and gpu.has_used_first_card()
-        if index not in chosen:
-            chosen.append(index)
+        if used_before_choosing is None:
+            used_before_choosing = gpu.has_context(0)
         set_device(index)
 
-    def count_contexts() -> None:
-        if not (allocator := hooks.measurement.allocator) or hooks.figures.get("world_size", 1) == 1:
+    def count_what_others_hold() -> None:
+        allocator, ranks = hooks.measurement.allocator, hooks.figures.get("machine_ranks", 1)
+        if not allocator or ranks == 1 or gpu.cards < ranks:
             return
-        if allocator.card():
-            has_strayed = gpu.has_used_first_card() or 0 in chosen  # choosing a card makes a context there too
-        else:  # this rank's own card, so it shows what the others do only by the order of its calls
-            has_strayed = used_before_choosing and not hooks.settings.every_rank
-        if has_strayed and gpu.cards > 1:
-            hooks.figures["other_contexts_bytes"] = (gpu.cards - 1) * hooks.settings.device.context_bytes
+        if (
+            hooks.figures["rank"] % ranks == 0
+        ):  # this rank's own card, so only the order of its calls tells of the others
+            size_bytes = context_bytes if used_before_choosing and not hooks.settings.every_rank else 0
+        else:
+            size_bytes = context_bytes + allocator.on_card(0).stats().peak_reserved_bytes if gpu.has_context(0) else 0
+        if size_bytes:
+            hooks.figures["other_contexts_bytes"] = (ranks - 1) * size_bytes
 
-    hooks.at_end.append(count_contexts)
+    hooks.at_end.append(count_what_others_hold)

@@ -88,14 +88,13 @@ def record_real_rank(hooks: Hooks) -> None:
         return new_group(size, rank, members, *args, **kwargs)
 
 
-def mirror_groups(hooks: Hooks, gpu: VirtualGPU) -> None:
+def mirror_groups(hooks: Hooks, gpu: VirtualGPU, buffers: NcclBuffers) -> None:
     LoneStore.refuse = hooks.refuse
     patch("torch.distributed:TCPStore", LoneStore)
     patch("torch.distributed.rendezvous:TCPStore", LoneStore)
     patch("torch.distributed.rendezvous:FileStore", lambda _path, world_size: LoneStore(world_size=world_size))
     patch("torch.distributed.distributed_c10d:ProcessGroupGloo", _lone_gloo())
     patch("torch.distributed.rpc:init_rpc", lambda *_, **__: hooks.refuse("rpc"))
-    buffers = NcclBuffers(hooks, gpu)
 
     @wrap(_NEW_GROUP)
     def create_alone(new_group: Original, *args: Any, **kwargs: Any) -> Any:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from ...devices.patching import patch, wrap
-from ...devices.virtual import MOST_CARDS, VirtualGPU, visible_cards
+from ...devices.virtual import MOST_CARDS, VirtualGPU, with_cards
 from ..hooks import Hooks
 
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}  # for scripts that read them; nothing listens
@@ -91,7 +91,7 @@ def _variables_of_rank(hooks: Hooks, config: Any) -> dict[str, str]:
         "TORCHELASTIC_RUN_ID": config.run_id or "none",
         "TORCHELASTIC_RESTART_COUNT": 0,
         "TORCHELASTIC_MAX_RESTARTS": config.max_restarts,
-        "CUDA_VISIBLE_DEVICES": visible_cards(1 if sees_one_card else per_machine),
+        "CUDA_VISIBLE_DEVICES": "0" if sees_one_card else with_cards(per_machine),
     }
     return {name: str(value) for name, value in variables.items()} | LOOPBACK
 
@@ -136,7 +136,7 @@ def _start_processes(
 @contextmanager
 def _children_see_cards(count: int) -> Iterator[None]:
     before = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-    os.environ["CUDA_VISIBLE_DEVICES"] = visible_cards(count)
+    os.environ["CUDA_VISIBLE_DEVICES"] = with_cards(count)
     try:
         yield
     finally:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 
+from ...allocators import Allocator
 from ...devices import nccl
 from ...devices.virtual import VirtualGPU
 from ..hooks import Hooks
@@ -48,15 +49,20 @@ class NcclBuffers:
         if not self._bytes:
             self._hooks.at_end.append(self._report)
         self._bytes = size_bytes
-        torch.cuda._lazy_call(self._take_from_the_allocator)
+        torch.cuda._lazy_call(self._take_from_the_cards)
 
-    def _take_from_the_allocator(self) -> None:
-        allocator, budget_bytes = self._hooks.measurement.allocator, self._hooks.settings.budget_bytes
-        if not allocator:
+    def _take_from_the_cards(self) -> None:
+        """A rank may have yet to choose its own."""
+        if not (allocator := self._hooks.measurement.allocator):
             return
         self._gpu.configure(replace(self._device, context_bytes=self._device.context_bytes + self._bytes))
+        with self._gpu.making_no_context():
+            for card in range(self._gpu.cards):
+                self._take_from(allocator.on_card(card))
+
+    def _take_from(self, allocator: Allocator) -> None:
         allocator.nccl_bytes, before = self._bytes, allocator.room
-        room = allocator.room_for(budget_bytes, self._device.total_bytes)
+        room = allocator.room_for(self._hooks.settings.budget_bytes, self._device.total_bytes)
         allocator.room = replace(before, card_bytes=room.card_bytes)
         if room.cap_bytes < before.cap_bytes:
             half_a_byte_over = (room.cap_bytes + 0.5) / self._device.total_bytes  # since a fraction is rounded down

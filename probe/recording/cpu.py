@@ -46,6 +46,6 @@ class CpuRecorder(MarkedLog):
         self._end()
         self._begin()
 
-    def finish(self) -> Recording:
+    def finish(self, _card: int = 0) -> Recording:
         self._end()
         return self._recording()

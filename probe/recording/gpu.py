@@ -9,13 +9,13 @@ import signal
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from ...allocators import Allocator
 from ...allocators.caching import without_importing_inductor
-from ...allocators.core import address_of, core
+from ...allocators.core import address_of, choosing, core
 from ...devices.patching import patch
 from ...devices.torch_names import current
 from ...traces.events import EVENT_BYTES, MOST_EVENTS, POOL_FRAME, EventLog, Frame, Kind
@@ -44,14 +44,17 @@ class Stacks:
 
 
 class _WrapperEvents:
-    def __init__(self, log: EventLog) -> None:
-        self._log, self._batch = log, ctypes.create_string_buffer(_BATCH * EVENT_BYTES)
-        core().sites_start(Stacks(log).here)
-        core().wrapper_trace(address_of(core().sites_find), _SITE_BYTES, log.site([POOL_FRAME]))
+    def __init__(self, logs: Mapping[int, EventLog], allocator: Allocator) -> None:
+        self._logs, self._allocator = logs, allocator
+        self._batch = ctypes.create_string_buffer(_BATCH * EVENT_BYTES)
+        core().sites_start(Stacks(logs[0]).here)
+        core().wrapper_trace(address_of(core().sites_find), _SITE_BYTES, logs[0].site([POOL_FRAME]))
 
     def drain(self) -> None:
-        while count := core().wrapper_take_events(self._batch, _BATCH):
-            self._log.extend(memoryview(self._batch)[: count * EVENT_BYTES])
+        for card in (each.card() for each in self._allocator.cards() if each.is_serving):
+            with choosing(card) as native:
+                while count := native.wrapper_take_events(self._batch, _BATCH):
+                    self._logs[card].extend(memoryview(self._batch)[: count * EVENT_BYTES])
 
     def stop(self) -> None:
         core().wrapper_trace(None, 0, 0)
@@ -75,11 +78,11 @@ def _alone() -> Iterator[None]:
 class _TorchEvents:
     """PyTorch's own history, which takes kilobytes an allocation and so is emptied as it goes."""
 
-    def __init__(self, log: EventLog, allocator: Allocator) -> None:
+    def __init__(self, logs: Mapping[int, EventLog], allocator: Allocator) -> None:
         memory = sys.modules["torch"].cuda.memory
         # A script's own calls to these are answered from the trace, by wrappers.
         self._record, self._snapshot = inspect.unwrap(memory._record_memory_history), inspect.unwrap(memory._snapshot)
-        self._log, self._allocator = log, allocator
+        self._logs, self._allocator = logs, allocator
         self._options: dict[str, Any] = {"context": "alloc", "stacks": "python"}
         in_newer_releases = {"clear_history": True, "skip_actions": ["free_requested"]}
         known = inspect.signature(self._record).parameters
@@ -89,12 +92,16 @@ class _TorchEvents:
     def drain(self) -> None:
         with _alone(), without_importing_inductor():
             snapshot = self._snapshot()
-            events = with_pool_ids(snapshot["device_traces"][self._allocator.card()], snapshot["segments"])
             if "clear_history" not in self._options:
                 self._record(None)
             self._record("all", **self._options)
-            EventReader(self._log).read(events, releases_mean_empty_cache=False)
-            del events, snapshot
+            self._read(snapshot)
+            del snapshot
+
+    def _read(self, snapshot: dict[str, Any]) -> None:
+        for card in (each.card() for each in self._allocator.cards()):  # which also caps a real card that is new
+            events = with_pool_ids(snapshot["device_traces"][card], snapshot["segments"])
+            EventReader(self._logs[card]).read(events, releases_mean_empty_cache=False)
 
     def stop(self) -> None:
         self._record(None)
@@ -123,7 +130,7 @@ class Recorder(MarkedLog):
     def __init__(self, allocator: Allocator) -> None:
         super().__init__()
         self._lock, self._stopped = threading.Lock(), False
-        self._events = _TorchEvents(self._log, allocator) if allocator.torch_keeps_books else _WrapperEvents(self._log)
+        self._events = (_TorchEvents if allocator.torch_keeps_books else _WrapperEvents)(self._logs, allocator)
 
         self._empty_cache = current("torch._C:_cuda_emptyCache")
         patch("torch._C:_cuda_emptyCache", self._note_empty_cache)
@@ -148,8 +155,9 @@ class Recorder(MarkedLog):
         try:
             untraced(self._events.drain)
             if then is not None:
-                self._log.add(then)
-            if len(self._log) > MOST_EVENTS - 5_000_000:
+                for log in self._logs.values():
+                    log.add(then)
+            if max(map(len, self._logs.values())) > MOST_EVENTS - 5_000_000:
                 self._stop()
         finally:
             self._lock.release()
@@ -159,12 +167,12 @@ class Recorder(MarkedLog):
         self._events.stop()
         self._stopped = True
 
-    def so_far(self) -> Recording:
+    def so_far(self, card: int) -> Recording:
         self._drain()
-        return self._recording()
+        return self._recording(card)
 
-    def finish(self) -> Recording | None:
+    def finish(self, card: int = 0) -> Recording | None:
         """None if the program made more events than a trace can hold."""
-        recording = None if self._stopped else self.so_far()
+        recording = None if self._stopped else self.so_far(card)
         self._stop()
         return recording

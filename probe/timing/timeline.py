@@ -63,7 +63,8 @@ class Timeline:
         """Goes back to time 0, at the rates of the card that the virtual GPU is now."""
         self._rates = rates = Rates.of(self._gpu.device)
         sustained = rates.half_flops, rates.float_flops, rates.memory_bytes, rates.link_bytes, rates.sm_cycles
-        self._library.vgpu_start_timeline(struct.pack("6d", *sustained, rates.card.operator_us * 1e-6))
+        of_machine = rates.card.operator_us * 1e-6, rates.card.peer_gb_s * 1e9
+        self._library.vgpu_start_timeline(struct.pack("7d", *sustained, *of_machine))
 
     def run(self, operator: Any, args: Any, kwargs: dict[str, Any], kernel: Callable[..., Any] | None = None) -> Any:
         """Runs an operator, or its `kernel`, and times all its launches as one."""

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
+from ...devices.units import format_bytes
+from ...traces.oom_record import OomRecord
 from ..findings.base import Finding
 from ..findings.outside import OtherContexts
 from ..findings.unseen import RankEnded
 from ..records.result import Figures, figures_of
-from ..run import Run
+from ..run import Ending, How, Run
 from .one_run import is_decided, status_of
 
 
@@ -35,6 +37,8 @@ def together(ranks: dict[int, Run]) -> Run:
         if sharers := runs[0].figures.get("machine_ranks"):  # each counted a machine of ranks like itself
             first, *others = (run.figures.get("host_bytes", 0) for run in runs)
             figures["host_bytes"] = (first + (sharers - 1) * max(others)) // sharers
+        if others_bytes := runs[0].figures.get("other_contexts_bytes"):
+            figures["other_contexts_bytes"] = others_bytes
         if refused := [line for run in runs for line in run.figures.get("refused_connections", ())]:
             figures["refused_connections"] = list(dict.fromkeys(refused))
         notes = [each for each in runs[0].findings if each.weigh(status_of(runs[0])) == "note"]
@@ -43,7 +47,7 @@ def together(ranks: dict[int, Run]) -> Run:
             findings=(*notes, *whole.findings, *_doubts_of_others(ranks, fullest)),
             guesses=tuple(guess for run in decided.values() for guess in run.guesses),
         )
-    return _with_other_contexts(whole, runs)
+    return whole
 
 
 def _speed_of(runs: list[Run]) -> Figures:
@@ -65,11 +69,25 @@ def _doubts_of_others(ranks: dict[int, Run], fullest: int) -> Iterator[Finding]:
             yield from (replace(each, on_rank=rank) for each in new)
 
 
-def _with_other_contexts(whole: Run, runs: list[Run]) -> Run:
-    size_bytes = max(run.figures.get("other_contexts_bytes", 0) for run in runs)
-    if not size_bytes or status_of(whole) != "ok":
-        return whole
-    first = runs[0].figures
-    held_bytes = first.get("outside_allocator_bytes", 0) + first.get("peak_reserved_bytes", 0)
-    finding = OtherContexts(size_bytes, max(first["device_bytes"] - held_bytes, 0))
-    return whole.with_figures({"other_contexts_bytes": size_bytes}).with_findings(finding)
+def held_by_others(ranks: dict[int, Run]) -> dict[int, int]:
+    """What other ranks hold of each rank's card. That is card 0, unless the first rank is seen on every card too."""
+    size_bytes = max(run.figures.get("other_contexts_bytes", 0) for run in ranks.values())
+    if not size_bytes or any(status_of(run) != "ok" for run in ranks.values()):
+        return {}
+    first = next(iter(ranks.values())).figures
+    is_everywhere = len(first.get("card_peaks", ())) >= first.get("machine_ranks", 2)
+    return dict.fromkeys(list(ranks)[: None if is_everywhere else 1], size_bytes)
+
+
+def beside_others(run: Run, size_bytes: int) -> Run:
+    """For a run on a card of which they held that much."""
+    if oom := run.ending.oom:
+        run = replace(run, ending=run.ending._replace(oom={**oom, "others_bytes": size_bytes}))
+    return run.with_figures({"other_contexts_bytes": size_bytes}).with_findings(OtherContexts(size_bytes))
+
+
+def crowded_out(run: Run, size_bytes: int) -> Run:
+    """For a card that they fill by themselves."""
+    cause = f"the other ranks of a machine alone put {format_bytes(size_bytes)} on card 0"
+    ending = Ending(How.OUT_OF_MEMORY, cause, OomRecord(verdict="others", cause=cause))
+    return beside_others(replace(run, ending=ending), size_bytes)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ..findings.leaps import Patience
 from ..findings.times import AboutTime, SlowFallback
 from ..findings.unseen import Refused
-from ..records.result import Figures
+from ..records.result import Figures, cards_of
 from ..run import Run
 from .one_run import status_of
 
@@ -31,7 +31,7 @@ def with_speed(run: Run, price: float | None) -> Run:
     if price is not None:
         figures["price"] = price
         if "est_total_s" in figures:
-            figures["est_cost"] = figures["est_total_s"] / _HOUR_S * figures.get("world_size", 1) * price
+            figures["est_cost"] = figures["est_total_s"] / _HOUR_S * cards_of(figures) * price
     return replace(run, figures=figures, findings=tuple(findings))
 
 
@@ -61,7 +61,7 @@ def _kind_of(figures: Figures) -> str:
         return "rounded"
     if figures.get("workload") == "inference" and figures.get("layer_code") != "transformers":
         return "runtime"
-    if figures.get("world_size", 1) > 1:
+    if cards_of(figures) > 1:
         return "several cards"
     if "est_prefill_s" in figures:  # transformers decodes at the host's pace
         return "host" if figures.get("est_total_s", 0) > 2 * figures["est_prefill_s"] else "card"

@@ -58,9 +58,9 @@ def try_levers(
 
 
 def _is_settled_by_replay(run: Run, trace: Trace) -> bool:
-    """Placeholders, other ranks, growth, cuDNN's choices and managed memory can each overturn a replay's answer."""
+    """Placeholders, other ranks or cards, growth, cuDNN's choices and managed memory can each overturn a replay's answer."""
     is_inexact = conclude(None, [run]).sentences("inexact")
-    is_open = is_inexact or run.figures.keys() & {"world_size", "least_peak_bytes", "managed_bytes"}
+    is_open = is_inexact or run.figures.keys() & {"world_size", "card_peaks", "least_peak_bytes", "managed_bytes"}
     return not (is_open or growth_of(trace))
 
 

@@ -150,10 +150,7 @@ class TrainedDetector(Note):
 class TorchrunOneRank(Note):
     """`torchrun` asked how many cards there are, and found one."""
 
-    says = (
-        "torchrun started one rank. For --nproc_per_node=gpu or auto, list the machine's cards at the start of "
-        "the command, as in CUDA_VISIBLE_DEVICES=0,1,2,3"
-    )
+    says = "torchrun started one rank. For --nproc_per_node=gpu or auto, give the machine's cards as device.count"
 
 
 class DeepspeedOneRank(Note):
@@ -172,7 +169,7 @@ class AllWorkersRan(Note):
 class DataParallelAlone(Note):
     """`DataParallel` ran on one card."""
 
-    says = "DataParallel found one card, so it took the whole batch"
+    says = "DataParallel found one card, so it took the whole batch: device.count gives it more"
 
 
 class OtherArchitecture(Note):

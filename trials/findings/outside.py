@@ -182,17 +182,15 @@ class OtherRanks(_NeedsRoom, code="ranks_differ"):
         return f"{sign} may hold up to {more} more, for which there is no room: try other rank="
 
 
-class OtherContexts(_NeedsRoom):
-    """Every rank leaves a context on card 0. If that card has room for them, this is only inexact. Call
-    `torch.cuda.set_device` before anything else of CUDA's."""
+class OtherContexts(Note):
+    """Every rank of a machine puts a context, and perhaps tensors, on card 0. That is counted on the card, from the
+    job's start. Call `torch.cuda.set_device` before anything else of CUDA's, and load checkpoints on the host."""
 
+    size_bytes: int
     says = (
-        "ranks use card 0 before they call torch.cuda.set_device, so their contexts take {size_bytes:bytes} there. "
-        "That was not counted, and {spare_bytes:bytes} is spare"
+        "the other ranks hold {size_bytes:bytes} of card 0, which was counted: each has a context there, and any "
+        "tensors that it put there. Have each call torch.cuda.set_device first, and keep to its own card"
     )
-
-    def weigh(self, status: Status) -> Weight | None:
-        return (super().weigh(status) or "inexact") if status == "ok" else None
 
 
 class ProcessesTogether(Doubt):

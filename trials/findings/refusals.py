@@ -6,9 +6,6 @@ from typing import Any
 
 from .base import worded
 
-_SEVERAL = (
-    "several cards in one process (a device_map over two, DataParallel, tensors on two indices) are not supported"
-)
 _NOTHING = "compute nothing on the virtual GPU: use model.weights=random, or device=cuda"
 
 REFUSALS = {
@@ -46,12 +43,11 @@ REFUSALS = {
     "too_many_cards": "rank={rank} would use cuda:{card}, and PyTorch supports {most} cards a machine",
     "too_many_workers": "mp.spawn's {workers} workers share a queue or a lock, so all must run; {most} can",
     "ddp_spawn_rank": "Lightning's ddp_spawn waits for rank 0's results: use rank=0, or strategy=ddp",
-    "data_parallel": "the job uses DataParallel over {cards} cards: " + _SEVERAL + ". Use DistributedDataParallel",
-    "missing_card": (
-        "the job asked for cuda:{card}, and " + _SEVERAL + ". If each of its processes keeps to one card, list the "
-        "machine's cards at the start of the command, as in CUDA_VISIBLE_DEVICES=0,1"
+    "missing_card": "the job asked for cuda:{card}, which it was not shown: give device.count={count}",
+    "plug_in_on_cards": (
+        "the job uses several cards, and allocator={allocator} serves one: set serves_several_cards in its class, if "
+        "a copy of it can open a pool of its own"
     ),
-    "several_cards": "the job put tensors on {cards}: " + _SEVERAL,
     "quantized_checkpoint": (
         "a model that was saved with {method} quantization cannot be built from its config alone: download its "
         "weights first"

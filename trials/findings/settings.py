@@ -25,6 +25,13 @@ class LateFraction(Doubt):
     )
 
 
+class LateCap(Doubt):
+    """A real card gets its cap once the job is seen to use it, and the job had passed the cap by then."""
+
+    card: int
+    says = "cuda:{card} held more than the budget before its cap was set"
+
+
 class OwnEnvironment(OtherEnvironment):
     """The active environment has no torch, so alloclab's own ran the job."""
 
@@ -101,7 +108,7 @@ class FractionOverridden(Note):
 
 
 class SeveralCards(Note):
-    """The job's processes used several real cards."""
+    """The job's processes used different cards."""
 
     cards: int
     shown: str

@@ -16,6 +16,7 @@ from pathlib import Path
 
 from ...allocators.interface import folder_of_backend
 from ...devices.libraries import library_path
+from ...devices.virtual import visible_cards
 from ...probe.capture import ENOUGH_SEEN, PROCESSES, Capture, read_captures
 from ...probe.processes import STOP_SIGNAL, descendants, kill_descendants
 from ...probe.settings import Settings
@@ -112,6 +113,8 @@ def _prepare(spec: TrialSpec, settings: Settings, folder: Path) -> dict[str, str
         environment["UV_NO_SYNC"] = "1"  # what it installed would be held back
     if spec.device.kind == "virtual":  # this lists the real cards of this machine, not those of the job's
         environment.pop("CUDA_VISIBLE_DEVICES", None)
+        if spec.device.count:
+            environment["CUDA_VISIBLE_DEVICES"] = visible_cards(spec.device.count)
     if spec.shares_with_cupy:
         environment[CUPY_VARIABLE] = "1"
     return environment

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...probe.capture import PROCESSES, WANTED_CARD
+from ...probe.capture import PROCESSES, WANTED_CARD, Capture
 from ..findings import read_record
 from ..findings.base import Finding, Room
 from ..findings.outside import ProcessesTogether
@@ -14,7 +14,6 @@ from ..records.files import LOG
 from ..records.result import Figures
 from ..records.spec import TrialSpec
 from .failed_commands import commands_not_started
-from .process_report import ProcessReport
 from .slurm import SLURM_FOLDER, skipped_tasks
 from .supervisor import JobExit
 
@@ -60,14 +59,15 @@ def _of_the_card(job: JobExit, spec: TrialSpec, folder: Path) -> Iterator[Findin
     users = [report for report in job.reports if report.used_the_gpu]
     if not users:
         yield GpuUnused()
-    by_card = [[each for each in users if each.capture.card == card] for card in {each.capture.card for each in users}]
-    totals = [_most_at_once(sharers, spec.device.context_bytes) for sharers in by_card if len(sharers) > 1]
+    cards = {card for each in users for card in each.capture.card_peaks}
+    totals = [_most_at_once([each.capture for each in users], card, spec.device.context_bytes) for card in cards]
     if spec.budget_bytes and max(totals, default=0) > spec.budget_bytes:
         yield ProcessesTogether(max(totals))
 
 
-def _most_at_once(users: list[ProcessReport], context_bytes: int) -> int:
+def _most_at_once(users: list[Capture], card: str, context_bytes: int) -> int:
     """If the processes that overlap in time all peaked together. Each has a context of its own."""
-    spans = [(each.capture.cuda_started_s or 0, each.capture.ended_s or 0, each.peak_bytes) for each in users]
+    sharers = [each for each in users if card in each.card_peaks]
+    spans = [(each.cuda_started_s or 0, each.ended_s or 0, each.card_peaks[card]) for each in sharers]
     totals = [sum(peak + context_bytes for start, end, peak in spans if start <= now <= end) for now, _, _ in spans]
-    return max(totals, default=0)
+    return max(totals) if len(sharers) > 1 else 0

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ...devices.units import MIB
 from ..conclusion import Conclusion
-from .result import Result
+from .result import Result, cards_of
 
 # A replay's card is as large as its cap. Under a cap below the card, expandable segments lose up to three pages of
 # 20 MiB: we hold PyTorch one short, and it counts a whole request though the pages at its two ends may be mapped.
@@ -58,7 +58,7 @@ def hours(result: Result) -> float | None:
 
 def cost_of(result: Result, seconds: float | None) -> float | None:
     """Of that long on all the job's cards."""
-    return seconds / HOUR_S * result.get("world_size", 1) * result["price"] if seconds and "price" in result else None
+    return seconds / HOUR_S * cards_of(result) * result["price"] if seconds and "price" in result else None
 
 
 def cost_of_a_million(result: Result) -> float | None:

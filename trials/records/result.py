@@ -83,7 +83,9 @@ class Figures(TypedDict, total=False):
     rank: int
     machine_ranks: int  # that share one machine's RAM
     rank_peaks: dict[str, int]  # the peak live bytes of each rank that ran
-    other_contexts_bytes: int  # that the other ranks of a machine leave on its card 0
+    other_contexts_bytes: int  # that the other ranks of a machine hold of its card 0
+    card: int  # whose figures these are, where a process used several
+    card_peaks: dict[str, int]  # the peak live bytes of each of those
     steps: int
     shortened_at: int  # the last step before the first leap
     reached_step: int  # the job's own, that it came to with the steps that were leapt over
@@ -190,6 +192,11 @@ def without_unknowns(data: _T) -> _T:
     if isinstance(data, dict):
         return cast(_T, {key: without_unknowns(value) for key, value in data.items() if value is not None})
     return data
+
+
+def cards_of(figures: Figures) -> int:
+    """How many the whole job uses."""
+    return figures.get("world_size", 1) if figures.get("world_size", 1) > 1 else len(figures.get("card_peaks", [0]))
 
 
 def figures_of(data: dict[str, Any]) -> Figures:

@@ -6,10 +6,11 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from ...devices.device import GROWTH_BYTES, MOST_VIRTUAL_BYTES
 from ..conclusion import status_of
-from ..conclusion.ranks import fullest_of, together
+from ..conclusion.ranks import beside_others, crowded_out, fullest_of, held_by_others, together
 from ..findings.unseen import RanksLeft
-from ..records.files import INPUTS, LOG, PLAN, PROGRESS, RANKS, SHARED_BY_RANKS, TRACE
+from ..records.files import INPUTS, LOG, PLAN, PROGRESS, RANKS, SHARED_BY_RANKS, SPEC, TRACE, write_json
 from ..rehearsal.inputs import add_inputs
 from ..rehearsal.keeper import Keeper
 from ..rehearsal.layer import remove_tree
@@ -23,7 +24,8 @@ _OF_A_RANK = (LOG, PROGRESS, TRACE)
 def run_ranks(context: Context, purpose: Purpose, deadline: float = 0) -> Steps[Run]:
     spec, folder = context.spec, context.folder
     if not (spec.job and spec.job.every_rank):
-        return context.keep(together({0: (yield from context.run(purpose, deadline))}))
+        ranks = {0: (yield from context.run(purpose, deadline))}
+        return context.keep(together((yield from _beside_each_other(context, ranks, purpose, deadline))))
     remove_tree(folder / RANKS)
     shared = folder / RANKS / SHARED_BY_RANKS
     keeper = Keeper(shared.resolve())  # the first rank's files wait there, and may hold a copy of a password
@@ -32,6 +34,7 @@ def run_ranks(context: Context, purpose: Purpose, deadline: float = 0) -> Steps[
         while (waiting := _waiting(ranks)) and len(ranks) < _MOST_RANKS and not context.interrupted:
             context.log(f"rank {waiting[0]} may differ from those that ran")
             ranks[waiting[0]] = yield from _run_later(context, waiting[0], list(ranks), purpose, deadline)
+        ranks = yield from _beside_each_other(context, ranks, purpose, deadline)
     finally:
         remove_tree(shared)
         keeper.dismiss()
@@ -47,6 +50,32 @@ def run_ranks(context: Context, purpose: Purpose, deadline: float = 0) -> Steps[
     return context.keep(whole)
 
 
+def _beside_each_other(
+    context: Context, ranks: dict[int, Run], purpose: Purpose, deadline: float
+) -> Steps[dict[int, Run]]:
+    """A rank whose card the others also use runs again, on what they leave of it."""
+    spec, again = context.spec, dict(ranks)
+    if spec.device.total_bytes == MOST_VIRTUAL_BYTES:
+        return ranks
+    for rank, size_bytes in held_by_others(ranks).items():
+        context.log(f"other ranks hold {size_bytes} bytes of the card of rank {rank}")
+        device = replace(spec.device, others_bytes=size_bytes)
+        if device.available_bytes < ranks[rank].figures["outside_allocator_bytes"] + 2 * GROWTH_BYTES:
+            again[rank] = crowded_out(ranks[rank], size_bytes)
+            break
+        # A job that writes its files directly has done so once already.
+        shared = context.of(replace(spec, device=device, measured=spec.measured and spec.guards_files))
+        if rank:
+            run = yield from _run_later(shared, rank, list(ranks)[: list(ranks).index(rank)], purpose, deadline)
+        else:
+            run = yield from shared.run(purpose, deadline)
+            write_json(context.folder / SPEC, spec.to_json())
+        again[rank] = beside_others(run, size_bytes)
+        if status_of(run) != "ok":
+            break
+    return again
+
+
 def _waiting(ranks: dict[int, Run]) -> list[int]:
     """None once one of them does not fit, or has no answer."""
     if any(status_of(run) != "ok" for run in ranks.values()):
@@ -60,7 +89,7 @@ def _waiting(ranks: dict[int, Run]) -> list[int]:
 def _run_later(context: Context, rank: int, before: list[int], purpose: Purpose, deadline: float) -> Steps[Run]:
     """The first rank may have prepared files for the others. It also left checkpoints, so those are a second try."""
     folder = context.folder / RANKS / str(rank)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     if (context.folder / PLAN).exists():
         shutil.copyfile(context.folder / PLAN, folder / PLAN)
     spec = context.spec.with_job(rank=rank, ranks_before=before)
