@@ -100,6 +100,15 @@ class VirtualGPU:
     def has_context(self, card: int) -> bool:
         return bool(self.library.vgpu_contexts() >> card & 1)
 
+    def used_bytes(self, card: int) -> int:
+        """By this process and by others."""
+        free, total = c_size_t(), c_size_t()
+        self.library.vgpu_memory(card, ctypes.byref(free), ctypes.byref(total))
+        return total.value - free.value
+
+    def let_others_hold(self, card: int, size_bytes: int) -> None:
+        self.library.vgpu_let_others_hold(card, c_size_t(size_bytes))
+
     @contextmanager
     def making_no_context(self) -> Iterator[None]:
         """For calls of our own, which the program would not make."""

@@ -30,6 +30,7 @@ from ..devices.virtual import MOST_CARDS, visible_cards
 from .capture import ENOUGH_SEEN, PROCESSES, Refusal
 from .hooks import Hooks
 from .measurement import Measurement, failure_of
+from .neighbours import Neighbours
 from .patches.own_settings import AllocatorSettings
 from .processes import STOP_SIGNAL, kill_descendants
 from .recording.gpu import listen_for_drains
@@ -73,7 +74,7 @@ class AttachedProcess:
         self._capture = self._measurement.capture
         self._error: BaseException | None = None
         self._is_finishing = self._running_last_calls = False
-        self._hooks = Hooks(self._measurement, self._refuse, self._end_early)
+        self._hooks = Hooks(self._measurement, self._refuse, self._end_early, self._fail)
         self._begin_capture()
         self._settings = None
         if settings.device.kind != "cpu":
@@ -151,6 +152,7 @@ class AttachedProcess:
 
     def _begin_measuring(self, allocator: Allocator | None) -> None:
         self._measurement.begin_measuring(allocator)
+        Neighbours(self._measurement).make_room()
         self._measurement.report("script")
         self._capture.cuda_started_s = time.monotonic()
         self._capture.save(self._folder)
@@ -173,9 +175,12 @@ class AttachedProcess:
 
     def _refuse(self, code: str, **data: Any) -> NoReturn:
         """Ends the process, since the job might catch an exception and go on."""
-        self._error = Refusal(code, **data)
+        self._fail(Refusal(code, **data))
+
+    def _fail(self, error: BaseException) -> NoReturn:
+        self._error = error
         if self._running_last_calls:
-            raise self._error
+            raise error
         self._end_now()
 
     def _begin_capture(self) -> None:

@@ -82,6 +82,7 @@ class Capture:
     last_oom: dict[str, Any] | None = None  # the allocator's figures at the latest request that failed
     ooms_raised: int = 0  # that reached Python; PyTorch's own code catches others
     card_bytes: int | None = None  # that the allocator could have had
+    others_bytes: int = 0  # that the job's other processes held of a virtual card
     fallbacks: list[tuple[int, int]] = field(default_factory=list)  # as in a trace
 
     def found(self, code: str, **data: Any) -> None:

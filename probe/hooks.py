@@ -17,6 +17,8 @@ class Hooks:
     measurement: Measurement
     refuse: Callable[..., NoReturn]  # takes a finding's code and data, ends the process, and the trial is `unsupported`
     end_early: Callable[..., NoReturn]  # takes the code and data of the doubt that this leaves, and ends the process
+    fail: Callable[[BaseException], NoReturn]  # ends the process with an error that a library would swallow
+    settings_are_the_jobs: bool = True  # False while a library configures the allocator for itself
     at_end: list[Callable[[], None]] = field(default_factory=list)  # run after the totals are recorded
     _features: set[str] = field(default_factory=set)
 

@@ -160,6 +160,7 @@ class Measurement:
         if self.allocator:
             stats, shown = (fullest := self.fullest()).stats(), fullest.card()
             figures["cap_bytes"], self.capture.card_bytes = fullest.room.cap_bytes, fullest.room.card_bytes
+            self.capture.others_bytes = fullest.device.others_bytes if self.gpu else 0
             figures.update(peak_live_bytes=stats.peak_live_bytes, peak_reserved_bytes=stats.peak_reserved_bytes)
             if stats.allocations is not None:
                 figures["allocations"] = stats.allocations - self._allocations_before

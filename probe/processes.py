@@ -12,14 +12,22 @@ STOP_SIGNAL = signal.SIGRTMIN + 7  # asks a process to report what it has and en
 _KILL_S = 10  # a process that waits on a dead disk outlasts any signal
 
 
+def _parent_of(pid: int) -> int | None:
+    """None if it has ended."""
+    with contextlib.suppress(OSError, ValueError), open(f"/proc/{pid}/stat", "rb") as file:
+        state, parent = file.read().rpartition(b")")[2].split()[:2]
+        return None if state == b"Z" else int(parent)
+
+
+def is_running(pid: int) -> bool:
+    return _parent_of(pid) is not None
+
+
 def descendants(pid: int) -> list[int]:
     """Those that are still running."""
     children = defaultdict(list)
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb") as file:
-            state, parent = file.read().rpartition(b")")[2].split()[:2]
-            if state != b"Z":
-                children[int(parent)].append(int(name))
+        children[_parent_of(int(name))].append(int(name))
     found = list(children[pid])
     for each in found:
         found += children[each]

@@ -40,6 +40,7 @@ class Settings:
     other_side_but: list[str] | None = None
     answered_otherwise: list[str] = field(default_factory=list)
     levers: list[str] = field(default_factory=list)
+    capped_bytes: int = 0
     native_folder: str = ""  # has lib/, with the native libraries
     plug_in_folder: str = ""  # where alloclab's own Python finds the backend's package
     own_python: str = ""

@@ -18,9 +18,9 @@ from .verdict import judge
 _MOST_HOLDERS = 20
 # Frames that pass a request on, and say nothing of why it was made.
 _PLUMBING = re.compile(
-    rf"(^|/)torch/|^<(frozen|kind>|lever>)|/contextlib\.py$|/alloclab/compiled/|/torchinductor_|{OUR_PLUMBING}"
+    rf"(^|/)torch/|^<(frozen|kind>|lever>)|/(contextlib|threading)\.py$|/alloclab/compiled/|/torchinductor_|{OUR_PLUMBING}"
 )
-_LIBRARY = re.compile(r"/(site|dist)-packages/")
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib/python[\d.]+/")
 
 
 def _show(frame: Frame) -> str:
@@ -37,6 +37,8 @@ def source_frames(stack: list[Frame]) -> list[Frame]:
         if frames[index][2].endswith("comp>"):  # before Python 3.12 a comprehension has a frame of its own
             frames[index : index + 2] = [(*frames[index][:2], frames[index + 1][2])]
     inner, *outer = frames
+    if any(frame[2] == "spawn_main" for frame in outer):  # multiprocessing starts its child with `python -c`
+        outer = [frame for frame in outer if frame[0] != "<string>"]
     callers = [frame for frame in outer if not _LIBRARY.search(frame[0])] if _LIBRARY.search(inner[0]) else []
     callers = callers or [frame for frame in outer[:1] if frame[0] == inner[0]]
     return [inner, *callers[:1]]

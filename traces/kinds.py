@@ -22,6 +22,8 @@ _BY_FRAME = (
     (re.compile(r"/torch/(optim|distributed/fsdp|amp)/|/torch/nn/utils/clip_grad|/bitsandbytes/optim/"), OTHER),
     (re.compile(r"/runtime/\w*model\.py:(_on_device|_device_bytes|_load|unpack_weights)$"), PARAMETERS),
     (re.compile(r"/runtime/(holder\.py:device_bytes|adapter/model\.py:_load)$"), PARAMETERS),
+    (re.compile(r"/vllm/v1/worker/.*:_?allocate_kv_cache\w*$"), KV),
+    (re.compile(r"/vllm/model_executor/model_loader/"), PARAMETERS),
     (re.compile(r"/core_model_loading\.py:"), PARAMETERS),
     (re.compile(r"/torch/nn/modules/\w+\.py:(_apply|__init__)$|:(from_pretrained|from_config)$"), PARAMETERS),
     (re.compile(r"/runtime/kv_cache\.py:on_device$|/transformers/cache_utils\.py:"), KV),

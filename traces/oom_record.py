@@ -21,6 +21,7 @@ class Uncapped(TypedDict, total=False):
     peak_live_bytes: int  # of the whole job
     perfect_allocator_finishes: bool  # absent if the recording stops short of the job's end
     est_step_s: float
+    est_total_s: float  # of a job that does not train
 
 
 class OomRecord(TypedDict, total=False):

@@ -10,6 +10,7 @@ from ..devices.torch_build import release_of
 from .conclusion import Conclusion, conclude, is_decided, was_unlucky
 from .conclusion.rules import why_not_whole
 from .cures.search import find_cures
+from .cures.vllm import advice_for_vllm
 from .errors import BadInput
 from .findings.replayed import OtherTorch
 from .records.files import REPLAY, SPEC, write_json, write_result
@@ -69,6 +70,8 @@ def _stages(context: Context) -> Steps[list[Run]]:
 def _needs_and_cures(context: Context, measured: Run) -> Steps[list[Run]]:
     """After an OOM, only an uncapped run shows the whole job."""
     spec, oom, runs, whole = context.spec, measured.ending.oom, [], measured
+    if "vllm" in measured.figures:
+        return [advice_for_vllm(measured)] if oom else []
     if oom:
         if not (spec.min_budget or spec.rerun_uncapped):
             return runs

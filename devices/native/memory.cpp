@@ -67,7 +67,7 @@ struct Allocation {
 
 struct Memory {
   AddressSpace space;
-  std::array<size_t, kMostCards> used_bytes{};
+  std::array<size_t, kMostCards> used_bytes{}, others_bytes{};
   std::map<uintptr_t, Allocation> allocations;
   std::map<uintptr_t, size_t> pinned;
   std::pair<uintptr_t, size_t> expected{};  // where the next allocation goes, if it has this size
@@ -87,7 +87,7 @@ Memory& memory() {
 }
 
 size_t free_bytes(int index) {
-  const size_t held = card.context_bytes + memory().used_bytes[index];
+  const size_t held = card.context_bytes + memory().used_bytes[index] + memory().others_bytes[index];
   return card.total_bytes > held ? card.total_bytes - held : 0;
 }
 
@@ -170,6 +170,11 @@ extern "C" {
 void vgpu_expect_segment(uint64_t address, size_t bytes) {
   Lock lock(mutex);
   memory().expected = {address | uint64_t{1} << 60, bytes};
+}
+
+void vgpu_let_others_hold(int index, size_t bytes) {
+  Lock lock(mutex);
+  memory().others_bytes.at(index) = bytes;
 }
 
 // Unlike cudaMemGetInfo, it makes no context. A card with a negative index is empty.

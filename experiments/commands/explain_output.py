@@ -45,7 +45,7 @@ def print_answer(answer: dict[str, Any]) -> None:
         sentence, *to_paste = answer["remedy"].split("\n")
         is_cure = answer.get("verdict", "unknown") != "unknown"
         rows += [("cure" if is_cure else "next", sentence), *(("", line) for line in to_paste)]
-    rows += cure_rows(answer.get("cures"), answer.get("uncapped", {}).get("est_step_s"))
+    rows += cure_rows(answer.get("cures"), answer.get("uncapped", {}))
     if "command" in answer:
         rows += [("next", "to compare allocators:"), ("", answer["command"])]
     for label, text in rows:

@@ -19,11 +19,12 @@ from ..config.quoting import command_line
 from ..config.user_command import SEPARATOR, split_command, without_secrets
 from ..fitting.answers import print_answers, print_cards
 from ..fitting.largest_value import find_largest
-from ..fitting.rounds import Rounds
+from ..fitting.rounds import FillsAnyCard, Rounds
 from ..fitting.search import Search, UncappedRuns, cap_bytes_of
 from ..fitting.settings import fit_settings
 from ..fitting.smallest_card import find_smallest_card, print_smallest_card
 from ..fitting.smallest_value import find_smallest
+from ..fitting.vllm import search_vllm
 from .run import execute
 
 _DESCRIPTION = """With `-- COMMAND`: the largest value of the {} in it that fits, or the smallest if memory falls
@@ -80,14 +81,21 @@ def _require_one_job(configs: Sequence[Composed]) -> None:
 def _best_values(configs: Sequence[Composed], rounds: Rounds) -> dict[str, Any]:
     for composed in configs:
         cap_bytes_of(composed)  # bad input is refused before anything runs
-    runs = UncappedRuns(configs[0], rounds)
-    best, find = ("smallest", find_smallest) if runs.memory_falls else ("largest", find_largest)
-    searches = find(configs, runs, rounds)
+    best, searches = _search(configs, rounds)
     print_answers(searches, best)
     cards = {card: _as_json([each for each in searches if each.card == card], best) for card in _cards(configs)}
     if len(cards) == 1:
         return cards[searches[0].card]
     return {"devices": cards} | rounds.best_among([each.results[each.answer] for each in searches if each.answer])
+
+
+def _search(configs: Sequence[Composed], rounds: Rounds) -> tuple[str, Sequence[Search]]:
+    try:
+        runs = UncappedRuns(configs[0], rounds)
+    except FillsAnyCard as found:
+        return search_vllm(configs, found.vllm, found.value, rounds)
+    best, find = ("smallest", find_smallest) if runs.memory_falls else ("largest", find_largest)
+    return best, find(configs, runs, rounds)
 
 
 def _as_json(searches: Sequence[Search], best: str) -> dict[str, Any]:

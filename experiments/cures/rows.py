@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...devices.units import format_bytes
 from ...probe.levers import stored_lever
+from ...traces.oom_record import Uncapped
 from ...trials.conclusion import fits_words
 from ...trials.conclusion.speed import estimated
 from ...trials.records.cure import Cure, LeverUse
@@ -31,20 +32,20 @@ def _idle(used: dict[str, LeverUse]) -> dict[str, LeverUse]:
     return {lever: use for lever, use in used.items() if not use.get("changed")}
 
 
-def cure_rows(cures: list[Cure] | None, step_s: float | None) -> Rows:
-    """`step_s` is the job's own, without levers."""
+def cure_rows(cures: list[Cure] | None, own: Uncapped) -> Rows:
+    """`own` is the job's run without levers."""
     if cures is None:
         return []
     fitting = [cure for cure in cures if cure["fits"]]
     shown = fitting or [cure for cure in cures[:1] if "peak_live_bytes" in cure and not _is_idle(cure)]
     rows = []
     for cure in shown:
-        rows.append(("cure" if fitting else "best", _outcome(cure, step_s)))
+        rows.append(("cure" if fitting else "best", _outcome(cure, own)))
         rows += _edit_rows(cure["used"] if fitting else _idle(cure["used"]), "write")
         if allocator := cure.get("allocator"):
             rows += [("write", f"for allocator={allocator}, before the job starts")]
             rows += [("", "export PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True")]
-    rows += [("tried", _outcome(cure, step_s)) for cure in cures if cure not in shown]
+    rows += [("tried", _outcome(cure, own)) for cure in cures if cure not in shown]
     doubts = dict.fromkeys(doubt for cure in fitting for doubt in cure.get("doubts", ()))
     rows += [("doubt", f"with a cure, {doubt}") for doubt in doubts]
     return rows if fitting else [*rows, ("next", _NO_CURE)]
@@ -54,7 +55,7 @@ def _is_idle(cure: Cure) -> bool:
     return not any(use.get("changed") for use in cure["used"].values())
 
 
-def _outcome(cure: Cure, step_s: float | None) -> str:
+def _outcome(cure: Cure, own: Uncapped) -> str:
     name = f"levers={cure['levers']}"
     if "reason" in cure:
         return f"{name}: {cure['reason']}"
@@ -63,7 +64,7 @@ def _outcome(cure: Cure, step_s: float | None) -> str:
         return f"{name} changed nothing: {'; '.join(reasons)}"
     peak = f"live {format_bytes(cure['peak_live_bytes'])} (virtual GPU)"
     results = "changes the results" if cure["changes_results"] else "same results"
-    return f"{name} {_whether_it_fits(cure)}: {peak}; {_cost(cure, step_s)}; {results}"
+    return f"{name} {_whether_it_fits(cure)}: {peak}; {_cost(cure, own)}; {results}"
 
 
 def _whether_it_fits(cure: Cure) -> str:
@@ -72,11 +73,12 @@ def _whether_it_fits(cure: Cure) -> str:
     return fits_words(cure.get("steps"), has_doubts="doubts" in cure)
 
 
-def _cost(cure: Cure, step_s: float | None) -> str:
-    if "est_step_s" not in cure:
-        return "no estimate of its time"
-    change = f" ({cure['est_step_s'] / step_s - 1:+.0%})" if step_s else ""
-    return f"{duration(cure['est_step_s'])} a step{change}, {estimated(cure.get('est_error'))}"
+def _cost(cure: Cure, own: Uncapped) -> str:
+    for key, words in (("est_step_s", "a step"), ("est_total_s", "in all")):
+        if key in cure:
+            change = f" ({cure[key] / own[key] - 1:+.0%})" if own.get(key) else ""
+            return f"{duration(cure[key])} {words}{change}, {estimated(cure.get('est_error'))}"
+    return "no estimate of its time"
 
 
 def _edit_rows(used: dict[str, LeverUse], label: str) -> Rows:

@@ -12,7 +12,7 @@ from ...devices.units import format_bytes
 from ...trials.conclusion import Conclusion, conclude
 from ...trials.errors import BadInput
 from ...trials.records.files import LOG, UNCAPPED
-from ...trials.records.result import Figures, Result
+from ...trials.records.result import Figures, Result, Vllm
 from ...trials.stages.context import Context, complete
 from ...trials.stages.uncapped import run_uncapped
 from ..config.composed import Composed
@@ -27,6 +27,12 @@ from ..reports.terminal_sweep import print_recommendation
 
 Execute = Callable[..., tuple[int, dict[Path, Result]]]  # commands.run.execute
 _SEARCHED = ("device", "allocator", "value")
+
+
+class FillsAnyCard(BadInput):
+    def __init__(self, vllm: Vllm, value: int) -> None:
+        super().__init__("vLLM fills any card: put {} in the command for its context, or give a list of devices")
+        self.vllm, self.value = vllm, value
 
 
 class Rounds:
@@ -82,6 +88,8 @@ class Rounds:
         """The job on a virtual card that it cannot fill. Returns its peak live bytes, and its trace."""
         folder = self.folder / name
         run = complete(run_uncapped(Context.starting(resolve(composed), folder)))
+        if "vllm" in run.figures:
+            raise FillsAnyCard(run.figures["vllm"], composed.config["value"])
         if not (ended := conclude(None, [run])).fits:
             raise BadInput(f"the job ended as {ended.status}: {ended.reason}. See {folder / UNCAPPED / LOG}")
         if not (run.figures.get("peak_live_bytes") and run.trace):
@@ -102,6 +110,8 @@ def verb_of(conclusion: Conclusion) -> str:
 
 def spare_of(figures: Figures) -> str:
     """A pool reserves its whole cap, so for one only live bytes say anything."""
+    if tokens := figures.get("kv_cache_tokens"):
+        return f"vLLM has {tokens:,} tokens of KV, for requests of {figures['vllm']['context']:,}"
     text = f"{format_bytes(figures['cap_bytes'] - figures['peak_live_bytes'])} over live"
     unreserved = figures["cap_bytes"] - figures["peak_reserved_bytes"]
     return f"{text}, {format_bytes(unreserved)} over reserved" if unreserved else text

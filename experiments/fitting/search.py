@@ -12,7 +12,7 @@ from ...trials.errors import BadInput
 from ..config.composed import Composed
 from ..config.resolve import resolve
 from ..reports.terminal import say
-from .rounds import Rounds
+from .rounds import FillsAnyCard, Rounds
 
 MOST_VALUE = 1 << 24
 _FIRST_VALUES = (4, 16)  # a batch of 1 often takes other kernels
@@ -40,6 +40,8 @@ class UncappedRuns:
         for value in self.first_values:
             try:
                 self.run(value)
+            except FillsAnyCard:
+                raise
             except BadInput as error:
                 hint = f"If the job does not accept {value}, give value=N: fit then starts at N and twice N"
                 raise BadInput(f"{error}\n{hint}") from error

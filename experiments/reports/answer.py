@@ -8,7 +8,7 @@ from ...trials.conclusion import Conclusion
 from ...trials.records.result import Result
 from ..cures.rows import Rows, lever_rows
 from .measures import is_lossy, source_of_times, times_of
-from .terminal import device_of, doubt_rows, figure_rows, remark_rows, remedy_rows, tried_rows
+from .terminal import asking_rows, device_of, doubt_rows, figure_rows, remark_rows, remedy_rows, tried_rows
 from .terminal_oom import diagnosis_rows
 
 TO_PASTE = ("", "command", "to use")  # the labels of rows that are code
@@ -45,4 +45,11 @@ def detail_rows(result: Result, *, with_lines: bool = True) -> Rows:
     diagnosis = diagnosis_rows(result["oom"])[1:] if "oom" in result else []
     said = ("device", "why") if with_lines else ("device", "why", "live", "lines")
     figures = [(label, text) for label, text in diagnosis + figure_rows(result) if label not in said]
-    return doubt_rows(result) + tried_rows(result) + figures + lever_rows(result) + remark_rows(result)
+    return (
+        doubt_rows(result)
+        + asking_rows(result)
+        + tried_rows(result)
+        + figures
+        + lever_rows(result)
+        + remark_rows(result)
+    )

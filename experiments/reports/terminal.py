@@ -14,7 +14,7 @@ from rich.text import Text
 from ...devices.units import GIB, format_bytes
 from ...trials.conclusion import Conclusion
 from ...trials.records.figures import has_context
-from ...trials.records.result import Figures, Result
+from ...trials.records.result import Figures, Result, Vllm
 from ..cures.rows import Rows, cure_rows, idle_lever_rows, lever_rows
 from .measures import is_lossy, least_budget_of, peak_words, resident_kv_words, times_with_source
 from .terminal_oom import diagnosis_rows, holder_lines, kinds_line
@@ -119,7 +119,7 @@ def print_summary(name: str, result: Result) -> None:
 def summary_rows(result: Result) -> Rows:
     diagnosis = diagnosis_rows(result["oom"]) if "oom" in result else []
     changes = lever_rows(result) + diagnosis + remedy_rows(result.get("remedy")) + tried_rows(result)
-    return doubt_rows(result) + figure_rows(result) + changes + remark_rows(result)
+    return doubt_rows(result) + asking_rows(result) + figure_rows(result) + changes + remark_rows(result)
 
 
 def figure_rows(result: Result) -> Rows:
@@ -129,6 +129,7 @@ def figure_rows(result: Result) -> Rows:
         "allocator": "allocator" in result and f"{result['allocator']} ({modelled})",
         "versions": versions_of(result),
         "memory": _memory(result),
+        "vLLM": "weight_bytes" in result.get("vllm", {}) and _vllm(result["vllm"]),
         "host": _host(result),
         "ranks": "world_size" in result and _ranks(result),
         "cards": "card_peaks" in result and _cards(result),
@@ -156,8 +157,15 @@ def doubt_rows(result: Result) -> Rows:
     return [("doubt", text) for text in result.get("doubts", ())]
 
 
+def asking_rows(result: Result) -> Rows:
+    if "asking_command" not in result:
+        return []
+    how = "to send it a request from inside the job, give this after --, with your own path and data for the last curl:"
+    return [("server", how), ("", result["asking_command"])]
+
+
 def tried_rows(result: Result) -> Rows:
-    return cure_rows(result.get("cures"), result.get("oom", {}).get("uncapped", {}).get("est_step_s"))
+    return cure_rows(result.get("cures"), result.get("oom", {}).get("uncapped", {}))
 
 
 def remark_rows(result: Result) -> Rows:
@@ -171,6 +179,14 @@ def versions_of(result: Result) -> str:
     text = ", ".join(f"{name} {versions[key]}" for key, name in VERSION_NAMES.items() if key in versions)
     folder = result.get("environment")
     return f"{text}, in {folder}" if text and folder else text
+
+
+def _vllm(vllm: Vllm) -> str:
+    names = {"weight_bytes": "weights", "kv_bytes": "KV", "working_bytes": "activations and graphs"}
+    parts = ", ".join(f"{name} {format_bytes(vllm[key])}" for key, name in names.items() if key in vllm)
+    outside = ". The KV is outside PyTorch's allocator, and so outside the peaks" if vllm.get("maps_kv") else ""
+    where = "each card" if vllm["cards"] > 1 else "the card"
+    return f"it holds {format_bytes(vllm['held_bytes'])} of {where}: {parts}{outside}"
 
 
 def _host(result: Result) -> str:

@@ -34,7 +34,7 @@ def install(parts: Parts) -> None:
 def _adapt_models(hooks: Hooks) -> None:
     without_weights: weakref.WeakSet[Any] = weakref.WeakSet()
     offload = functools.partial(offload_to_host_only, hooks)
-    wrap(f"{_MODELS}:_determine_device_map", by_name=["model", "device_map"])(offload)
+    wrap(f"{_MODELS}:_determine_device_map", by_name=["model", "device_map", "max_memory"])(offload)
 
     @wrap(f"{_MODELS}:_fetch_index_file", f"{_MODELS}:_fetch_index_file_legacy", by_name=list(OFFLINE))
     def find_index(find: Original, arguments: Arguments) -> Path | None:

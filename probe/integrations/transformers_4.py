@@ -55,7 +55,8 @@ def _adapt_loader(hooks: Hooks) -> None:
 
         @wrap(f"{_MODULE}:infer_auto_device_map", by_name=["model"])
         def offload(choose: Original, arguments: Arguments) -> Any:
-            return offload_to_host_only(hooks, choose, arguments | {"device_map": "auto"})
+            as_given = {"device_map": "auto", "max_memory": loader.max_memory}  # this call's has the host filled in
+            return offload_to_host_only(hooks, choose, arguments | as_given)
 
 
 class _Slice:
@@ -134,10 +135,12 @@ class _Loader:
         self._absent: str | None = None  # the empty file, while a model without weights loads
         self._saved_dtype: str | None = None  # as its config names it
         self._layout: dict[str, Tensor] = {}  # once that model is known
+        self.max_memory: list[Any] = []  # the devices that the latest call named
 
     def load_from(self, load: Callable[[], Any], arguments: Arguments) -> Any:
         name, given = arguments["pretrained_model_name_or_path"], arguments["kwargs"]
         settings = arguments | given
+        self.max_memory = list(settings.get("max_memory") or ())
         options = {key: settings[key] for key in _HUB_OPTIONS if settings.get(key)}
         if name is None or os.path.isfile(name) or settings.get("gguf_file") or settings.get("state_dict"):
             return load()

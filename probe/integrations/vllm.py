@@ -1,36 +1,54 @@
-"""`vllm.LLM(...)` runs until its KV cache is sized, and the job ends there: its sampler computes nothing here.
+"""vLLM starts as it would, with dummy weights, and says how many tokens of KV it gets. One of its ranks runs.
 
-It loads no weights and starts no engine process. A server, or a model that is split over cards, is refused.
+Its engine has a process of its own, whose memory is taken off the card of the script that started it. A request runs
+until its first token, which is then repeated up to `max_tokens`.
 """
 
 from __future__ import annotations
 
 import functools
 import os
+import sys
+import threading
+import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from ...devices.device import MOST_VIRTUAL_BYTES
 from ...devices.on_import import on_import
-from ...devices.patching import Arguments, patch, wrap
+from ...devices.patching import Arguments, Original, patch, wrap
 from ..hooks import Hooks
+from ..neighbours import Neighbours
 from .parts import Parts
+from .vllm_requests import shorten_requests
 
-RELEASES = ("vllm 0.36.0",)
+RELEASES = ("vllm 0.32.0", "vllm 0.36.0")
 
 _ENVIRONMENT = {
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",  # the engine's figures and errors come back to this process
     "VLLM_NO_USAGE_STATS": "1",  # a rehearsal is no use of vLLM, and its card does not exist
     "VLLM_USE_FLASHINFER_SAMPLER": "0",  # it would be built with nvcc, for minutes, and never run
     "FLASHINFER_NO_DOWNLOAD": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
+    # These reach other ranks without PyTorch's process groups.
+    "VLLM_DISABLE_PYNCCL": "1",
+    "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+    "VLLM_ALLREDUCE_USE_FLASHINFER": "0",
 }
 _CACHE_VARIABLES = ("VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "CUTE_DSL_CACHE_DIR")
-_SPLITS = ("tensor_parallel_size", "pipeline_parallel_size", "data_parallel_size")
+_USE_VARIABLE = "ALLOCLAB_VLLM_USE"  # tells the engine's process who started it
+_OTHER_SPLITS = ("pipeline_parallel_size", "data_parallel_size")
+_PLANNERS = ("vllm.v1.core.kv_cache_planning", "vllm.v1.core.kv_cache_utils")  # the second in earlier releases
+_ESTIMATE = "_estimate_max_model_len_from_groups"
 # How vLLM's ValueErrors begin when memory is what it lacks.
-_LACKS_MEMORY = ("No available memory for the cache", "To serve at least one request", "Free memory on device")
+_LACKS_MEMORY = (
+    "No available memory for the cache",
+    "To serve at least one request",
+    "Free memory on device",
+    "Cannot auto-fit max_model_len",
+)
 
 
 def install(parts: Parts) -> None:
@@ -44,37 +62,144 @@ def _adapt(hooks: Hooks) -> None:
     os.environ.update(_ENVIRONMENT | dict.fromkeys(_CACHE_VARIABLES, cache))
     # It has Inductor time kernels to decide whether to combine them, and nothing runs.
     patch("torch._inductor.scheduler:Scheduler.speedup_by_combo_kernel", lambda *_: True, lazily=True)
-    patch("vllm.v1.engine.async_llm:AsyncLLM.__init__", lambda *_, **__: hooks.refuse("vllm_server"), lazily=True)
-    wrap("vllm.entrypoints.llm:LLM.__init__", by_name=[], lazily=True)(functools.partial(_start_and_end, hooks))
+    configuring = wrap("vllm.engine.arg_utils:EngineArgs.create_engine_config", by_name=["usage_context"], lazily=True)
+    configuring(functools.partial(_configure, hooks))
+    wrap("vllm.v1.engine.core:EngineCore.__init__", lazily=True)(functools.partial(_start, hooks))
+    for module in _PLANNERS:
+        on_import(module, functools.partial(_keep_estimate, hooks, module))
+    _run_one_rank()
+    _share_the_card(Neighbours(hooks.measurement))
+    shorten_requests(hooks)
 
 
-def _start_and_end(hooks: Hooks, start: Callable[[], None], arguments: Arguments) -> NoReturn:
-    settings = arguments | arguments["kwargs"]
-    if split := next((key for key in _SPLITS if settings.get(key, 1) != 1), None):
-        hooks.refuse("vllm_split", key=split, value=settings[split])
-    if not hooks.settings.measured:
+def _configure(hooks: Hooks, create: Callable[[], Any], arguments: Arguments) -> Any:
+    given, gpu = arguments["self"], hooks.measurement.gpu
+    assert gpu
+    if split := next((key for key in _OTHER_SPLITS if getattr(given, key) > 1), None):
+        hooks.refuse("vllm_split", key=split, value=getattr(given, split))
+    cards = given.tensor_parallel_size
+    if hooks.settings.device.count is None and not gpu.show_cards(cards):
+        hooks.refuse("missing_card", card=cards - 1, count=cards)
+    given.load_format, given.model_loader_extra_config, given.disable_custom_all_reduce = "dummy", {}, True
+    config = create()
+    config.compilation_config.pass_config.fuse_allreduce_rms = False
+    os.environ[_USE_VARIABLE] = getattr(arguments["usage_context"], "name", "")
+    if hooks.settings.device.total_bytes == MOST_VIRTUAL_BYTES:
+        _describe(hooks, config)
         hooks.refuse("vllm_uncapped")
-    if not hooks.settings.own_fraction:
-        hooks.found("vllm_ignores_budget")
-    arguments["kwargs"]["load_format"] = "dummy"
+    return config
+
+
+def _describe(hooks: Hooks, config: Any) -> dict[str, Any]:
+    hooks.figures["vllm"] = {
+        "is_server": os.environ.get(_USE_VARIABLE) == "OPENAI_API_SERVER",
+        "cards": config.parallel_config.tensor_parallel_size,
+        "context": config.model_config.max_model_len,
+        "trained_context": config.model_config.get_and_verify_max_len(None),
+    }
+    return hooks.figures["vllm"]
+
+
+def _run_one_rank() -> None:
+    """The ranks of tensor parallelism are alike. The first runs in the engine's process."""
+
+    @wrap("vllm.v1.executor.abstract:Executor.get_class", lazily=True)
+    def choose_executor(choose: Original, config: Any) -> Any:
+        from vllm.v1.executor.uniproc_executor import UniProcExecutor  # pyright: ignore[reportMissingImports]
+
+        chosen = choose(config)
+        return chosen if issubclass(chosen, UniProcExecutor) else UniProcExecutor
+
+    def all_ranks(group: Any, *_: Any, **__: Any) -> list[bool]:
+        return [True] * torch.distributed.get_world_size(group)
+
+    patch("vllm.distributed.parallel_state:in_the_same_node_as", all_ranks, lazily=True)
+    queues = "vllm.distributed.device_communicators.shm_broadcast:MessageQueue.create_from_process_group"
+    patch(queues, lambda *_, **__: None, lazily=True)
+
+
+def _share_the_card(neighbours: Neighbours) -> None:
+    @wrap("vllm.v1.engine.core_client:MPClient.__init__", lazily=True)
+    def launch_beside(launch: Original, *args: Any, **kwargs: Any) -> None:
+        cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+        neighbours.tell({card: neighbours.held_bytes(card) for card in cards})
+        launch(*args, **kwargs)
+        neighbours.make_room()
+
+    @wrap("vllm.v1.engine.core_client:BackgroundResources.__call__", lazily=True)
+    def end_then_take_back(end: Original, resources: Any) -> None:
+        end(resources)
+        if threading.main_thread().is_alive():  # or the script is over, and its figures should stay
+            neighbours.make_room()
+
+
+def _keep_estimate(hooks: Hooks, module: str) -> None:
+    def estimate_and_keep(estimate: Original, *args: Any, **kwargs: Any) -> int:
+        hooks.figures["vllm"]["longest_context"] = longest = estimate(*args, **kwargs)
+        return longest
+
+    if hasattr(sys.modules[module], _ESTIMATE):
+        wrap(f"{module}:{_ESTIMATE}")(estimate_and_keep)
+
+
+def _start(hooks: Hooks, start: Original, engine: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
     hooks.found("vllm_graphs")
     hooks.found("vllm_sampler")
+    if not hooks.settings.own_fraction:
+        hooks.found("vllm_ignores_budget")
+    hooks.settings_are_the_jobs, figures = False, _describe(hooks, vllm_config)
+    figures["starts"] = False
+    if vllm_config.parallel_config.distributed_executor_backend != "external_launcher":
+        hooks.measurement.capture.ranks_to_run = []
     try:
-        start()
-    except ValueError as error:
-        if str(error).startswith(_LACKS_MEMORY):
-            raise torch.OutOfMemoryError(f"vLLM does not start. {error}") from error
-        raise
-    _report(hooks, arguments["self"].llm_engine.vllm_config)
-    hooks.end_early("vllm_stopped")
+        start(engine, vllm_config, *args, **kwargs)
+    except Exception as error:  # its process would only print it
+        traceback.print_exception(error)
+        if isinstance(error, torch.OutOfMemoryError) or str(error).startswith(_LACKS_MEMORY):
+            lack = torch.OutOfMemoryError(f"vLLM does not start. {error}")
+            hooks.fail(lack.with_traceback(error.__traceback__))
+        hooks.fail(error)
+    hooks.settings_are_the_jobs = type(engine).__name__ == "EngineCore"  # and not a process that is all the engine's
+    figures["starts"] = True
+    _report(hooks, vllm_config, engine.model_executor.driver_worker.worker, engine.scheduler.kv_cache_config)
 
 
-def _report(hooks: Hooks, config: Any) -> None:
+def _report(hooks: Hooks, config: Any, worker: Any, cache: Any) -> None:
+    neighbours, card, figures = Neighbours(hooks.measurement), worker.device.index, hooks.figures["vllm"]
+    working_bytes, held_bytes = getattr(worker, "peak_activation_memory", 0), neighbours.held_bytes(card)
+    most_bytes = max(held_bytes, worker.init_snapshot.cuda_memory + worker.requested_memory)
+    held_bytes = min(held_bytes + working_bytes, most_bytes, hooks.settings.device.total_bytes)
+    neighbours.tell(dict.fromkeys(range(card, card + config.parallel_config.local_world_size), held_bytes))
+    figures.pop("longest_context", None)
+    figures.update(context=config.model_config.max_model_len, held_bytes=held_bytes, working_bytes=working_bytes)
+    figures["weight_bytes"] = int(worker.model_runner.model_memory_usage)
+    if not cache.kv_cache_groups:  # an encoder has no cache
+        return
     if (tokens := getattr(config.cache_config, "kv_cache_size_tokens", None)) is None:
         hooks.found("vllm_no_size")
         return
     hooks.figures["kv_cache_tokens"] = tokens
-    longest = config.model_config.max_model_len
-    hooks.found("vllm_starts", tokens=tokens, requests=tokens / longest, longest=longest)
-    if getattr(config.cache_config, "enable_extensible_kv_cache", False):
-        hooks.found("vllm_maps_cache")
+    mapped = getattr(worker.model_runner, "extensible_kv_cache", None)
+    figures["kv_bytes"] = (
+        mapped.physical_bytes
+        if mapped
+        else config.cache_config.kv_cache_memory_bytes or worker.available_kv_cache_memory_bytes
+    )
+    figures["maps_kv"] = mapped is not None
+    if config.cache_config.kv_cache_memory_bytes is None:
+        hooks.found("vllm_room", **_room(config, worker, tokens, figures["kv_bytes"]))
+
+
+def _room(config: Any, worker: Any, tokens: int, kv_bytes: int) -> dict[str, Any]:
+    """Releases without `PeakTracker` count what compiling takes as activations, which is a copy of an embedding."""
+    counts_compiling = config.compilation_config.mode and not hasattr(
+        sys.modules["vllm.utils.mem_utils"], "PeakTracker"
+    )
+    largest_bytes = max(each.nbytes for each in worker.model_runner.get_model().parameters())
+    return {
+        "tokens": tokens,
+        "context": config.model_config.max_model_len,
+        "kv_bytes": kv_bytes,
+        "cards": config.parallel_config.tensor_parallel_size,
+        "compiling_bytes": largest_bytes if counts_compiling else 0,
+    }

@@ -4,7 +4,17 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from . import adam8bit, autocast, checkpointing, fused_loss, lean_optimizer, micro_batch, offload_activations
+from . import (
+    adam8bit,
+    autocast,
+    checkpointing,
+    fused_loss,
+    lean_optimizer,
+    micro_batch,
+    offload_activations,
+    offload_weights,
+    tiled_vae,
+)
 from .job import Job, Use
 from .lever import Lever
 from .survey import survey
@@ -21,6 +31,8 @@ LEVERS = {
     "offload_activations": offload_activations.LEVER,
     "autocast": autocast.LEVER,
     "adam8bit": adam8bit.LEVER,
+    "offload_weights": offload_weights.LEVER,
+    "tiled_vae": tiled_vae.LEVER,
 }
 # Also micro_batch_4 and so on, each of which halves the batch once more.
 ALL_LEVERS = LEVERS | micro_batch.FURTHER

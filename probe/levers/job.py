@@ -69,6 +69,7 @@ class Use:
 class Job:
     def __init__(self, hooks: Hooks) -> None:
         self.refuse, self.device, self.reader = hooks.refuse, hooks.settings.device, Reader()
+        self.capped_bytes = hooks.settings.capped_bytes or hooks.settings.budget_bytes
         self.origin: dict[str, str] = {}  # of a Trainer's arguments, as `keys_in` and `section`. Empty for Python
         self.on_trainer: list[Callable[[Any, Any], None]] = []  # called with its model and its TrainingArguments
         self.on_trainers_optimizer: list[Callable[[Any], None]] = []  # with those arguments, if they will decide it

@@ -27,7 +27,8 @@ class Lever:
     install: Callable[[Job, Use], None]  # inside the job
     edit: Callable[[Found], Edit]  # the lines that do exactly the same when they are written into the job
     # The most that it can save, as a share of each of these: activations, logits, evaluation_activations,
-    # optimizer_state and optimizer_temporaries. Levers that act on one kind do not add up.
+    # optimizer_state, optimizer_temporaries, and in inference weights and vae_activations.
+    # Levers that act on one kind do not add up.
     saves: Mapping[str, float]
     halvings: int = 0  # of the batch. Each also halves what the other levers leave of activations and logits
     changes_results: bool = False

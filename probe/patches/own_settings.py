@@ -103,6 +103,8 @@ class AllocatorSettings:
         return kind(**options)
 
     def _set_fraction(self, fraction: float, card: int) -> None:
+        if not self._hooks.settings_are_the_jobs:  # vLLM leaves PyTorch what is left of the card anyway
+            return
         if not self._settings.own_fraction:
             self._note("fraction_overridden", fraction=fraction)
         elif (served := self.allocator.on_card(card)).follow_fraction(fraction):
@@ -117,5 +119,5 @@ class AllocatorSettings:
                 self._note("variable_overridden", allocator=self._settings.allocator, variable=variable, value=value)
 
     def _note(self, code: str, **data: Any) -> None:
-        if self._settings.measured:
+        if self._settings.measured and self._hooks.settings_are_the_jobs:
             self._hooks.found(code, **data)

@@ -1,4 +1,4 @@
-"""What a rank puts on card 0, such as a context from before it picked its own card. The others of its machine do too."""
+"""What a rank puts on card 0, such as a context from before it picked its own. The others of its machine do too."""
 
 from __future__ import annotations
 

@@ -54,6 +54,7 @@ class Inputs:
         self._sharing: dict[tuple[int, ...], bool] = {}  # by the ranks of a group: whether they add up activations
         self._pipeline_ranks = 1
         self._watch_calls()
+        wrap("torch.nn.parallel.data_parallel:parallel_apply")(self._apply_as_parts)
         wrap("torch.utils.data.dataloader:_BaseDataLoaderIter.__next__")(self._fetch_then_tell)
         if values := host_values():
             values.collectives.observers.append(self._see_collective)
@@ -75,6 +76,14 @@ class Inputs:
                     self._listener(given, began)
 
         patch("torch.nn:Module.__call__", __call__)
+
+    def _apply_as_parts(self, apply: Original, replicas: list[Any], *args: Any, **kwargs: Any) -> Any:
+        """DataParallel calls each replica on a thread of its own, with a part of the batch that it was given."""
+        before, _Thread.is_in_a_model = _Thread.is_in_a_model, True
+        try:
+            return apply(replicas, *args, **kwargs)
+        finally:
+            _Thread.is_in_a_model = before
 
     def _fetch_then_tell(self, fetch: Original, iterator: Any) -> Any:
         batch, sampler = fetch(iterator), iterator._index_sampler

@@ -60,6 +60,11 @@ def repeated_cast(run: Call, *args: Any) -> Any:
     return run(*args)
 
 
+def _casts_a_weight(source: torch.Tensor, dtype: torch.dtype | None) -> bool:
+    """A move to the card or from it names a dtype too."""
+    return type(source) is torch.nn.Parameter and source.is_cuda and dtype in _HALVES and dtype != source.dtype
+
+
 def _mark_operators() -> None:
     to_copy, casts = torch.ops.aten._to_copy.default, {}  # the latest of each weight, by its id
     softmax = torch.ops.aten._safe_softmax.default  # which only attention's math kernel calls
@@ -74,7 +79,7 @@ def _mark_operators() -> None:
     def marked(run: Call) -> Call:
         def run_marked(operator: Any, args: Any, kwargs: Any) -> Any:
             call = functools.partial(math_attention, run) if operator is softmax else run
-            if operator is to_copy and type(args[0]) is torch.nn.Parameter and kwargs.get("dtype") in _HALVES:
+            if operator is to_copy and _casts_a_weight(args[0], kwargs.get("dtype")):
                 call = functools.partial(cast, run)
             if torch.is_grad_enabled() and any(getattr(each, "requires_grad", False) for each in args):
                 return with_graph(call, operator, args, kwargs)

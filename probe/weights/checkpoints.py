@@ -48,13 +48,14 @@ def note_absence(hooks: Hooks, name: object) -> None:
 
 def offload_to_host_only(hooks: Hooks, choose_devices: Callable[[], Any], arguments: Arguments) -> Any:
     """The device map. The card's memory is the same whether the rest of a model waits on a disk or in host RAM."""
+    is_asked_for = "cpu" in (arguments["max_memory"] or ())
     device_map = choose_devices()
     if not isinstance(device_map, dict):
         return device_map
     off_the_card = [name for name, device in device_map.items() if str(device) in ("cpu", "disk")]
     if off_the_card and isinstance(arguments["device_map"], str):
         hooks.found(
-            "offloaded_model",
+            "offloaded_as_asked" if is_asked_for else "offloaded_model",
             device_map=arguments["device_map"],
             model=type(arguments["model"]).__name__,
             first=off_the_card[0] or "its first layer",

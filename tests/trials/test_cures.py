@@ -297,11 +297,11 @@ def test_where_nothing_fits_the_best_is_shown_and_fit_is_named():
     used = {"autocast": {"changed": True, "trainer": True}}
     best = {"levers": "autocast", "fits": False, "peak_live_bytes": 30 * GIB, "changes_results": True, "used": used}
     broken = {"levers": "adam8bit", "fits": False, "reason": "the run ended as failed: KeyError", "used": {}}
-    rows = cure_rows([best | {"est_step_s": 1.0}, broken], 2.0)
+    rows = cure_rows([best | {"est_step_s": 1.0}, broken], {"est_step_s": 2.0})
     assert [label for label, _ in rows] == ["best", "tried", "next"]
     assert "not fit: live 30.00 GiB (virtual GPU); 1 s a step (-50%), estimated; changes the results" in rows[0][1]
     assert "`fit`" in rows[-1][1]
-    assert (cure_rows([], None), cure_rows(None, None)) == (rows[-1:], [])
+    assert (cure_rows([], {}), cure_rows(None, {})) == (rows[-1:], [])
 
 
 NET = """

@@ -75,7 +75,11 @@ class Reading:
             figures["least_peak_bytes"] = trace.least_peak_bytes
         for event, kinds in recording.labels:
             label_blocks(trace, trace.start_events + event, dict(kinds))
-        figures.update(describe_peak(trace, figures, generates=spec.generation is not None))
+        figures.update(
+            describe_peak(
+                trace, figures, generates=spec.generation is not None or "weight_bytes" in figures.get("vllm", {})
+            )
+        )
         self.trace = trace
 
     def save_trace(self, path: Path) -> None:
@@ -131,11 +135,16 @@ class Reading:
             return None
         cap_bytes = self.figures["cap_bytes"]
         if self.trace is not None and len(ooms := self.trace.where(Kind.OOM)):
-            return oom_record(oom | describe_request(self.trace, int(ooms[-1]), card_bytes, cap_bytes))
-        verdict = judge(oom["requested_bytes"], oom["live_bytes"], card_bytes, cap_bytes)
-        return oom_record(oom) | OomRecord(
-            card_bytes=card_bytes, cap_bytes=cap_bytes, verdict=verdict, phase=self._capture.phase
-        )
+            record = oom_record(oom | describe_request(self.trace, int(ooms[-1]), card_bytes, cap_bytes))
+        else:
+            verdict = judge(oom["requested_bytes"], oom["live_bytes"], card_bytes, cap_bytes)
+            known = OomRecord(card_bytes=card_bytes, cap_bytes=cap_bytes, verdict=verdict, phase=self._capture.phase)
+            record = oom_record(oom) | known
+        if others_bytes := self._capture.others_bytes:
+            record["others_bytes"] = others_bytes
+            if card_bytes < record["live_bytes"] + record["requested_bytes"] <= card_bytes + others_bytes:
+                record["verdict"] = "others"
+        return record
 
     def final_oom(self) -> OomRecord | None:
         """`last_oom`, if it reached the job and nothing was allocated after it, as far as the trace shows."""

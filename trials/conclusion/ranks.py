@@ -81,13 +81,11 @@ def held_by_others(ranks: dict[int, Run]) -> dict[int, int]:
 
 def beside_others(run: Run, size_bytes: int) -> Run:
     """For a run on a card of which they held that much."""
-    if oom := run.ending.oom:
-        run = replace(run, ending=run.ending._replace(oom={**oom, "others_bytes": size_bytes}))
     return run.with_figures({"other_contexts_bytes": size_bytes}).with_findings(OtherContexts(size_bytes))
 
 
 def crowded_out(run: Run, size_bytes: int) -> Run:
     """For a card that they fill by themselves."""
     cause = f"the other ranks of a machine alone put {format_bytes(size_bytes)} on card 0"
-    ending = Ending(How.OUT_OF_MEMORY, cause, OomRecord(verdict="others", cause=cause))
+    ending = Ending(How.OUT_OF_MEMORY, cause, OomRecord(verdict="others", cause=cause, others_bytes=size_bytes))
     return beside_others(replace(run, ending=ending), size_bytes)

@@ -123,6 +123,8 @@ class Conclusion:
 
     @property
     def headline(self) -> str:
+        if (vllm := self._about_vllm) and FailedAfterShortening.code not in self.doubt_codes:
+            return f"{self.status}{', with doubts' if self.doubts else ''}: {vllm}"
         if self.status == "oom" and self.doubts:
             return "oom: does not fit, with doubts"
         if not self.fits:
@@ -130,6 +132,19 @@ class Conclusion:
         if FailedAfterShortening.code in self.doubt_codes:
             return "ok, with doubts: the job failed after we shortened it"
         return "ok, with doubts: it may not fit" if self.open_doubts else f"ok: {self.words}"
+
+    @property
+    def _about_vllm(self) -> str | None:
+        """Unless the rest of the job decides."""
+        vllm = self.figures.get("vllm", {})
+        if self.status == "oom" and vllm.get("starts") is False:
+            return "vLLM does not start"
+        if not (self.fits and vllm.get("starts")):
+            return None
+        if (tokens := self.figures.get("kv_cache_tokens")) is None:
+            return "vLLM starts"
+        requests = f"{tokens / vllm['context']:.2f} requests of {vllm['context']:,} at once"
+        return f"vLLM starts, with {tokens:,} tokens of KV: {requests}"
 
     @property
     def short_headline(self) -> str:

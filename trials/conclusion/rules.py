@@ -85,6 +85,8 @@ def _with_uncapped(run: Run, uncapped: Run) -> Run:
     whole = Uncapped(peak_live_bytes=peak_bytes, perfect_allocator_finishes=peak_bytes <= run.figures["cap_bytes"])
     if "est_step_s" in uncapped.figures:
         whole["est_step_s"] = uncapped.figures["est_step_s"]
+    if "steps" not in uncapped.figures and "est_total_s" in uncapped.figures:
+        whole["est_total_s"] = uncapped.figures["est_total_s"]
     return replace(run, ending=run.ending._replace(oom={**(run.ending.oom or {}), "uncapped": whole}))
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import shlex
-import shutil
 from dataclasses import dataclass, replace
 
 from ...devices.device import GROWTH_BYTES
@@ -103,8 +102,6 @@ def _raising(spec: TrialSpec, budget_bytes: int, device_bytes: int) -> str:
 
 def _command_of(job: JobOptions) -> str:
     """As the user would type it. `exec` needs the card, so under Slurm it goes inside the job."""
-    program, *arguments = job.argv
-    name = os.path.basename(program)
-    if name in SUBMITTING:
+    if (name := os.path.basename(job.argv[0])) in SUBMITTING:
         return f"COMMAND  # for the command that {name} runs on the node"
-    return shlex.join([name if shutil.which(name) == program else program, *arguments])
+    return shlex.join(job.as_typed)

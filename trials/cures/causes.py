@@ -145,6 +145,12 @@ def _unsynced_gradients(peak: _Peak) -> Cause | None:
 def _kept_graph(peak: _Peak) -> Cause:
     blocks = peak.is_outside_training & peak.made_in(_WITH_GRAPH)
     size = peak.bytes_of(blocks)
+    if not peak.sites_in(_BACKWARD).any():
+        return Cause(
+            size,
+            f"The job runs no backward pass, and yet autograd keeps {format_bytes(size)} for one, most of it from "
+            f"{peak.line_of(blocks)}. Run inference under torch.no_grad(): model.eval() does not turn autograd off",
+        )
     return Cause(
         size,
         f"Forward passes that no backward pass follows keep {format_bytes(size)} for their graph, most of it from "
@@ -300,6 +306,12 @@ def logits_bytes(trace: Trace) -> int:
     """At its peak."""
     peak = _Peak(trace)
     return peak.bytes_of(peak.logits)
+
+
+def vae_bytes(trace: Trace) -> int:
+    """At its peak."""
+    peak = _Peak(trace)
+    return peak.bytes_of(peak.is_loose & peak.made_in(r"/diffusers/models/autoencoders/"))
 
 
 def causes_in(trace: Trace, idle_model: str | None = None) -> list[Cause]:

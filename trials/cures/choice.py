@@ -16,8 +16,8 @@ from ...probe.levers import ALL_LEVERS, LEVERS
 from ...probe.levers.micro_batch import halved
 from ...traces.events import ACTIVATIONS, EVALUATION_PHASE
 from ...traces.format import Kind, Trace
-from ...traces.kinds import bytes_by_kind, kinds_of_blocks
-from .causes import logits_bytes
+from ...traces.kinds import bytes_by_kind, kinds_of_blocks, peak_event
+from .causes import logits_bytes, vae_bytes
 
 Levers = frozenset[str]  # one that halves the batch again comes with those that halve it less often
 
@@ -36,6 +36,8 @@ class Moment:
     in_evaluation: bool = False  # where nothing is saved for a backward pass
     logits_bytes: int = 0  # of the activations, in training
     later_gradient_bytes: int = 0  # that the step makes after this moment
+    weight_bytes: int = 0  # in a job that does not train
+    vae_bytes: int = 0  # likewise: what its VAE's layers make
 
     def least_bytes(self, levers: Levers, batch_share: float = 1) -> float:
         def left_of(kind: str) -> float:
@@ -43,6 +45,7 @@ class Moment:
 
         saved_bytes = self.temporary_bytes * (1 - left_of("optimizer_temporaries"))
         saved_bytes += self.state_bytes * (1 - left_of("optimizer_state"))
+        saved_bytes += self.weight_bytes * (1 - left_of("weights")) + self.vae_bytes * (1 - left_of("vae_activations"))
         if self.in_evaluation:
             return self.live_bytes - saved_bytes - self.activation_bytes * (1 - left_of("evaluation_activations"))
         saved_bytes += (self.activation_bytes - self.logits_bytes) * (1 - left_of("activations") * batch_share)
@@ -92,6 +95,11 @@ def moments_of(trace: Trace, beyond_levers_bytes: int = 0) -> list[Moment]:
         live_bytes = int(live[peak - 1])
         moments.append(Moment(live_bytes, activation_bytes, kinds["optimizer"], 0, in_evaluation, logits, later))
     return moments
+
+
+def moments_of_inference(trace: Trace) -> list[Moment]:
+    weight_bytes = bytes_by_kind(trace, peak_event(trace))["parameters"]
+    return [Moment(trace.least_peak_bytes, weight_bytes=weight_bytes, vae_bytes=vae_bytes(trace))]
 
 
 def halvings_of(levers: Iterable[str]) -> int:

@@ -25,11 +25,12 @@ from ..run import Purpose, Run
 from ..stages.context import Context, Steps
 from ..stages.replay import replay
 from ..stages.uncapped import run_shared, without_a_cap
-from .choice import Choice, Levers, as_names, as_set, intrusion, moments_of
+from .choice import Choice, Levers, Moment, as_names, as_set, intrusion, moments_of, moments_of_inference
 
 RunTrial = Callable[[Context], Steps[Conclusion]]  # with all its stages
 
 _MOST_RUNS = 4
+_OFFLOADING_LIBRARIES = {"diffusers", "transformers"}
 _WORTH_MORE_RUNS = {"fused_loss", "micro_batch"}  # few jobs can use them, and they are often the fastest cure
 
 
@@ -37,10 +38,13 @@ def try_levers(
     context: Context, measured: Run, uncapped: Run, beyond_levers_bytes: int, run_trial: RunTrial
 ) -> Steps[list[Cure]]:
     """Best first."""
-    if not (uncapped.figures.get("steps") and uncapped.trace):
+    trains = bool(uncapped.figures.get("steps"))
+    if not (uncapped.trace and (trains or uncapped.figures.get("versions", {}).keys() & _OFFLOADING_LIBRARIES)):
         return []
     trace, runs, cures = Trace.load(uncapped.trace), _Runs(context, measured, run_trial), []
-    choice = Choice(measured.figures["cap_bytes"], {runs.own: moments_of(trace, beyond_levers_bytes)})
+    moments = moments_of if trains else moments_of_inference
+    first = moments_of(trace, beyond_levers_bytes) if trains else moments_of_inference(trace)
+    choice = Choice(measured.figures["cap_bytes"], {runs.own: first})
     choice.batch = uncapped.figures.get("divisible_batch", 1)
     runs_a_cure = 1 if _is_settled_by_replay(uncapped, trace) else 2
     runs.left += runs_a_cure * len(_WORTH_MORE_RUNS.intersection(choice.usable()))
@@ -53,12 +57,12 @@ def try_levers(
         context.log(f"levers={cure['levers']} is {'' if cure['fits'] else 'not '}enough")
         if context.interrupted or (cure["fits"] and context.one_of_many):
             break
-        _learn(choice, levers - runs.own, cure, runs.folder_of(levers))
+        _learn(choice, levers - runs.own, cure, runs.folder_of(levers), moments)
     return sorted(cures, key=rank_of)
 
 
 def _is_settled_by_replay(run: Run, trace: Trace) -> bool:
-    """Placeholders, other ranks or cards, growth, cuDNN's choices and managed memory can each overturn a replay's answer."""
+    """Placeholders, other cards, growth, cuDNN's choices and managed memory can each overturn a replay's answer."""
     is_inexact = conclude(None, [run]).sentences("inexact")
     is_open = is_inexact or run.figures.keys() & {"world_size", "card_peaks", "least_peak_bytes", "managed_bytes"}
     return not (is_open or growth_of(trace))
@@ -86,7 +90,7 @@ class _Runs:
         return _as_used(levers, trial.figures) | _of_a_fitting(trial)
 
     def try_set(self, levers: Levers) -> Steps[Cure]:
-        folder, spec = self.folder_of(levers), _with_levers(without_a_cap(self._context.spec), levers)
+        folder, spec = self.folder_of(levers), without_a_cap(_with_levers(self._context.spec, levers))
         self.left -= 1
         run = yield from run_shared(self._context.of(spec, folder), Purpose.LEVERS)
         cure = _as_used(levers, run.figures)
@@ -176,19 +180,24 @@ def _ending(what: str, conclusion: Conclusion) -> str:
 def rank_of(cure: Cure) -> tuple[object, ...]:
     """Those that fit, exact ones first and each kind fastest first. Then the others, lowest first."""
     if cure["fits"]:
-        return 0, cure["changes_results"], cure.get("est_step_s", math.inf), intrusion(_levers_of(cure))
+        return (
+            0,
+            cure["changes_results"],
+            cure.get("est_step_s", cure.get("est_total_s", math.inf)),
+            intrusion(_levers_of(cure)),
+        )
     return 1, "peak_live_bytes" not in cure, cure.get("peak_live_bytes", 0)
 
 
 def _figures_of(conclusion: Conclusion, peak_bytes: int) -> Cure:
     cure = Cure(peak_live_bytes=peak_bytes)
-    for key in ("est_step_s", "est_error"):
+    for key in ("est_step_s" if "steps" in conclusion.figures else "est_total_s", "est_error"):
         if key in conclusion.figures:
             cure[key] = conclusion.figures[key]
     return cure
 
 
-def _learn(choice: Choice, added: Levers, cure: Cure, folder: Path) -> None:
+def _learn(choice: Choice, added: Levers, cure: Cure, folder: Path, moments: Callable[[Trace], list[Moment]]) -> None:
     own = next(iter(choice.too_large))
     if "reason" in cure:
         choice.ruled_out |= (added - set().union(*choice.too_large)) or added
@@ -198,4 +207,4 @@ def _learn(choice: Choice, added: Levers, cure: Cure, folder: Path) -> None:
     if cure["fits"]:
         choice.fitting.append(own | (added - idle))
     elif added - idle:
-        choice.too_large[own | (added - idle)] = moments_of(Trace.load(folder / TRACE))
+        choice.too_large[own | (added - idle)] = moments(Trace.load(folder / TRACE))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
-from . import guessed, leaps, libraries, outside, replayed, settings, times, unseen  # noqa: F401  (each adds to KINDS)
+from . import guessed, leaps, libraries, outside, replayed, settings, times, unseen, vllm  # noqa: F401  - each adds to KINDS
 from .base import KINDS, Finding, Room
 
 DOUBT_CODES = sorted({kind.code for kind in KINDS.values() if kind.weight == "doubt"})

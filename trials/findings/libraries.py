@@ -22,7 +22,8 @@ class AssumedDtype(Doubt):
 
 
 class OffloadedModel(Doubt):
-    """An automatic `device_map` left part of a model off the card. Use a larger card, or a smaller model."""
+    """An automatic `device_map` left part of a model off the card. Use more cards, as with `device.count`,
+    or a smaller model. If the offload is what you want, name `"cpu"` in `max_memory`."""
 
     device_map: str
     model: str
@@ -33,28 +34,11 @@ class OffloadedModel(Doubt):
     )
 
 
-class VllmIgnoresBudget(Doubt, code="vllm_cache"):
-    """vLLM does not follow `budget` or `utilization`. Set its own `gpu_memory_utilization` instead."""
+class OffloadedAsAsked(OffloadedModel):
+    """The job's own `max_memory` left part of a model on the host."""
 
-    says = "vLLM sizes its KV cache from the whole card, not from the budget: give it gpu_memory_utilization"
-
-
-class VllmNoSize(Doubt, code="vllm_cache"):
-    """vLLM started without telling the size of its KV cache."""
-
-    says = "vLLM starts, but this model or release of vLLM gives no size for its KV cache"
-
-
-class VllmGraphs(Inexact):
-    """vLLM's CUDA graphs take no memory on the virtual GPU."""
-
-    says = "vLLM's CUDA graphs and loaded kernels take no memory here, so a card has somewhat less for KV"
-
-
-class VllmSampler(Inexact):
-    """vLLM ran without FlashInfer's sampler."""
-
-    says = "vLLM sampled with its own kernels, where it may use FlashInfer's"
+    weight = "note"
+    says = "as its max_memory asks, {model} stays on the host from {first} on, which needs the RAM and is far slower"
 
 
 class UnknownCalls(Inexact):
@@ -103,24 +87,6 @@ class NoHubKernels(Inexact):
 
     says = "transformers ran its own layers, not kernels from the hub; USE_HUB_KERNELS=YES downloads those"
     slower = "transformers' own layers", "its kernels from the hub"
-
-
-class VllmStarts(Note):
-    """vLLM's own answer: how many tokens of KV it gets."""
-
-    tokens: int
-    requests: float
-    longest: int
-    says = (
-        "vLLM starts, with {tokens:,} tokens of KV: {requests:.2f} requests of max_model_len={longest:,}. "
-        "No weights were loaded"
-    )
-
-
-class VllmMapsCache(Note):
-    """vLLM's KV cache is outside PyTorch's allocator."""
-
-    says = "vLLM maps its KV cache from the driver, in what is left of the card: the peaks leave it out"
 
 
 class WeightsAbsent(Note):

@@ -52,8 +52,10 @@ REFUSALS = {
         "a model that was saved with {method} quantization cannot be built from its config alone: download its "
         "weights first"
     ),
-    "vllm_server": "vLLM's server cannot run on the virtual GPU: give the same settings to vllm.LLM(...) in a script",
-    "vllm_split": "vLLM with {key}={value} needs several cards, and the virtual GPU is one",
+    "vllm_split": (
+        "vLLM with {key}={value} is not supported, only tensor_parallel_size. A replica of data parallelism needs as "
+        "much as vLLM does without it"
+    ),
     "vllm_uncapped": "vLLM sizes its KV cache from the card, so on a card without a limit it is another job",
 }
 

@@ -73,10 +73,17 @@ class LongLoader(Skipped):
     )
 
 
-class VllmStopped(Skipped, code="stopped_early"):
-    """alloclab stops a job as soon as vLLM has started."""
+class NoRequest(Skipped):
+    """The job is a server, and was stopped once it listened and nothing more happened.
+    [Send it a request](../guides/serving.md) from inside the job."""
 
-    says = "the job was stopped once vLLM had started, so whatever it then puts on the card beside vLLM was not seen"
+    port: int
+    was_asked: bool
+
+    def sentence(self) -> str:
+        seen = "Only the requests that the job sent itself were seen" if self.was_asked else "No request came"
+        figures = "" if self.was_asked else ", so the figures are what loading took"
+        return f"the job listened on port {self.port} and did nothing more, so it was stopped. {seen}{figures}"
 
 
 class FailedAfterShortening(Doubt):

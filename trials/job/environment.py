@@ -78,7 +78,7 @@ def _python_in(folders: str) -> _Python | None:
     return _ask(os.path.abspath(program), os.environ.get("PYTHONPATH")) if program else None
 
 
-def _program_at(command: list[str]) -> int:
+def program_at(command: list[str]) -> int:
     """The index of the first word that is not `env` or one of its assignments."""
     return next((index for index, word in enumerate(command) if word != "env" and "=" not in word), 0)
 
@@ -118,7 +118,7 @@ def _python_of(command: list[str]) -> _Python | None:
 
 def find_environment(choice: str, command: list[str], device_kind: str) -> Environment:
     """`choice` is the value of workload.environment."""
-    command = command[_program_at(command) :]
+    command = command[program_at(command) :]
     if choice == "own":
         return Environment()
     if choice != "auto":
@@ -153,7 +153,7 @@ def activated(environment: Environment) -> dict[str, str]:
 
 def in_environment(command: list[str], environment: Environment) -> list[str]:
     """The command, with the whole path of the program that it starts there."""
-    command, at = list(command), _program_at(command)
+    command, at = list(command), program_at(command)
     name = os.path.basename(command[at])
     if environment.activate and is_python(name):
         command[at] = os.path.join(_bin_of(environment), "python") if environment.folder else sys.executable

@@ -31,6 +31,7 @@ from ..rehearsal.layer import Layer
 from ..rehearsal.secret_files import JobScrubber
 from .environment import activated
 from .failed_commands import Program, programs_that_failed
+from .idle_server import IdleServer, Server
 from .process_report import ProcessReport, report_of
 from .slurm import SLURM_FOLDER, with_stand_ins
 
@@ -47,6 +48,7 @@ class JobExit:
     top_pid: int
     outlived: list[Capture]  # had imported torch, and were still running after the job's end
     failed: list[Program]  # before any was stopped
+    server: Server | None = None  # as which it was stopped
 
 
 def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folder: Path) -> JobExit:
@@ -68,13 +70,16 @@ def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folde
         env=environment,
         process_group=0,  # as from a shell, so that its `kill 0` reaches only itself
     )
+    server = IdleServer(Layer(folder), serves_outside=not spec.guards_network)
     (copying := threading.Thread(target=_copy_output, args=(job, Layer(folder)), daemon=True)).start()
     try:
         enough_seen = folder / PROCESSES / ENOUGH_SEEN
-        while (code := job.poll()) is None and not asked_to_stop and not enough_seen.exists():
+        while (code := job.poll()) is None and not (asked_to_stop or enough_seen.exists() or server.has_waited()):
             time.sleep(_POLL_S)
         if enough_seen.exists():  # the launchers are waiting for their ranks, and are simply ended
             _linger(lambda: _measuring(folder) and not asked_to_stop)
+            code, outlived = 0, []
+        elif server.found:
             code, outlived = 0, []
         else:
             _linger(lambda: _unfinished(folder) and not asked_to_stop)
@@ -85,7 +90,8 @@ def supervise(command: Sequence[str], spec: TrialSpec, settings: Settings, folde
         kill_descendants(os.getpid())
         _collect_the_dead(job)
         copying.join(_LINGER_S)
-    return JobExit(code, [report_of(each, spec, folder) for each in read_captures(folder)], job.pid, outlived, failed)
+    reports = [report_of(each, spec, folder) for each in read_captures(folder)]
+    return JobExit(code, reports, job.pid, outlived, failed, server.found)
 
 
 def clear_away(folder: Path) -> None:

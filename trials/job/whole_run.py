@@ -17,15 +17,17 @@ from ...devices.units import format_bytes
 from ..child import describe_exit
 from ..findings.base import Finding
 from ..findings.settings import NewerTorch, OtherEnvironment, OwnEnvironment, SeveralCards, SeveralProcesses
-from ..findings.unseen import FailedAfterShortening
+from ..findings.unseen import FailedAfterShortening, NoRequest
+from ..findings.vllm import FailedOnAnswers
 from ..records.files import LOG, TRACE
 from ..records.fingerprint import versions
 from ..records.options import Environment, JobOptions
-from ..records.result import Figures
+from ..records.result import Figures, figures_of
 from ..records.spec import TrialSpec
 from ..rehearsal.layer import Layer
 from ..rehearsal.secret_files import JobScrubber
 from ..run import FINISHED, STOPPED_BY_USER, Ending, How, Run
+from .idle_server import asking_command
 from .process_report import ProcessReport
 from .supervisor import JobExit
 from .unseen_work import unseen_work
@@ -46,6 +48,7 @@ def run_of_job(job: JobExit, spec: TrialSpec, folder: Path, known: Figures) -> R
     figures.update(_of_ranks(reports, figures) | _of_environment(options.environment, figures))
     figures.pop("est_total_s", None)
     figures.update(_total_time(reports))
+    figures = _with_vllm(figures, reports)
     if refused := Layer(folder).refused_connections():
         figures["refused_connections"] = refused[-_MOST_REFUSALS:]
 
@@ -53,16 +56,24 @@ def run_of_job(job: JobExit, spec: TrialSpec, folder: Path, known: Figures) -> R
     if ending.how is How.FAILED and refused and _ended_of_refusal(culprit, folder):
         ending = Ending(How.FAILED, _refusal_in_words(refused[-1]))
     elif ending.how is How.FAILED and (failed := culprit or _largest(_exited_with_an_error(job))):
-        suspect, is_ours = failed.run.suspect, "shortened_at" in failed.run.figures
+        suspect, is_ours = (
+            failed.run.suspect,
+            "shortened_at" in failed.run.figures or failed.capture.has_found("vllm_answers"),
+        )
     ended_well, world_size = ending == FINISHED or is_ours, figures.get("world_size", 1)
     if ended_well and spec.device.kind == "virtual" and options.rank >= world_size:
         ending = Ending(How.FAILED, f"rank={options.rank} is outside the job, whose world size is {world_size}")
         ended_well = False
     elif is_ours:
-        findings.append(FailedAfterShortening(ending.reason))
+        kind = FailedOnAnswers if "vllm" in figures else FailedAfterShortening
+        findings.append(kind(ending.reason))
     findings += _about_environment(options.environment, figures)
     findings += [finding for report in reports for finding in report.run.findings]
     if ended_well:
+        if job.server and not figures.get("vllm", {}).get("is_server"):
+            findings.append(NoRequest(*job.server))
+            if not job.server.was_asked:
+                figures["asking_command"] = asking_command(options.as_typed, job.server.port)
         findings += unseen_work(job, spec, folder, figures, is_ours=is_ours)
         if spec.device.kind != "cpu":
             figures.setdefault("peak_live_bytes", 0)
@@ -147,6 +158,18 @@ def _of_ranks(reports: list[ProcessReport], shown: Figures) -> Figures:
         peaks = sorted((each.get("peak_live_bytes", 0), each["rank"]) for each in ranked)
         figures["rank_peaks"] = {str(rank): peak for peak, rank in peaks}
     return figures
+
+
+def _with_vllm(figures: Figures, reports: list[ProcessReport]) -> Figures:
+    """Those of its last engine, whichever process is shown. Its shortened requests tell nothing of time."""
+    engines = [each for each in reports if "vllm" in each.run.figures]
+    if not engines:
+        return figures
+    last = max(engines, key=lambda each: each.capture.cuda_started_s or 0).run.figures
+    if figures.get("world_size") == 1:
+        figures = figures_of({**figures, "world_size": None, "rank": None})
+    untimed = {key: value for key, value in figures.items() if not key.startswith(("est_", "sample"))}
+    return figures_of(untimed | {"vllm": last["vllm"], "kv_cache_tokens": last.get("kv_cache_tokens")})
 
 
 def _total_time(reports: list[ProcessReport]) -> Figures:

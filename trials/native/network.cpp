@@ -131,8 +131,12 @@ void note_own_client(int socket, const sockaddr* server, socklen_t size) {
 }
 
 bool may_serve(int connection) {
-  if (!guards_network() || is_own_client(connection)) return true;
+  if (!guards_network()) return true;
   const End own(SYS_getsockname, connection);
+  if (is_own_client(connection)) {
+    if (is_internet(own.address())) mark(Path("/served-").add_number(port_of(own.address())));
+    return true;
+  }
   Path what("a connection from outside the job");
   if (is_internet(own.address())) what.add(" to its port ").add_number(port_of(own.address()));
   refuse("", what.view());

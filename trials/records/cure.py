@@ -32,6 +32,7 @@ class LeverUse(TypedDict, total=False):
     upcasts: bool  # the job's loss takes its logits in float32
     ignore_index: int  # of the job's loss
     label_smoothing: float
+    limits: dict[str, str]  # the max_memory that it gave
 
 
 class Cure(TypedDict, total=False):
@@ -41,6 +42,7 @@ class Cure(TypedDict, total=False):
     fits: bool
     peak_live_bytes: int
     est_step_s: float
+    est_total_s: float  # in its place, for a job that does not train
     est_error: float
     allocator: str  # that it needs as well, if the trial's own is not enough
     fragments: bool  # its live bytes would fit, and no allocator that was tried managed

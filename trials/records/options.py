@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import shutil
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -43,9 +45,16 @@ class JobOptions(Options):
     sees_first_ranks_files: bool = False  # set for such a one that failed without them
     environment: Environment = Environment()
     levers: list[str] = field(default_factory=list)  # changes made from outside, to show what an edit would give
+    capped_bytes: int = 0  # set in an uncapped run with offload_weights: the budget that it is for
     other_side_but: list[str] | None = None  # set in a second run: the lines whose placeholders stay as they were
     answered_otherwise: list[str] = field(default_factory=list)  # the lines where it failed on its placeholder
 
     @property
     def argv(self) -> list[str]:
         return self.command or ["python", self.path, *self.args]
+
+    @property
+    def as_typed(self) -> list[str]:
+        """Without the folder of a program that is on the PATH."""
+        program, *arguments = self.argv
+        return [name if shutil.which(name := os.path.basename(program)) == program else program, *arguments]

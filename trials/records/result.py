@@ -41,6 +41,22 @@ class Timing(TypedDict, total=False):
     decode_tokens_per_s: list[float]
 
 
+class Vllm(TypedDict, total=False):
+    """Sizes are those of one card."""
+
+    starts: bool
+    is_server: bool  # vLLM's own
+    cards: int
+    context: int  # its max_model_len
+    trained_context: int  # the most that the model allows
+    longest_context: int  # that it has room for, by its own estimate, if it does not start
+    weight_bytes: int
+    kv_bytes: int
+    maps_kv: bool  # outside PyTorch's allocator
+    working_bytes: int  # that it keeps for activations and graphs
+    held_bytes: int  # in all
+
+
 class Figures(TypedDict, total=False):
     # What ran, and where.
     workload: str
@@ -93,7 +109,9 @@ class Figures(TypedDict, total=False):
     seen: list[str]  # of largest_batch, evaluation, save and end: what the job came to beside its steps
     peak_phase: str
     refused_connections: list[str]
+    asking_command: str  # for a server that got no request: the job with a client beside it
     kv_cache_tokens: int  # that vLLM gets
+    vllm: Vllm
     outside_allocator_bytes: int  # the context, and NCCL's buffers
 
     # Generation.

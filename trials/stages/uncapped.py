@@ -12,6 +12,7 @@ from ...devices import discover
 from ...devices.device import MOST_VIRTUAL_BYTES
 from ..errors import BadInput
 from ..records.files import INPUTS, LOG, RESULT, SPEC, TRACE, UNCAPPED
+from ..records.options import JobOptions
 from ..records.spec import AllocatorSpec, TrialSpec
 from ..run import STOPPED_BY_USER, Ending, How, Purpose, Run
 from .context import Context, Interrupted, Steps
@@ -26,6 +27,8 @@ def without_a_cap(spec: TrialSpec) -> TrialSpec:
     if spec.job:
         device = replace(device, half_tflops=spec.device.half_tflops)  # a cure's time is compared with this run's
         spec = spec.with_job(own_allocator=False, own_fraction=False)
+        if "offload_weights" in spec.options_as(JobOptions).levers:
+            spec = spec.with_job(capped_bytes=spec.budget_bytes or 0)
         if spec.allocator.name in ("caching", "expandable"):  # only PyTorch has private pools and CUDA graphs
             allocator = _CACHING
     return replace(spec.aside(trace=True), device=device, allocator=allocator, budget_bytes=MOST_VIRTUAL_BYTES)

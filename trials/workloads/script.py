@@ -10,11 +10,12 @@ from pathlib import Path
 
 from ...allocators.offsets import FromColumns
 from ...allocators.planned import Planned
+from ...probe import notebook
 from ...probe.capture import PROCESSES
 from ...probe.settings import Settings
 from ..cures.key import levers_of
 from ..errors import BadInput, Unsupported
-from ..job.environment import find_environment, in_environment
+from ..job.environment import find_environment, in_environment, program_at
 from ..job.slurm import SUBMITTING
 from ..job.supervisor import clear_away, supervise
 from ..job.whole_run import run_of_job
@@ -93,12 +94,24 @@ def _with_value(keys: Keys, arguments: list[str]) -> list[str]:
 
 
 def _words(words: list[str]) -> list[str]:
-    """A command may begin as it would in a shell, or with the script itself."""
+    """A command may begin as it would in a shell, or with the script or the notebook itself."""
+    if words[at := program_at(words)].endswith(notebook.SUFFIX):
+        if words[at + 1 :]:
+            raise BadInput(f"a notebook takes no arguments: give it variables, as in BATCH=8 {words[at]}")
+        words = [*words[:at], "python", "-m", notebook.__name__, _checked_notebook(words[at])]
     if words[0].endswith(".py") and os.path.isfile(words[0]):
         return ["python", *words]
     if (name := os.path.basename(words[0])) in SUBMITTING:  # on the job's own PATH it is a stand-in
         return ["env", name, *words[1:]]
     return ["env", *words] if "=" in words[0] else words
+
+
+def _checked_notebook(name: str) -> str:
+    try:
+        notebook.read_cells(Path(name))
+    except (OSError, ValueError) as error:
+        raise BadInput(f"{name} cannot be run: {getattr(error, 'strerror', error)}") from error
+    return name
 
 
 def _steps(keys: Keys, *, is_command: bool) -> int | None:

@@ -1,0 +1,33 @@
+"""After an OOM in a job with vLLM, which has no uncapped run: it would fill any card. So nothing here was tried."""
+
+from __future__ import annotations
+
+import math
+
+from ...devices.units import format_bytes
+from ..records.result import Figures
+from ..run import FINISHED, Purpose, Run
+
+_FIT = "`fit` tries {}: put {{}} in the command where that number goes"
+
+
+def advice_for_vllm(measured: Run) -> Run:
+    return Run(FINISHED, Figures(remedy=_advice(measured)), purpose=Purpose.CURE)
+
+
+def _advice(measured: Run) -> str:
+    vllm, oom = measured.figures["vllm"], measured.ending.oom or {}
+    if longest := vllm.get("longest_context"):
+        room = f"by vLLM's own estimate it has room for max_model_len={longest}, and it was given {vllm['context']}"
+        return f"{room}. {_FIT.format('that, or more cards')}"
+    if not vllm["starts"]:
+        return f"vLLM needs more cards, or a quantized model. {_FIT.format('tensor_parallel_size')}"
+    missing_bytes = oom.get("live_bytes", 0) + oom.get("requested_bytes", 0) - oom.get("card_bytes", 0)
+    if "others_bytes" not in oom or missing_bytes <= 0:
+        return "vLLM starts, and keeps too little free for what follows: lower its gpu_memory_utilization"
+    lacking = f"vLLM holds {format_bytes(vllm['held_bytes'])}, and the script needs at least {format_bytes(missing_bytes)} more"
+    if missing_bytes >= vllm.get("kv_bytes", 0):
+        return f"{lacking}, which is more than its KV cache takes: give the script a card of its own"
+    device_bytes = measured.figures["device_bytes"]
+    share = (vllm["held_bytes"] - missing_bytes - measured.figures["outside_allocator_bytes"]) / device_bytes
+    return f"{lacking}. Try gpu_memory_utilization={math.floor(100 * share) / 100:g}, which leaves it less KV"

@@ -1,0 +1,87 @@
+"""Where vLLM's start differs from that on a card. docs/guides/serving.md has the logs behind the sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from ...devices.units import MIB, format_bytes
+from .base import Doubt, Finding, Inexact, Note, Room
+from .unseen import FailedAfterShortening
+
+_UNSEEN_BYTES = 512 * MIB  # the most by which a card's cache was smaller, with a margin
+_UNSEEN_OF_RANKS_BYTES = 1024 * MIB  # more, for NCCL and vLLM's own all-reduce
+
+
+class VllmNear(Doubt, reads="vllm_room"):
+    """vLLM starts, with so little to spare beyond one request that a card may leave it less. Lower `max_model_len`."""
+
+    size_bytes: int
+    safe_context: int
+
+    @classmethod
+    def read(
+        cls, room: Room, tokens: int, context: int, kv_bytes: int, cards: int, compiling_bytes: int
+    ) -> Iterator[Finding]:
+        unseen_bytes = _UNSEEN_BYTES + _UNSEEN_OF_RANKS_BYTES * (cards > 1) + compiling_bytes
+        if (safe_context := max(int(tokens * (1 - unseen_bytes / kv_bytes)), 0)) < context:
+            yield cls(unseen_bytes, safe_context)
+
+    def sentence(self) -> str:
+        safe = f". max_model_len={self.safe_context} leaves room for that" if self.safe_context else ""
+        return (
+            f"on a card vLLM may have up to {format_bytes(self.size_bytes)} less for KV, and then would not start{safe}"
+        )
+
+
+class FailedOnAnswers(FailedAfterShortening, code="failed_after_shortening"):
+    """The script failed after vLLM had given it answers that were made up, which may be the cause."""
+
+    says = "the job failed after it got vLLM's answers, of its own mistake or because they are made up. {error}"
+
+
+class VllmIgnoresBudget(Doubt, code="vllm_cache"):
+    """vLLM does not follow `budget` or `utilization`. Set its own `gpu_memory_utilization` instead."""
+
+    says = "vLLM sizes its KV cache from the whole card, not from the budget: give it gpu_memory_utilization"
+
+
+class VllmNoSize(Doubt, code="vllm_cache"):
+    """vLLM started without telling the size of its KV cache."""
+
+    says = "vLLM starts, but this model or release of vLLM gives no size for its KV cache"
+
+
+class VllmGraphs(Inexact):
+    """What the driver keeps for vLLM's CUDA graphs and kernels takes no memory on the virtual GPU."""
+
+    says = "the driver's memory for vLLM's graphs and kernels is not counted, so a card has somewhat less for KV"
+
+
+class VllmFirstStart(Inexact, reads="vllm_room"):
+    """Earlier releases of vLLM get less KV in a start that compiles the model than in later ones."""
+
+    size_bytes: int
+    says = "this release of vLLM gets up to {size_bytes:bytes} less for KV in its first start, which compiles"
+
+    @classmethod
+    def read(cls, room: Room, compiling_bytes: int, **_: int) -> Iterator[Finding]:
+        if compiling_bytes:
+            yield cls(compiling_bytes)
+
+
+class VllmSampler(Inexact):
+    """vLLM ran without FlashInfer's sampler."""
+
+    says = "vLLM sampled with its own kernels, where it may use FlashInfer's"
+
+
+class VllmAnswers(Note):
+    """vLLM's answers were made up, each as long as it may be."""
+
+    says = "vLLM's answers are one token repeated, up to max_tokens: each request ran until its first token"
+
+
+class VllmShortAnswers(Doubt):
+    """Answers with `logprobs` have one token, and the script uses the card too. Check its work on longer ones."""
+
+    says = "vLLM's answers with logprobs had one token each, and the script's own work on them may need more"
