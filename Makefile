@@ -8,14 +8,15 @@ CUDA_12 := .venv/cuda12
 NEWEST := .venv/newest
 NAMED := .venv/named/alloclab
 VLLM := .venv/vllm
-VLLM_ENVIRONMENT := $(or $(ENVIRONMENT),$(VLLM))
+VLLM_ENVIRONMENT := $(or $(ENVIRONMENT),$(VLLM)-0.36)
+VLLM_OF_LOGS := $(or $(ENVIRONMENT),$(VLLM)-0.32.0)
 ENVIRONMENT ?= $(CUDA_12)
 LAYERS := .venv/layers
 LAYER_NAMES := $(basename $(notdir $(wildcard tests/integrations/releases/*.txt)))
 NATIVE := CMakeLists.txt $(wildcard */native/*)
 
 .PHONY: run test test-slow test-all pytest lint install
-.PHONY: environment-check newest-torch-check integrations-check vllm-check gpu-check
+.PHONY: environment-check newest-torch-check integrations-check vllm-check vllm-logs gpu-check
 
 run: install
 	$(BIN)/python run.py $(or $(ARGS),allocator=rmm chunk=128)
@@ -42,6 +43,9 @@ integrations-check: install $(LAYER_NAMES:%=$(LAYERS)/%/installed)
 
 vllm-check: install $(VLLM_ENVIRONMENT)
 	$(BIN)/python -m pytest tests/integrations/test_vllm.py --environment="$(VLLM_ENVIRONMENT)" $(ARGS)
+
+vllm-logs: install $(VLLM_OF_LOGS)
+	$(BIN)/python -m pytest -s tests/integrations/test_vllm_logs.py --environment="$(VLLM_OF_LOGS)" $(ARGS)
 
 pytest: install $(ORACLE)
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(CHOSEN) $(ARGS)
@@ -94,9 +98,9 @@ $(LAYERS)/%/installed: tests/integrations/releases/%.txt | .venv/installed
 	touch $@
 
 # vLLM pins a torch of its own.
-$(VLLM): | .venv/installed
+$(VLLM)-%: | .venv/installed
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
-	$(BIN)/uv pip install --quiet --no-cache --python $@ 'vllm==0.36.*' || (rm -rf $@; false)
+	$(BIN)/uv pip install --quiet --no-cache --python $@ 'vllm==$*.*' || (rm -rf $@; false)
 
 # docs/guides/real-gpu.md explains GPU_CUDA, WHEELS, HOST and PARTS.
 gpu-check:

@@ -163,7 +163,10 @@ class Allocator(ABC):
         if (other := self.on_card(card)) is not self:
             copies = self._copies
             copies[self._card] = copies.pop(card)
-            self.__dict__, other.__dict__ = other.__dict__, self.__dict__
+            own, others = dict(vars(self)), dict(vars(other))
+            for each, state in ((self, others), (other, own)):
+                vars(each).clear()
+                vars(each).update(state)
             self._copies, other._copies = copies, {}
 
     def torch_options(self) -> str:

@@ -37,7 +37,7 @@ def source_frames(stack: list[Frame]) -> list[Frame]:
         if frames[index][2].endswith("comp>"):  # before Python 3.12 a comprehension has a frame of its own
             frames[index : index + 2] = [(*frames[index][:2], frames[index + 1][2])]
     inner, *outer = frames
-    if any(frame[2] == "spawn_main" for frame in outer):  # multiprocessing starts its child with `python -c`
+    if any("/multiprocessing/" in frame[0] for frame in outer):  # which starts its children with `python -c`
         outer = [frame for frame in outer if frame[0] != "<string>"]
     callers = [frame for frame in outer if not _LIBRARY.search(frame[0])] if _LIBRARY.search(inner[0]) else []
     callers = callers or [frame for frame in outer[:1] if frame[0] == inner[0]]

@@ -34,7 +34,7 @@ def diagnosis_rows(oom: OomRecord) -> list[tuple[str, str]]:
         total = format_bytes(oom["live_bytes"] + oom["requested_bytes"])
         rows.append(("sum", f"{sizes['live']} live + {sizes['requested']} requested = {total}"))
     if limits:
-        others = f", of which other processes hold {sizes['others']}" if "others" in sizes and "card" in sizes else ""
+        others = f", beside the {sizes['others']} of other processes" if "others" in sizes and "card" in sizes else ""
         rows.append(("room", f"the allocator can have {', '.join(limits)}{others}"))
     free = []
     if "reserved" in sizes and "live" in sizes:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import os
-import sys
 import threading
 import traceback
 from collections.abc import Callable
@@ -19,6 +18,7 @@ import torch
 from ...devices.device import MOST_VIRTUAL_BYTES
 from ...devices.on_import import on_import
 from ...devices.patching import Arguments, Original, patch, wrap
+from ...devices.torch_names import exists
 from ..hooks import Hooks
 from ..neighbours import Neighbours
 from .parts import Parts
@@ -60,6 +60,7 @@ def _adapt(hooks: Hooks) -> None:
     # What it compiles and tunes here must not reach the user's own caches.
     cache = os.path.join(hooks.settings.cache_folder, "vllm", hooks.settings.device.name)
     os.environ.update(_ENVIRONMENT | dict.fromkeys(_CACHE_VARIABLES, cache))
+    os.environ.setdefault("VLLM_DISABLE_COMPILE_CACHE", "1")  # so every trial is a first start, which may get less KV
     # It has Inductor time kernels to decide whether to combine them, and nothing runs.
     patch("torch._inductor.scheduler:Scheduler.speedup_by_combo_kernel", lambda *_: True, lazily=True)
     configuring = wrap("vllm.engine.arg_utils:EngineArgs.create_engine_config", by_name=["usage_context"], lazily=True)
@@ -138,7 +139,7 @@ def _keep_estimate(hooks: Hooks, module: str) -> None:
         hooks.figures["vllm"]["longest_context"] = longest = estimate(*args, **kwargs)
         return longest
 
-    if hasattr(sys.modules[module], _ESTIMATE):
+    if exists(f"{module}:{_ESTIMATE}"):
         wrap(f"{module}:{_ESTIMATE}")(estimate_and_keep)
 
 
@@ -147,6 +148,9 @@ def _start(hooks: Hooks, start: Original, engine: Any, vllm_config: Any, *args: 
     hooks.found("vllm_sampler")
     if not hooks.settings.own_fraction:
         hooks.found("vllm_ignores_budget")
+    # With `PeakTracker`, vLLM no longer counts what compiling takes as activations.
+    if vllm_config.compilation_config.mode and not exists("vllm.utils.mem_utils:PeakTracker"):
+        hooks.found("vllm_first_start")
     hooks.settings_are_the_jobs, figures = False, _describe(hooks, vllm_config)
     figures["starts"] = False
     if vllm_config.parallel_config.distributed_executor_backend != "external_launcher":
@@ -187,19 +191,7 @@ def _report(hooks: Hooks, config: Any, worker: Any, cache: Any) -> None:
     )
     figures["maps_kv"] = mapped is not None
     if config.cache_config.kv_cache_memory_bytes is None:
-        hooks.found("vllm_room", **_room(config, worker, tokens, figures["kv_bytes"]))
-
-
-def _room(config: Any, worker: Any, tokens: int, kv_bytes: int) -> dict[str, Any]:
-    """Releases without `PeakTracker` count what compiling takes as activations, which is a copy of an embedding."""
-    counts_compiling = config.compilation_config.mode and not hasattr(
-        sys.modules["vllm.utils.mem_utils"], "PeakTracker"
-    )
-    largest_bytes = max(each.nbytes for each in worker.model_runner.get_model().parameters())
-    return {
-        "tokens": tokens,
-        "context": config.model_config.max_model_len,
-        "kv_bytes": kv_bytes,
-        "cards": config.parallel_config.tensor_parallel_size,
-        "compiling_bytes": largest_bytes if counts_compiling else 0,
-    }
+        model, has_graphs = config.model_config, bool(config.compilation_config.cudagraph_mode)
+        graph_layers = model.get_num_layers(config.parallel_config) if has_graphs else 0
+        sizes = {key: figures[key] for key in ("context", "kv_bytes", "cards")}
+        hooks.found("vllm_near", tokens=tokens, graph_layers=graph_layers, **sizes)

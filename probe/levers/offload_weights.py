@@ -75,7 +75,7 @@ def _offload_models(job: Job, use: Use) -> None:
             use.left_alone("quantized")
             return load(*args, **kwargs)
         limits = dict.fromkeys(range(sys.modules["torch"].cuda.device_count()), room) | {"cpu": _ANY_HOST}
-        model = load(*args, **kwargs | {"device_map": "auto", "max_memory": limits})
+        model = load(*args, **kwargs | {"device_map": "auto", "max_memory": dict(limits)})  # it edits them
         if _is_offloaded(model):
             use.changed("device_map", model=type(model).__name__, limits={str(key): limits[key] for key in limits})
             model.cuda = lambda *_, **__: model
@@ -108,7 +108,7 @@ def _edit(use: Found) -> Edit:
 
 
 LEVER = Lever(
-    summary="For inference: a diffusers pipeline's sequential offload, or a `max_memory` of half the card in transformers",
+    summary="For inference: sequential offload in diffusers, or a `max_memory` of half the card in transformers",
     install=_install,
     edit=_edit,
     saves={"weights": 1},

@@ -2,10 +2,10 @@
 
 from ..hooks import Hooks
 from .ddp_buckets import free_old_buckets_in_time
-from .first_card import watch_first_card
 from .groups import mirror_groups, record_real_rank
 from .launchers import start_one_rank
 from .nccl_buffers import NcclBuffers
+from .other_cards import watch_other_cards
 from .several_cards import follow_several_cards
 
 
@@ -16,7 +16,7 @@ def install(hooks: Hooks) -> None:
         record_real_rank(hooks)
         return
     start_one_rank(hooks, gpu)
-    watch_first_card(hooks, gpu)
+    watch_other_cards(hooks, gpu)
     buffers = NcclBuffers(hooks, gpu)
     mirror_groups(hooks, gpu, buffers)
     follow_several_cards(hooks, gpu, buffers)

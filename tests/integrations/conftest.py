@@ -20,6 +20,13 @@ def job_environment(layer):
 
 
 @pytest.fixture
+def vllm_environment(request):
+    if (given := request.config.getoption("--environment")) is None:
+        pytest.skip("needs an environment that has vLLM: make vllm-check")
+    return request.config.invocation_params.dir / given
+
+
+@pytest.fixture
 def run(job_environment, tmp_path, trials):
     """Runs the text of job.py by a command, in the environment that has the library. The result gains its `log`."""
 

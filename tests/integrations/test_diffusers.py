@@ -9,6 +9,7 @@ import pytest
 from library_jobs import LOADING, SAYING, has_note, said
 
 from alloclab.devices.units import GIB
+from alloclab.probe.levers import LEVERS
 
 pytestmark = pytest.mark.integration
 
@@ -164,3 +165,26 @@ say(held=held(), parameters=sum(each.numel() for each in pipeline.unet.parameter
     facts = said(run(program, HF_ENDPOINT=f"http://127.0.0.1:{hub.server_port}"))
     assert facts["held"] == 4 * facts["parameters"]
     assert hub.asked_for == {file for file in REPOSITORY if not file.endswith(".safetensors")}
+
+
+PIPELINE = """
+import diffusers as d, torch
+blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+vae = d.AutoencoderKL(**blocks, block_out_channels=[128] * 4, sample_size=512, latent_channels=16, shift_factor=0.1)
+net = d.FluxTransformer2DModel(num_layers=1, num_single_layers=8)
+pipe = d.FluxPipeline(d.FlowMatchEulerDiscreteScheduler(), vae.half(), None, None, None, None, net.half())
+pipe.to("cuda")
+noise = lambda *shape: torch.randn(*shape, dtype=torch.half, device="cuda")
+prompt = {"prompt_embeds": noise(1, 8, 4096), "pooled_prompt_embeds": noise(1, 768)}
+pipe(**prompt, height=1024, width=1024, num_inference_steps=1)
+"""
+
+
+def test_a_pipeline_is_cured_by_offload_and_tiles_and_its_edit_does_the_same(run):
+    result = run(PIPELINE, "device=rtx3060 device.memory=1200MiB", status="oom")
+    cure = result["cures"][0]
+    assert (cure["levers"], cure["fits"], cure["changes_results"]) == ("offload_weights+tiled_vae", True, True)
+    assert "casts" not in result["remedy"] and cure["est_total_s"] > result["oom"]["uncapped"]["est_total_s"]
+    lines = [line for name, use in cure["used"].items() for line in LEVERS[name].lines_for(use)[1]]
+    edited = run(PIPELINE.replace('pipe.to("cuda")', "\n".join(lines)), "device=rtx3060 device.memory=1200MiB")
+    assert edited["peak_live_bytes"] == cure["peak_live_bytes"]

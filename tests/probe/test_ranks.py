@@ -152,15 +152,8 @@ def test_spawn_starts_one_worker_unless_its_parent_may_wait_for_all(job):
     [
         ("rank=8 -- torchrun --nproc_per_node=8", "", "failed", "rank=8 is outside"),
         ("rank=1 -- python", "torch.ones(1, device=0)", "failed", "rank=1 is outside"),
-        ("-- python", "torch.ones(1, device=0).to(1)", "unsupported", "several cards in one process"),
-        ("-- python", "torch.nn.DataParallel(torch.nn.ReLU(), [0, 1])", "unsupported", "DataParallel over 2"),
-        ("-- CUDA_VISIBLE_DEVICES=0,1 python", "torch.ones(1, device=0).to(1)", "unsupported", "cuda:0 and cuda:1"),
-        (
-            "allocator=rmm -- CUDA_VISIBLE_DEVICES=0,1 python",
-            "torch.ones(1).cuda().to(1)",
-            "unsupported",
-            "second card",
-        ),
+        ("-- python", "torch.ones(1, device=0).to(1)", "unsupported", "device.count=2"),
+        ("-- python", "torch.nn.DataParallel(torch.nn.ReLU(), [0, 1])", "unsupported", "device.count=2"),
         ("-- python", "torch.distributed.TCPStore('127.0.0.1', 0, 2, True).get('x')", "unsupported", "another rank"),
     ],
 )
@@ -175,7 +168,8 @@ def test_real_ranks_are_added_up_only_if_they_share_a_card(tmp_path, job, cards,
     spec = replace(job.spec(""), device=replace(virtual_card("rtx3090"), kind="cuda"))
     figures = [{"peak_live_bytes": (20 + rank) * GIB, "world_size": 2, "rank": rank} for rank in range(2)]
     reports = [
-        ProcessReport(Capture(rank, "job.py", 1, 2, cards[rank]), Run(FINISHED, figures[rank])) for rank in range(2)
+        ProcessReport(Capture(rank, "job.py", 1, 2, card, {card: (20 + rank) * GIB}), Run(FINISHED, figures[rank]))
+        for rank, card in enumerate(cards)
     ]
     Layer(tmp_path).create([], guards_files=False, guards_network=False)
     (tmp_path / "trial.log").touch()

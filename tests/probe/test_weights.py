@@ -89,10 +89,12 @@ def test_a_model_that_device_map_leaves_on_the_host_is_no_plain_fit(job, tmp_pat
     large = {"hidden_size": 8192, "intermediate_size": 1 << 17, "num_hidden_layers": 40, "dtype": "bfloat16"}
     (tmp_path / "model/config.json").write_text(json.dumps(BASE | large))  # 240 GiB: past the host's RAM too
     result = job(
-        "from transformers import LlamaForCausalLM as Llama\nLlama.from_pretrained('model', device_map='auto')"
+        "from transformers import LlamaForCausalLM as Llama\nLlama.from_pretrained('model', device_map='auto')\n"
+        "Llama.from_pretrained('model', device_map='auto', max_memory={0: '8GiB', 'cpu': '900GiB'})"
     )
     assert result["status"] == "ok"
     assert "found no room on the card" in result["doubts"][0]
+    assert result["doubt_codes"] == ["offloaded_model"] and any("max_memory asks" in each for each in result["notes"])
     assert result["peak_host_bytes"] < 2000 * MIB
 
 

@@ -42,9 +42,9 @@ def test_a_quantized_model_is_refused_by_name(notes_of, plan_of, tmp_path, workl
 
 def test_a_refusal_names_a_route_only_if_that_takes_the_model(notes_of, tmp_path, workload):
     for config, route in (
-        ({"quantization_config": FP8}, "vllm.LLM"),
-        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "vllm.LLM"),
-        ({"model_type": "phi3", "quantization_config": AWQ}, "vllm.LLM"),
+        ({"quantization_config": FP8}, "vllm serve"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}, "vllm serve"),
+        ({"model_type": "phi3", "quantization_config": AWQ}, "vllm serve"),
         ({"quantization_config": {"quant_method": "hqq"}}, "knows no way"),
         ({"quantization_config": AWQ | {"version": "gemv"}}, "knows no way"),
     ):

@@ -8,7 +8,7 @@ import pytest
 
 from alloclab.devices.units import GIB, MIB
 from alloclab.trials.conclusion import Conclusion, conclude
-from alloclab.trials.conclusion.ranks import together
+from alloclab.trials.conclusion.ranks import held_by_others, together
 from alloclab.trials.findings import read_record
 from alloclab.trials.findings.base import Room
 from alloclab.trials.findings.guessed import OtherAnswer
@@ -201,10 +201,34 @@ def test_the_fullest_rank_stands_for_all_and_the_others_add_their_doubts():
     assert of(together({0: run(FINISHED, OneStep(), gib=9), 1: run(OOM, gib=1)})).headline == "oom: does not fit"
 
 
-@pytest.mark.parametrize(("reserved_gib", "weight"), [(8, "inexact"), (10, "doubt")])
-def test_other_ranks_contexts_need_room_on_card_0(reserved_gib, weight):
-    ranks = {0: run(peak_reserved_bytes=reserved_gib * GIB), 7: run(other_contexts_bytes=2 * GIB)}
-    assert [(each.code, each.weight) for each in of(together(ranks)).remarks] == [("other_contexts", weight)]
+@pytest.mark.parametrize(("cards", "shared"), [("0", [0]), ("0123", [0, 3])])
+def test_other_ranks_share_card_0_or_every_card(cards, shared):
+    first = run(machine_ranks=4, card_peaks=dict.fromkeys(cards, 0))
+    assert held_by_others({0: first, 3: run(other_contexts_bytes=2 * GIB)}) == dict.fromkeys(shared, 2 * GIB)
+    assert not held_by_others({0: first, 3: run()})
+
+
+@pytest.mark.parametrize(("lasts_cards", "doubts"), [("17", ["processes_together"]), ("16", [])])
+def test_a_spare_card_that_all_ranks_use_needs_room_for_all(lasts_cards, doubts):
+    def rank(cards):
+        return run(machine_ranks=2, outside_allocator_bytes=0, card_peaks=dict.fromkeys(cards, 6 * GIB))
+
+    assert of(together({0: rank("07"), 1: rank(lasts_cards)})).doubt_codes == doubts
+
+
+@pytest.mark.parametrize(
+    ("tokens", "layers", "cards", "headline"),
+    [
+        (40_000, 0, 1, "ok: vLLM starts, with 40,000 tokens of KV: 1.22 requests of 32,768 at once"),
+        (40_000, 80, 1, "ok, with doubts: vLLM starts"),
+        (40_000, 0, 2, "ok, with doubts: vLLM starts"),
+        (33_000, 0, 1, "ok, with doubts: vLLM starts"),
+    ],
+)
+def test_vllm_starts_plainly_only_with_room_for_what_a_card_takes_more(tokens, layers, cards, headline):
+    sizes = {"context": 32_768, "kv_bytes": tokens << 17, "cards": cards}
+    near = read_record({"code": "vllm_near", "tokens": tokens, "graph_layers": layers, **sizes}, Room())
+    assert of(run(FINISHED, *near, kv_cache_tokens=tokens, vllm=sizes | {"starts": True})).headline.startswith(headline)
 
 
 CONVOLUTION = {"code": "operators", "names": ["aten::convolution"]}

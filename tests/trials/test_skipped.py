@@ -76,14 +76,14 @@ def test_tasks_that_did_not_run(script, lines, said):
 @slow
 @pytest.mark.parametrize("rank", ["auto", "0"])
 @pytest.mark.parametrize(
-    ("first", "held_gib", "codes", "contexts"),
+    ("first", "held_gib", "status", "contexts"),
     [
-        ("torch.cuda.mem_get_info()", 21, ["other_contexts"], 7),
-        ("torch.cuda.synchronize()", 2, None, 7),
-        ("", 21, None, 0),
+        ("torch.cuda.mem_get_info()", 21, "oom", 7),
+        ("torch.cuda.synchronize()", 2, "ok", 7),
+        ("", 21, "ok", 0),
     ],
 )
-def test_contexts_on_card_0(tmp_path, trials, rank, first, held_gib, codes, contexts):
+def test_contexts_on_card_0(tmp_path, trials, rank, first, held_gib, status, contexts):
     program = f"""{HOLD}import os
 torch.cuda.is_available(), torch.cuda.get_device_name(), torch.cuda.current_device()
 {first}
@@ -92,8 +92,9 @@ held = hold({held_gib} << 10)
 torch.distributed.barrier(), torch.ones(9).pin_memory(), torch.cuda.empty_cache()
 """
     fill(tmp_path, {"job.py": program})
-    (result,) = trials(f"device=rtx3090 rank={rank} -- torchrun --nproc_per_node=8 job.py")
-    assert (result["status"], result.get("doubt_codes")) == ("ok", codes)
+    (result,) = trials(f"device=rtx3090 rank={rank} rerun_uncapped=false -- torchrun --nproc_per_node=8 job.py")
+    assert (result["status"], result.get("doubt_codes")) == (status, None)
+    assert status == "ok" or result["oom"]["verdict"] == "others"
     assert result.get("other_contexts_bytes", 0) == contexts * virtual_card("rtx3090").context_bytes
 
 

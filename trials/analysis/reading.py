@@ -115,6 +115,8 @@ class Reading:
         if failure.oom_text is not None and "cap_bytes" in self.figures:
             unknown = {"verdict": "unknown", "phase": self._capture.phase}
             oom = self.last_oom() or oom_record(unknown | next(iter(diagnose_messages(failure.oom_text)), {}))
+            if "vllm" in self.figures:  # whose own figures say what its message leaves open
+                oom = oom_record({**oom, "caveats": None, "remarks": None})
             return Ending(How.OUT_OF_MEMORY, failure.text.partition("\n")[0], oom)
         if self._is_the_virtual_gpus(failure):
             error = failure.text.strip().partition("\n")[0][:300]

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ...devices.units import format_bytes
 from ...traces.oom_record import OomRecord
 from ..findings.base import Finding
-from ..findings.outside import OtherContexts
+from ..findings.outside import OtherContexts, ProcessesTogether
 from ..findings.unseen import RankEnded
 from ..records.result import Figures, figures_of
 from ..run import Ending, How, Run
@@ -44,7 +44,7 @@ def together(ranks: dict[int, Run]) -> Run:
         notes = [each for each in runs[0].findings if each.weigh(status_of(runs[0])) == "note"]
         whole = replace(
             whole.with_figures(figures),
-            findings=(*notes, *whole.findings, *_doubts_of_others(ranks, fullest)),
+            findings=(*notes, *whole.findings, *_doubts_of_others(ranks, fullest), *_on_spare_cards(runs)),
             guesses=tuple(guess for run in decided.values() for guess in run.guesses),
         )
     return whole
@@ -69,13 +69,23 @@ def _doubts_of_others(ranks: dict[int, Run], fullest: int) -> Iterator[Finding]:
             yield from (replace(each, on_rank=rank) for each in new)
 
 
+def _on_spare_cards(runs: list[Run]) -> Iterator[Finding]:
+    """A card that is no rank's own, and that the first and the last both use, is taken to be used by all."""
+    first, last = runs[0].figures, runs[-1].figures
+    sharers = first.get("machine_ranks", first.get("world_size", 1))
+    for card, peak_bytes in first.get("card_peaks", {}).items():
+        size_bytes = sharers * (peak_bytes + first["outside_allocator_bytes"])
+        if int(card) >= sharers and card in last.get("card_peaks", ()) and size_bytes > first["device_bytes"]:
+            yield ProcessesTogether(size_bytes)
+
+
 def held_by_others(ranks: dict[int, Run]) -> dict[int, int]:
-    """What other ranks hold of each rank's card. That is card 0, unless the first rank is seen on every card too."""
+    """What other ranks hold of each rank's card. The first stands for whichever card that is, unless ranks use all."""
     size_bytes = max(run.figures.get("other_contexts_bytes", 0) for run in ranks.values())
     if not size_bytes or any(status_of(run) != "ok" for run in ranks.values()):
         return {}
     first = next(iter(ranks.values())).figures
-    is_everywhere = len(first.get("card_peaks", ())) >= first.get("machine_ranks", 2)
+    is_everywhere = len(first.get("card_peaks", ())) >= first.get("machine_ranks", first.get("world_size", 2))
     return dict.fromkeys(list(ranks)[: None if is_everywhere else 1], size_bytes)
 
 
@@ -86,6 +96,6 @@ def beside_others(run: Run, size_bytes: int) -> Run:
 
 def crowded_out(run: Run, size_bytes: int) -> Run:
     """For a card that they fill by themselves."""
-    cause = f"the other ranks of a machine alone put {format_bytes(size_bytes)} on card 0"
+    cause = f"the other ranks of a machine alone put {format_bytes(size_bytes)} on one card"
     ending = Ending(How.OUT_OF_MEMORY, cause, OomRecord(verdict="others", cause=cause, others_bytes=size_bytes))
     return beside_others(replace(run, ending=ending), size_bytes)

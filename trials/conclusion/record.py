@@ -143,7 +143,7 @@ class Conclusion:
             return None
         if (tokens := self.figures.get("kv_cache_tokens")) is None:
             return "vLLM starts"
-        requests = f"{tokens / vllm['context']:.2f} requests of {vllm['context']:,} at once"
+        requests = f"{tokens / vllm['context']:,.2f} requests of {vllm['context']:,} at once"
         return f"vLLM starts, with {tokens:,} tokens of KV: {requests}"
 
     @property

@@ -25,6 +25,9 @@ def find_cures(context: Context, measured: Run, uncapped: Run, run_trial: RunTri
         return Run(FINISHED, {}, (found,), purpose=Purpose.CURE)
     if isinstance(found, str):
         figures = Figures(remedy=found)
+    elif found <= (others_bytes := measured.figures.get("other_contexts_bytes", 0)):
+        held = f"{format_bytes(found)} is missing, and the other ranks hold {format_bytes(others_bytes)} of this card"
+        figures = Figures(remedy=f"{held}. Keep each rank to its own card, from before its first call of CUDA")
     elif settings := (yield from _other_settings(context)):
         figures = Figures(remedy=f"no allocator finishes the job as it is set{_largest_kind(uncapped)}. {settings}")
     else:

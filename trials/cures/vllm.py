@@ -25,7 +25,8 @@ def _advice(measured: Run) -> str:
     missing_bytes = oom.get("live_bytes", 0) + oom.get("requested_bytes", 0) - oom.get("card_bytes", 0)
     if "others_bytes" not in oom or missing_bytes <= 0:
         return "vLLM starts, and keeps too little free for what follows: lower its gpu_memory_utilization"
-    lacking = f"vLLM holds {format_bytes(vllm['held_bytes'])}, and the script needs at least {format_bytes(missing_bytes)} more"
+    held, missing = format_bytes(vllm["held_bytes"]), format_bytes(missing_bytes)
+    lacking = f"vLLM holds {held}, and the script needs at least {missing} more"
     if missing_bytes >= vllm.get("kv_bytes", 0):
         return f"{lacking}, which is more than its KV cache takes: give the script a card of its own"
     device_bytes = measured.figures["device_bytes"]

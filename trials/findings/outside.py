@@ -183,12 +183,12 @@ class OtherRanks(_NeedsRoom, code="ranks_differ"):
 
 
 class OtherContexts(Note):
-    """Every rank of a machine puts a context, and perhaps tensors, on card 0. That is counted on the card, from the
-    job's start. Call `torch.cuda.set_device` before anything else of CUDA's, and load checkpoints on the host."""
+    """Every rank of a machine puts a context or tensors on another rank's card, usually card 0. That is
+    counted, from the job's start. Call `torch.cuda.set_device` first, and load checkpoints on the host."""
 
     size_bytes: int
     says = (
-        "the other ranks hold {size_bytes:bytes} of card 0, which was counted: each has a context there, and any "
+        "the other ranks hold {size_bytes:bytes} of a rank's card, which was counted: each has a context there, and any "
         "tensors that it put there. Have each call torch.cuda.set_device first, and keep to its own card"
     )
 

@@ -8,11 +8,11 @@ from ...devices.units import MIB, format_bytes
 from .base import Doubt, Finding, Inexact, Note, Room
 from .unseen import FailedAfterShortening
 
-_UNSEEN_BYTES = 512 * MIB  # the most by which a card's cache was smaller, with a margin
-_UNSEEN_OF_RANKS_BYTES = 1024 * MIB  # more, for NCCL and vLLM's own all-reduce
+# What a card may leave for KV below the virtual GPU: about twice the most that a published log shows.
+_KERNELS_BYTES, _GRAPHS_BYTES_A_LAYER, _RANKS_BYTES = 256 * MIB, 16 * MIB, 1024 * MIB
 
 
-class VllmNear(Doubt, reads="vllm_room"):
+class VllmNear(Doubt):
     """vLLM starts, with so little to spare beyond one request that a card may leave it less. Lower `max_model_len`."""
 
     size_bytes: int
@@ -20,9 +20,9 @@ class VllmNear(Doubt, reads="vllm_room"):
 
     @classmethod
     def read(
-        cls, room: Room, tokens: int, context: int, kv_bytes: int, cards: int, compiling_bytes: int
+        cls, room: Room, tokens: int, context: int, kv_bytes: int, cards: int, graph_layers: int
     ) -> Iterator[Finding]:
-        unseen_bytes = _UNSEEN_BYTES + _UNSEEN_OF_RANKS_BYTES * (cards > 1) + compiling_bytes
+        unseen_bytes = _KERNELS_BYTES + _GRAPHS_BYTES_A_LAYER * graph_layers + _RANKS_BYTES * (cards > 1)
         if (safe_context := max(int(tokens * (1 - unseen_bytes / kv_bytes)), 0)) < context:
             yield cls(unseen_bytes, safe_context)
 
@@ -57,16 +57,10 @@ class VllmGraphs(Inexact):
     says = "the driver's memory for vLLM's graphs and kernels is not counted, so a card has somewhat less for KV"
 
 
-class VllmFirstStart(Inexact, reads="vllm_room"):
-    """Earlier releases of vLLM get less KV in a start that compiles the model than in later ones."""
+class VllmFirstStart(Inexact):
+    """A trial is vLLM's first start. Earlier releases count what compiling then takes as activations."""
 
-    size_bytes: int
-    says = "this release of vLLM gets up to {size_bytes:bytes} less for KV in its first start, which compiles"
-
-    @classmethod
-    def read(cls, room: Room, compiling_bytes: int, **_: int) -> Iterator[Finding]:
-        if compiling_bytes:
-            yield cls(compiling_bytes)
+    says = "this is a first start, which compiles: this release of vLLM may get about 1 GiB more for KV in later ones"
 
 
 class VllmSampler(Inexact):

@@ -99,7 +99,7 @@ class Figures(TypedDict, total=False):
     rank: int
     machine_ranks: int  # that share one machine's RAM
     rank_peaks: dict[str, int]  # the peak live bytes of each rank that ran
-    other_contexts_bytes: int  # that the other ranks of a machine hold of its card 0
+    other_contexts_bytes: int  # that the other ranks of a machine hold of a rank's card
     card: int  # whose figures these are, where a process used several
     card_peaks: dict[str, int]  # the peak live bytes of each of those
     steps: int

@@ -24,7 +24,7 @@ def for_quantized(config: dict[str, Any]) -> str:
     if method in _SIZED_BY_VLLM and _is_usual(config.get("quantization_config") or {}):
         return (
             "No workload of ours reads it. vLLM sizes this format from the config alone: run "
-            f"`alloclab -- python SCRIPT`, on a script that calls vllm.LLM(FOLDER). {_UNQUANTIZED}"
+            f"`alloclab -- vllm serve FOLDER --skip-tokenizer-init`. {_UNQUANTIZED}"
         )
     return f"alloclab knows no way to measure it from its config. {_UNQUANTIZED}"
 
