@@ -15,7 +15,7 @@ LAYERS := .venv/layers
 LAYER_NAMES := $(basename $(notdir $(wildcard tests/integrations/releases/*.txt)))
 NATIVE := CMakeLists.txt $(wildcard */native/*)
 
-.PHONY: run test test-slow test-all pytest lint install
+.PHONY: run test test-slow test-all pytest lint install layers
 .PHONY: environment-check newest-torch-check integrations-check vllm-check vllm-logs gpu-check
 
 run: install
@@ -38,7 +38,9 @@ environment-check: install $(ENVIRONMENT)
 newest-torch-check:
 	$(MAKE) --no-print-directory environment-check ENVIRONMENT=$(NEWEST)
 
-integrations-check: install $(LAYER_NAMES:%=$(LAYERS)/%/installed)
+layers: install $(LAYER_NAMES:%=$(LAYERS)/%/installed)
+
+integrations-check: layers
 	$(BIN)/python -m pytest -n 2 --dist worksteal -m integration tests/integrations $(ARGS)
 
 vllm-check: install $(VLLM_ENVIRONMENT)

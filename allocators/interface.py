@@ -161,13 +161,10 @@ class Allocator(ABC):
     def _move_to(self, card: int) -> None:
         """Changes places with that card's allocator, since the program's first tensor is there."""
         if (other := self.on_card(card)) is not self:
-            copies = self._copies
-            copies[self._card] = copies.pop(card)
-            own, others = dict(vars(self)), dict(vars(other))
-            for each, state in ((self, others), (other, own)):
-                vars(each).clear()
-                vars(each).update(state)
-            self._copies, other._copies = copies, {}
+            self._copies[self._card] = self._copies.pop(card)
+            others = {name: value for name, value in vars(other).items() if name != "_copies"}
+            vars(other).update({name: getattr(self, name) for name in others})
+            vars(self).update(others)
 
     def torch_options(self) -> str:
         """The value of PYTORCH_CUDA_ALLOC_CONF that this allocator runs under."""

@@ -39,6 +39,7 @@ _ENVIRONMENT = {
 }
 _CACHE_VARIABLES = ("VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "CUTE_DSL_CACHE_DIR")
 _USE_VARIABLE = "ALLOCLAB_VLLM_USE"  # tells the engine's process who started it
+_REPORT_S = 60  # for an engine that is ended, to write its trace
 _OTHER_SPLITS = ("pipeline_parallel_size", "data_parallel_size")
 _PLANNERS = ("vllm.v1.core.kv_cache_planning", "vllm.v1.core.kv_cache_utils")  # the second in earlier releases
 _ESTIMATE = "_estimate_max_model_len_from_groups"
@@ -120,12 +121,18 @@ def _run_one_rank() -> None:
 
 
 def _share_the_card(neighbours: Neighbours) -> None:
-    @wrap("vllm.v1.engine.core_client:MPClient.__init__", lazily=True)
-    def launch_beside(launch: Original, *args: Any, **kwargs: Any) -> None:
-        cards = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
-        neighbours.tell({card: neighbours.held_bytes(card) for card in cards})
-        launch(*args, **kwargs)
+    @wrap("vllm.v1.engine.core_client:MPClient.__init__", by_name=["vllm_config"], lazily=True)
+    def launch_beside(launch: Callable[[], None], arguments: Arguments) -> None:
+        """Of vLLM's cards, the one with least room decides, and only the first runs."""
+        cards = range(arguments["vllm_config"].parallel_config.local_world_size)
+        neighbours.tell({0: max(map(neighbours.held_bytes, cards))})
+        launch()
         neighbours.make_room()
+
+    @wrap("vllm.v1.utils:shutdown", by_name=["timeout"], lazily=True)
+    def leave_time_to_report(end: Callable[[], None], arguments: Arguments) -> None:
+        arguments["timeout"] = max(arguments["timeout"] or 0, _REPORT_S)
+        end()
 
     @wrap("vllm.v1.engine.core_client:BackgroundResources.__call__", lazily=True)
     def end_then_take_back(end: Original, resources: Any) -> None:
@@ -153,6 +160,7 @@ def _start(hooks: Hooks, start: Original, engine: Any, vllm_config: Any, *args: 
         hooks.found("vllm_first_start")
     hooks.settings_are_the_jobs, figures = False, _describe(hooks, vllm_config)
     figures["starts"] = False
+    hooks.measurement.kinds_at_the_end = dict  # vLLM hides its objects from the collector, so stacks must tell
     if vllm_config.parallel_config.distributed_executor_backend != "external_launcher":
         hooks.measurement.capture.ranks_to_run = []
     try:
@@ -184,13 +192,10 @@ def _report(hooks: Hooks, config: Any, worker: Any, cache: Any) -> None:
         return
     hooks.figures["kv_cache_tokens"] = tokens
     mapped = getattr(worker.model_runner, "extensible_kv_cache", None)
-    figures["kv_bytes"] = (
-        mapped.physical_bytes
-        if mapped
-        else config.cache_config.kv_cache_memory_bytes or worker.available_kv_cache_memory_bytes
-    )
+    fixed_bytes = config.cache_config.kv_cache_memory_bytes
+    figures["kv_bytes"] = mapped.physical_bytes if mapped else fixed_bytes or worker.available_kv_cache_memory_bytes
     figures["maps_kv"] = mapped is not None
-    if config.cache_config.kv_cache_memory_bytes is None:
+    if not fixed_bytes:
         model, has_graphs = config.model_config, bool(config.compilation_config.cudagraph_mode)
         graph_layers = model.get_num_layers(config.parallel_config) if has_graphs else 0
         sizes = {key: figures[key] for key in ("context", "kv_bytes", "cards")}

@@ -76,7 +76,7 @@ ask v1/completions -H 'Content-Type: application/json' -d '{request}'; wait
 """)
     result = run("", "device=rtx3090", "bash job.sh")
     assert (result["world_size"], result["vllm"]["cards"], result.get("doubts")) == (2, 2, None)
-    assert result["vllm"]["weight_bytes"] == pytest.approx(1.125 * GIB, rel=0.02)  # half of the model
+    assert result["vllm"]["weight_bytes"] == pytest.approx(2.349e9 / 2, rel=0.01)
     assert result["kv_cache_tokens"] * TOKEN_BYTES > 1.5 * virtual_card("rtx3090").total_bytes
     assert '"completion_tokens":30' in result["log"]
 

@@ -184,14 +184,21 @@ def test_on_real_cards_every_rank_runs_and_the_fullest_is_reported(tmp_path, pla
         "torch.cuda.set_device(card)\nkept = torch.empty((13 + card) << 30, dtype=torch.uint8, device='cuda')\n"
         "torch.distributed.barrier()\n"
     )
-    stub = tmp_path / "four_cards.so"
-    subprocess.run(["c++", "-shared", "-fPIC", HERE / "native/four_cards.cpp", "-o", stub, "-ldl"], check=True)
     launch = "torchrun --nproc_per_node=2 --rdzv_backend=c10d --rdzv_endpoint=127.0.0.1:0 --local_addr=127.0.0.1"
     spec = plan_of(f"allocator=arena -- {launch} job.py").trials[0].spec
-    mock = {"PYTHONPATH": str(HERE / "scripts/mock_card"), "MOCK_LIBRARY": str(stub), "GLOO_SOCKET_IFNAME": "lo"}
+    mock = {"PYTHONPATH": str(HERE / "scripts/mock_card"), "MOCK_CARDS": "4", "GLOO_SOCKET_IFNAME": "lo"}
     result = TrialProcess(replace(spec, device=replace(spec.device, kind="cuda")), tmp_path / "trial", mock).wait()
     assert (result["status"], result["world_size"], result["rank"]) == ("ok", 2, 1), result.get("reason")
     assert (result["peak_live_bytes"], result.get("doubts")) == (14 * GIB, None)
+
+
+@pytest.mark.slow
+def test_a_real_card_that_passed_the_budget_before_it_had_a_cap_is_a_doubt(tmp_path, plan_of):
+    (tmp_path / "job.py").write_text("import torch\nkept = torch.empty(1, device=0), torch.empty(1 << 30, device=2)")
+    spec = plan_of("budget=2GiB trace=false -- python job.py").trials[0].spec
+    mock = {"PYTHONPATH": str(HERE / "scripts/mock_card"), "MOCK_CARDS": "4"}
+    result = TrialProcess(replace(spec, device=replace(spec.device, kind="cuda")), tmp_path / "trial", mock).wait()
+    assert (result["card_peaks"], result["doubt_codes"]) == ({"0": 4, "2": 4 * GIB}, ["late_cap"])
 
 
 def test_a_command_gets_every_real_card_and_runs_alone(plan_of, monkeypatch):

@@ -8,7 +8,7 @@ from ...devices.units import MIB, format_bytes
 from .base import Doubt, Finding, Inexact, Note, Room
 from .unseen import FailedAfterShortening
 
-# What a card may leave for KV below the virtual GPU: about twice the most that a published log shows.
+# What a card may leave for KV below the virtual GPU: more than any published log shows.
 _KERNELS_BYTES, _GRAPHS_BYTES_A_LAYER, _RANKS_BYTES = 256 * MIB, 16 * MIB, 1024 * MIB
 
 

@@ -70,7 +70,7 @@ def run_of_job(job: JobExit, spec: TrialSpec, folder: Path, known: Figures) -> R
     findings += _about_environment(options.environment, figures)
     findings += [finding for report in reports for finding in report.run.findings]
     if ended_well:
-        if job.server and not figures.get("vllm", {}).get("is_server"):
+        if job.server and not _is_vllms_server(reports):
             findings.append(NoRequest(*job.server))
             if not job.server.was_asked:
                 figures["asking_command"] = asking_command(options.as_typed, job.server.port)
@@ -158,6 +158,12 @@ def _of_ranks(reports: list[ProcessReport], shown: Figures) -> Figures:
         peaks = sorted((each.get("peak_live_bytes", 0), each["rank"]) for each in ranked)
         figures["rank_peaks"] = {str(rank): peak for peak, rank in peaks}
     return figures
+
+
+def _is_vllms_server(reports: list[ProcessReport]) -> bool:
+    """It needs no request, since it has run its largest batch as it started."""
+    users = [each.run.figures for each in reports if each.used_the_gpu]
+    return bool(users) and all(each.get("vllm", {}).get("is_server") for each in users)
 
 
 def _with_vllm(figures: Figures, reports: list[ProcessReport]) -> Figures:

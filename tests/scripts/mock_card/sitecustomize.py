@@ -28,5 +28,6 @@ def stand_in_for_a_compiler():
 if library := os.environ.get("MOCK_LIBRARY"):
     ctypes.CDLL(None).dlopen(library.encode(), os.RTLD_GLOBAL | os.RTLD_LAZY)
 gpu = VirtualGPU(virtual_card("rtx3090"))
+gpu.show_cards(int(os.environ.get("MOCK_CARDS", 1)))
 on_import("cupy.cuda", after=answer_for_the_driver)
 on_import("alloclab.runtime.holder", after=stand_in_for_a_compiler)
