@@ -57,4 +57,5 @@ INTEGRATIONS = (
     Integration("triton"),
     Integration("urllib3", is_a_guard=True),
     Integration("vllm"),
+    Integration("vllm_requests"),
 )

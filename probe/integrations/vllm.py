@@ -1,7 +1,6 @@
 """vLLM starts as it would, with dummy weights, and says how many tokens of KV it gets. One of its ranks runs.
 
-Its engine has a process of its own, whose memory is taken off the card of the script that started it. A request runs
-until its first token, which is then repeated up to `max_tokens`.
+Its engine has a process of its own, whose memory is taken off the card of the script that started it.
 """
 
 from __future__ import annotations
@@ -22,7 +21,6 @@ from ...devices.torch_names import exists
 from ..hooks import Hooks
 from ..neighbours import Neighbours
 from .parts import Parts
-from .vllm_requests import shorten_requests
 
 RELEASES = ("vllm 0.32.0", "vllm 0.36.0")
 
@@ -71,7 +69,6 @@ def _adapt(hooks: Hooks) -> None:
         on_import(module, functools.partial(_keep_estimate, hooks, module))
     _run_one_rank()
     _share_the_card(Neighbours(hooks.measurement))
-    shorten_requests(hooks)
 
 
 def _configure(hooks: Hooks, create: Callable[[], Any], arguments: Arguments) -> Any:

@@ -1,4 +1,4 @@
-"""A part of vllm.py: a request runs until its first token, which is repeated for as long as its answer may be.
+"""A request to vLLM runs until its first token, which is repeated for as long as its answer may be.
 
 vLLM sizes its cache after it has run its largest batch, so further tokens take no more memory.
 """
@@ -10,16 +10,21 @@ from typing import Any
 
 import torch
 
+from ...devices.on_import import on_import
 from ...devices.patching import Original, wrap
 from ..hooks import Hooks
+from .parts import Parts
+
+RELEASES = ("vllm 0.36.0",)
 
 _TOKEN = 1000  # an ordinary one in most vocabularies
 _SCHEDULER = "vllm.v1.core.sched.scheduler:Scheduler"
 
 
-def shorten_requests(hooks: Hooks) -> None:
-    _stop_at_first_token()
-    _fill_answers(hooks)
+def install(parts: Parts) -> None:
+    if parts.shapes_only:
+        on_import("vllm.envs", _stop_at_first_token)
+        on_import("vllm.envs", lambda: _fill_answers(parts.hooks))
 
 
 def _stop_at_first_token() -> None:

@@ -56,7 +56,7 @@ def test_too_little_room_for_one_request_is_an_oom_in_vllms_words(start):
     result = start("gpu_memory_utilization=0.15, enforce_eager=True", "oom", max_position_embeddings=longest)
     assert result["reason"].startswith("vLLM does not start. To serve at least one request")
     assert "kv_cache_tokens" not in result and Conclusion.of(result).headline == "oom: vLLM does not start"
-    assert f"max_model_len={result['vllm']['longest_context']}" in result["remedy"]
+    assert f"max_model_len can be {result['vllm']['longest_context']}" in result["remedy"]
 
 
 def test_other_splits_than_of_tensors_are_refused_by_name(start):

@@ -18,7 +18,7 @@ def advice_for_vllm(measured: Run) -> Run:
 def _advice(measured: Run) -> str:
     vllm, oom = measured.figures["vllm"], measured.ending.oom or {}
     if longest := vllm.get("longest_context"):
-        room = f"by vLLM's own estimate it has room for max_model_len={longest}, and it was given {vllm['context']}"
+        room = f"by vLLM's own estimate max_model_len can be {longest} at most, and it was given {vllm['context']}"
         return f"{room}. {_FIT.format('that, or more cards')}"
     if not vllm["starts"]:
         return f"vLLM needs more cards, or a quantized model. {_FIT.format('tensor_parallel_size')}"
