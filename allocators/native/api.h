@@ -31,7 +31,7 @@ struct trace_event {
 // Each card has a wrapper and a backend of its own. Call this with the card current, before its backend is opened.
 // Returns NULL, or what went wrong.
 const char* wrapper_use_current_card(void);
-// A function that is given no card acts on the one that its thread has chosen, or with -1 on the one that was last put
+// A function that is given no card acts on the one that its thread has chosen, or with -1 on the one that was first put
 // to use. Returns the choice before.
 int wrapper_choose_card(int card);
 

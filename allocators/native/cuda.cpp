@@ -45,7 +45,6 @@ void* find(Library library, const char* name) {
   return driver ? dlsym(driver, name) : nullptr;
 }
 
-std::atomic<int> last_adopted{0};
 thread_local int chosen = kNoChoice;
 PerCard<std::atomic<void*>> contexts{};  // of the adopted cards
 
@@ -146,11 +145,16 @@ void adopt_current_card() {
   set_device(current);  // makes the card's context if there is none, and binds it to this thread
   get_context(&context);
   contexts[current] = context;
-  last_adopted = current;
+  static bool is_first = true;
+  if (std::exchange(is_first, false)) first_card = current;
 }
 
-int choose(int card) { return std::exchange(chosen, card); }
-int card() { return chosen == kNoChoice ? last_adopted.load(std::memory_order_relaxed) : chosen; }
+int choose(int card) {
+  threads_choosing += (card != kNoChoice) - (chosen != kNoChoice);
+  return std::exchange(chosen, card);
+}
+
+int card() { return threads_choosing && chosen != kNoChoice ? chosen : first_card.load(); }
 
 char* try_malloc(size_t bytes) {
   static const RuntimeCall<char**, size_t> call("cudaMalloc");

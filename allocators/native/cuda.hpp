@@ -3,6 +3,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -24,20 +25,28 @@ inline size_t align_up(size_t bytes, size_t alignment) { return (bytes + alignme
 // Each function throws std::runtime_error if its call fails.
 namespace cuda {
 
-// The calls below go to the card that their thread has chosen, and otherwise to the one that was adopted last.
+// The calls below go to the card that their thread has chosen, and otherwise to the one that was adopted first.
 // Which card is current makes no difference.
 constexpr int kNoChoice = -1;
 void adopt_current_card();
 int choose(int card);  // returns the choice before
 int card();
 
+inline std::atomic<int> first_card{0}, threads_choosing{0};
+
+// A thread's own variable would add a third to the time of a request, so a program on one card goes without.
 class Chosen {
  public:
-  explicit Chosen(int card) : before_(choose(card)) {}
-  ~Chosen() { choose(before_); }
+  explicit Chosen(int card) : is_needed_(card != first_card || threads_choosing) {
+    if (is_needed_) before_ = choose(card);
+  }
+  ~Chosen() {
+    if (is_needed_) choose(before_);
+  }
 
  private:
-  int before_;
+  const bool is_needed_;
+  int before_ = kNoChoice;
 };
 
 char* try_malloc(size_t bytes);  // nullptr when the card is full
