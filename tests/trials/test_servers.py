@@ -27,4 +27,4 @@ while True:
 def test_a_client_that_sleeps_is_waited_for_and_a_loop_of_sleeps_is_not(job):
     result = job(SERVER, "timeout_s=60")
     assert (result["status"], result["doubt_codes"], result["peak_live_bytes"]) == ("ok", ["no_request"], 150 * MIB)
-    assert "sent itself" in result["doubts"][0] and "asking_command" not in result
+    assert "sent itself" in result["doubts"][0] and "job.py & until curl" in result["asking_command"]

@@ -72,7 +72,7 @@ def run_of_job(job: JobExit, spec: TrialSpec, folder: Path, known: Figures) -> R
     if ended_well:
         if job.server and not _is_vllms_server(reports):
             findings.append(NoRequest(*job.server))
-            if not job.server.was_asked:
+            if not (job.server.was_asked and options.argv[0].endswith("sh")):  # Gradio, for one, asks itself
                 figures["asking_command"] = asking_command(options.as_typed, job.server.port)
         findings += unseen_work(job, spec, folder, figures, is_ours=is_ours)
         if spec.device.kind != "cpu":

@@ -109,7 +109,7 @@ class Figures(TypedDict, total=False):
     seen: list[str]  # of largest_batch, evaluation, save and end: what the job came to beside its steps
     peak_phase: str
     refused_connections: list[str]
-    asking_command: str  # for a server that got no request: the job with a client beside it
+    asking_command: str  # for a server: the job with a client beside it
     kv_cache_tokens: int  # that vLLM gets
     vllm: Vllm
     outside_allocator_bytes: int  # the context, and NCCL's buffers
