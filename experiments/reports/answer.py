@@ -45,11 +45,5 @@ def detail_rows(result: Result, *, with_lines: bool = True) -> Rows:
     diagnosis = diagnosis_rows(result["oom"])[1:] if "oom" in result else []
     said = ("device", "why") if with_lines else ("device", "why", "live", "lines")
     figures = [(label, text) for label, text in diagnosis + figure_rows(result) if label not in said]
-    return (
-        doubt_rows(result)
-        + asking_rows(result)
-        + tried_rows(result)
-        + figures
-        + lever_rows(result)
-        + remark_rows(result)
-    )
+    first = doubt_rows(result) + asking_rows(result) + tried_rows(result)
+    return first + figures + lever_rows(result) + remark_rows(result)

@@ -57,9 +57,8 @@ def _adapt_loader(hooks: Hooks) -> None:
     from safetensors.torch import load_file
 
     before_quantizing: weakref.WeakKeyDictionary[Any, dict[str, Tensor]] = weakref.WeakKeyDictionary()
-    wrap(f"{_MODULE}:_get_device_map", by_name=["model", "device_map", "max_memory"])(
-        functools.partial(offload_to_host_only, hooks)
-    )
+    offload = functools.partial(offload_to_host_only, hooks)
+    wrap(f"{_MODULE}:_get_device_map", by_name=["model", "device_map", "max_memory"])(offload)
     finding = ("pretrained_model_name_or_path", "gguf_file", "is_remote_code", "transformers_explicit_filename")
 
     @wrap(f"{_MODULE}:_get_resolved_checkpoint_files", by_name=[*finding, "download_kwargs"])

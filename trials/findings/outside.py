@@ -188,8 +188,8 @@ class OtherContexts(Note):
 
     size_bytes: int
     says = (
-        "the other ranks hold {size_bytes:bytes} of a rank's card, which was counted: each has a context there, and any "
-        "tensors that it put there. Have each call torch.cuda.set_device first, and keep to its own card"
+        "the other ranks hold {size_bytes:bytes} of a rank's card, which was counted: each has a context there, and "
+        "any tensors that it put there. Have each call torch.cuda.set_device first, and keep to its own card"
     )
 
 
