@@ -108,6 +108,15 @@ def test_tensors_that_every_rank_puts_on_one_card_are_counted(tmp_path, trials, 
     assert result["other_contexts_bytes"] == result["oom"]["others_bytes"] == held_bytes < 11 * GIB
 
 
+@slow
+@pytest.mark.parametrize(("count", "doubts"), [(2, ["more_cards"]), (3, None)])
+def test_a_script_that_lists_more_cards_than_the_count_is_no_plain_fit(job, count, doubts):
+    listing = "os.environ['CUDA_VISIBLE_DEVICES'] = '0,1,2'"
+    program = f"{HOLD}{listing}\nheld = [hold(100, card) for card in range(torch.cuda.device_count())]"
+    result = job(program, f"device=rtx3060 device.count={count}")
+    assert (result["status"], result.get("doubt_codes")) == ("ok", doubts)
+
+
 @pytest.mark.parametrize("line", ["device.count=0 -- python", "device.count=17 -- python", "device.count=2"])
 def test_a_count_that_cannot_be_is_refused(plan_of, line):
     with pytest.raises(BadInput, match=r"device\.count"):

@@ -32,6 +32,17 @@ class LateCap(Doubt):
     says = "cuda:{card} held more than the budget before its cap was set"
 
 
+class MoreCards(Doubt):
+    """The job's own `CUDA_VISIBLE_DEVICES` gave it more cards than `device.count`. Make the two agree."""
+
+    cards: int
+    count: int
+    says = (
+        "the job used {cards} cards, though device.count is {count}: it or its launcher lists more in "
+        "CUDA_VISIBLE_DEVICES. Make the two agree"
+    )
+
+
 class OwnEnvironment(OtherEnvironment):
     """The active environment has no torch, so alloclab's own ran the job."""
 

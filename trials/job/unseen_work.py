@@ -9,6 +9,7 @@ from ...probe.capture import PROCESSES, WANTED_CARD, Capture
 from ..findings import read_record
 from ..findings.base import Finding, Room
 from ..findings.outside import ProcessesTogether
+from ..findings.settings import MoreCards
 from ..findings.unseen import CommandFailed, CommandNotStarted, GpuUnused, ProcessUnseen, Refused, StepTasks
 from ..records.files import LOG
 from ..records.result import Figures
@@ -60,6 +61,8 @@ def _of_the_card(job: JobExit, spec: TrialSpec, folder: Path) -> Iterator[Findin
     if not users:
         yield GpuUnused()
     cards = {card for each in users for card in each.capture.card_peaks}
+    if spec.device.count and len(cards) > spec.device.count:
+        yield MoreCards(len(cards), spec.device.count)
     totals = [_most_at_once([each.capture for each in users], card, spec.device.context_bytes) for card in cards]
     if spec.budget_bytes and max(totals, default=0) > spec.budget_bytes:
         yield ProcessesTogether(max(totals))
