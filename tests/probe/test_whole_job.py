@@ -202,7 +202,8 @@ for epoch in range(500):
 def test_a_compiled_job_with_ranks_leaps(command):
     program = """
 torch.distributed.init_process_group("nccl")
-model = torch.compile(torch.nn.parallel.DistributedDataParallel(net), backend="aot_eager")
+torch.cuda.set_device(torch.distributed.get_rank())
+model = torch.compile(torch.nn.parallel.DistributedDataParallel(net.cuda()), backend="aot_eager")
 for number in range(100_000):
     model(torch.ones(8, device="cuda")).sum().backward()
     optimizer.step()
