@@ -47,7 +47,7 @@ def record_training(lengths: list[int]) -> Trace:
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    return trace_of(recorder.so_far())
+    return trace_of(recorder.so_far(card=0))
 
 
 def per_step(name: str, trace: Trace) -> list[str]:

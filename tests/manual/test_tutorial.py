@@ -7,7 +7,8 @@ from following import first_missing, follow
 @pytest.mark.slow
 def test_the_tutorials_commands_print_what_it_shows(tmp_path):
     follow("docs/tutorial.md", tmp_path)
-    assert list(tmp_path.glob("checkout/**/multirun/*/*/report.html")), "the page's last step, the sweep, did not run"
+    reports = tmp_path.glob("alloclab-tutorial/multirun/*/*/report.html")
+    assert list(reports), "the page's last step, the sweep, did not run"
 
 
 @pytest.mark.slow

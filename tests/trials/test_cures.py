@@ -120,7 +120,8 @@ def test_each_lever_gives_the_peak_of_its_lines_written_in(job, program):
     def text(levers, **edits):
         return program.format(tokens=16 if levers in ("lean_optimizer", "adam8bit") else 8192, **UNEDITED | edits)
 
-    others = ("fused_loss", "micro_batch")  # test_usual_cures.py has jobs for them
+    # test_usual_cures.py has jobs for the first two, and the others are for inference.
+    others = ("fused_loss", "micro_batch", "offload_weights", "tiled_vae")
     runs = {levers: levered(job, text(levers), levers) for levers in LEVERS if levers not in others}
     edited = [text(levers, **edits) for levers, (_, edits) in runs.items()]
     of_state, of_activations, *by_hand = peaks_of(job, [text("adam8bit"), text("autocast"), *edited])
@@ -311,7 +312,8 @@ net = nn.Sequential(*[nn.Sequential(nn.Linear(1024, 1024), nn.Tanh()) for _ in r
 def batch(rows=8192): return torch.ones(rows, 1024, device="cuda")
 """
 HABITS = {
-    "keep 1.54 GiB for their graph": "kept = [net(batch()).mean() for _ in range(12)]",
+    "no backward pass, and yet autograd keeps 1.54 GiB": "kept = [net(batch()).mean() for _ in range(12)]",
+    "GiB for their graph": "net(batch(8)).sum().backward()\nkept = [net(batch()).mean() for _ in range(12)]",
     "Outputs pile up on the card": "with torch.no_grad(): kept = [net(batch()) for _ in range(12)]",
     "pile up on the card: 992 MiB": """
         kept = torch.empty(0, 1024, device="cuda")
