@@ -147,7 +147,18 @@ def _keep_estimate(hooks: Hooks, module: str) -> None:
         wrap(f"{module}:{_ESTIMATE}")(estimate_and_keep)
 
 
+def _compile_anew() -> None:
+    """Compiling takes memory that vLLM keeps from its KV, so a graph from an earlier trial would leave it more."""
+    import torch._functorch.config
+    import torch._inductor.config
+
+    torch._inductor.config.fx_graph_cache = False
+    torch._functorch.config.enable_autograd_cache = False
+
+
 def _start(hooks: Hooks, start: Original, engine: Any, vllm_config: Any, *args: Any, **kwargs: Any) -> None:
+    if os.environ["VLLM_DISABLE_COMPILE_CACHE"] != "0":
+        _compile_anew()
     hooks.found("vllm_graphs")
     hooks.found("vllm_sampler")
     if not hooks.settings.own_fraction:

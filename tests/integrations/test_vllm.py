@@ -49,6 +49,8 @@ def test_the_cache_gets_what_the_weights_leave_of_vllms_share(start, is_eager):
     assert result["peak_by_kind"]["weights"] == pytest.approx(weight_bytes, rel=0.01)
     assert result["vllm"]["kv_bytes"] == pytest.approx(result["kv_cache_tokens"] * TOKEN_BYTES, rel=0.01)
     assert "refused_connections" not in result and not has_note(result, "script")
+    if not is_eager:  # what the first trial compiled leaves a second no more room
+        assert start(settings, **WIDE)["vllm"] == result["vllm"]
 
 
 def test_too_little_room_for_one_request_is_an_oom_in_vllms_words(start):
