@@ -52,7 +52,7 @@ LLAMA_PARAMETERS = 2 * LLAMA_EMBEDDING + LLAMA_MATRICES + 5 * 1024  # the last a
 
 
 def write_config(folder, **changes):
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(LLAMA | changes))
 
 
