@@ -27,10 +27,6 @@ _TRIED_ONE_BY_ONE = 8  # fitting is not monotone just under the limit, so the va
 
 
 class Bracket(Search):
-    @property
-    def answer(self) -> int | None:
-        return max((value for value, result in self.results.items() if result.fits_as_given), default=None)
-
     def to_try(self) -> list[int]:
         if not self.results:
             return [value for value in (self.guess, self.guess + 1) if value]

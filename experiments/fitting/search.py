@@ -75,8 +75,8 @@ class Search:
 
     @property
     def answer(self) -> int | None:
-        """The best value that is known to fit."""
-        raise NotImplementedError
+        """The best value that is known to fit: the largest, unless a search says otherwise."""
+        return max((value for value, result in self.results.items() if result.fits_as_given), default=None)
 
     def to_try(self) -> list[int]:
         """Nothing once the answer is certain."""

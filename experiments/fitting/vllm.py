@@ -18,10 +18,6 @@ _CLOSE_ENOUGH = 0.01
 class LongestContext(Search):
     """It begins with the model's own limit. Each trial then tells how many tokens vLLM has room for."""
 
-    @property
-    def answer(self) -> int | None:
-        return max((value for value, result in self.results.items() if result.fits_as_given), default=None)
-
     def to_try(self) -> list[int]:
         if not self.results:
             return [self.guess]
