@@ -95,11 +95,12 @@ class Measurement:
         return Stats(sum(live), max(peak_live), sum(reserved), max(peak_reserved), None)
 
     def fullest(self) -> Allocator:
-        """The allocator of the card that ran out, or else of the one with the highest peak. It stands for all."""
+        """The allocator of the card that ran out, or else of the used one with least room. It stands for all."""
 
-        def fullness(card: Allocator) -> tuple[int, int]:
+        def fullness(card: Allocator) -> tuple[int, bool, int]:
             oom = card.last_oom() if self.capture.ooms_raised else None
-            return oom.live_bytes + oom.requested_bytes if oom else 0, card.stats().peak_live_bytes
+            peak_bytes = card.stats().peak_live_bytes
+            return oom.live_bytes + oom.requested_bytes if oom else 0, peak_bytes > 0, peak_bytes - card.room.cap_bytes
 
         return cards[0] if len(cards := self.cards()) == 1 else max(cards, key=fullness)
 

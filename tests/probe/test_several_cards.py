@@ -52,6 +52,13 @@ def test_each_card_gets_the_weights_of_accelerates_map(job, tmp_path):
 
 
 @slow
+def test_the_fullest_card_is_that_with_least_room(job):
+    program = f"{HOLD}torch.cuda.set_per_process_memory_fraction(0.25, 1)\nkept = hold(6000, 0), hold(2900, 1)"
+    result = job(program, "device=rtx3060 device.count=2")
+    assert (result["status"], result["card"], result["peak_live_bytes"]) == ("ok", 1, 2900 * MIB)
+
+
+@slow
 @pytest.mark.parametrize("allocator", ["caching", "remap"])
 def test_the_card_that_runs_out_is_shown_though_another_holds_more(job, allocator):
     program = f"{HOLD}first = hold(9000, 0)\nsecond = first[: 5000 << 20].to(1)\nmore = hold(7000, 1)"
