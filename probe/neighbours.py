@@ -49,6 +49,21 @@ class Neighbours:
                 self._leave(allocator.on_card(card), self._measurement.device.others_bytes + size_bytes)
             gpu.let_others_hold(card, size_bytes)
 
+    def allocations(self) -> dict[int, int | None]:
+        """How many this process has made on each card."""
+        return {each.card(): each.stats().allocations for each in self._measurement.cards()}
+
+    def least_spare_bytes(self, allocations_before: dict[int, int | None]) -> int | None:
+        """Beside the others, on the cards where this process has had tensors since it had made so many allocations."""
+        spare = []
+        for each in self._measurement.cards():
+            stats = each.stats()
+            has_rested = stats.allocations is not None and stats.allocations == allocations_before.get(each.card())
+            most_bytes = stats.live_bytes if has_rested else stats.peak_live_bytes
+            if most_bytes and each.device.others_bytes > self._measurement.device.others_bytes:
+                spare.append(each.room.card_bytes - most_bytes)
+        return min(spare, default=None)
+
     def _leave(self, allocator: Allocator, size_bytes: int) -> None:
         """The card itself holds any allocator back but a pool, which has its room already."""
         if size_bytes == allocator.device.others_bytes:

@@ -65,10 +65,12 @@ def _adapt(hooks: Hooks) -> None:
     configuring = wrap("vllm.engine.arg_utils:EngineArgs.create_engine_config", by_name=["usage_context"], lazily=True)
     configuring(functools.partial(_configure, hooks))
     wrap("vllm.v1.engine.core:EngineCore.__init__", lazily=True)(functools.partial(_start, hooks))
+    caching = wrap("vllm.v1.worker.gpu_worker:Worker.initialize_from_config", lazily=True)
+    caching(functools.partial(_measure_largest_batch, hooks))
     for module in _PLANNERS:
         on_import(module, functools.partial(_keep_estimate, hooks, module))
     _run_one_rank()
-    _share_the_card(Neighbours(hooks.measurement))
+    _share_the_card(hooks)
 
 
 def _configure(hooks: Hooks, create: Callable[[], Any], arguments: Arguments) -> Any:
@@ -117,7 +119,24 @@ def _run_one_rank() -> None:
     patch(queues, lambda *_, **__: None, lazily=True)
 
 
-def _share_the_card(neighbours: Neighbours) -> None:
+def _driver_sizes(config: Any) -> dict[str, int]:
+    """What the driver's memory on a card grows with."""
+    has_graphs = bool(config.compilation_config.cudagraph_mode)
+    graph_layers = config.model_config.get_num_layers(config.parallel_config) if has_graphs else 0
+    return {"cards": config.parallel_config.tensor_parallel_size, "graph_layers": graph_layers}
+
+
+def _share_the_card(hooks: Hooks) -> None:
+    neighbours, launched = Neighbours(hooks.measurement), []
+
+    def weigh_what_is_left() -> None:
+        if launched:
+            sizes, allocations = launched[-1]
+            if (spare_bytes := neighbours.least_spare_bytes(allocations)) is not None:
+                hooks.found("vllm_full_card", spare_bytes=spare_bytes, **sizes)
+
+    hooks.at_end.append(weigh_what_is_left)
+
     @wrap("vllm.v1.engine.core_client:MPClient.__init__", by_name=["vllm_config"], lazily=True)
     def launch_beside(launch: Callable[[], None], arguments: Arguments) -> None:
         """Of vLLM's cards, the one with least room decides, and only the first runs."""
@@ -125,6 +144,7 @@ def _share_the_card(neighbours: Neighbours) -> None:
         neighbours.tell({0: max(map(neighbours.held_bytes, cards))})
         launch()
         neighbours.make_room()
+        launched.append((_driver_sizes(arguments["vllm_config"]), neighbours.allocations()))
 
     @wrap("vllm.v1.utils:shutdown", by_name=["timeout"], lazily=True)
     def leave_time_to_report(end: Callable[[], None], arguments: Arguments) -> None:
@@ -135,6 +155,7 @@ def _share_the_card(neighbours: Neighbours) -> None:
     def end_then_take_back(end: Original, resources: Any) -> None:
         end(resources)
         if threading.main_thread().is_alive():  # or the script is over, and its figures should stay
+            weigh_what_is_left()
             neighbours.make_room()
 
 
@@ -145,6 +166,16 @@ def _keep_estimate(hooks: Hooks, module: str) -> None:
 
     if exists(f"{module}:{_ESTIMATE}"):
         wrap(f"{module}:{_ESTIMATE}")(estimate_and_keep)
+
+
+def _measure_largest_batch(hooks: Hooks, make_cache: Original, worker: Any, *args: Any, **kwargs: Any) -> None:
+    """vLLM does so only to size its cache: not if it is told the bytes, nor for an encoder, which has none."""
+    if (working_bytes := getattr(worker, "peak_activation_memory", None)) is None:
+        torch.cuda.reset_peak_memory_stats()
+        worker.model_runner.profile_run()
+        working_bytes = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+    hooks.figures["vllm"]["working_bytes"] = working_bytes
+    make_cache(worker, *args, **kwargs)
 
 
 def _compile_anew() -> None:
@@ -185,14 +216,12 @@ def _start(hooks: Hooks, start: Original, engine: Any, vllm_config: Any, *args: 
 
 
 def _report(hooks: Hooks, config: Any, worker: Any, cache: Any) -> None:
-    neighbours, card, figures = Neighbours(hooks.measurement), worker.device.index, hooks.figures["vllm"]
-    working_bytes, held_bytes = getattr(worker, "peak_activation_memory", 0), neighbours.held_bytes(card)
-    most_bytes = max(held_bytes, worker.init_snapshot.cuda_memory + worker.requested_memory)
-    held_bytes = min(held_bytes + working_bytes, most_bytes, hooks.settings.device.total_bytes)
-    neighbours.tell(dict.fromkeys(range(card, card + config.parallel_config.local_world_size), held_bytes))
+    figures = hooks.figures["vllm"]
+    is_given = config.cache_config.kv_cache_memory_bytes or config.cache_config.num_gpu_blocks_override
+    fills_its_share = bool(cache.kv_cache_groups) and not is_given
+    _hold(hooks, config, worker, fills_its_share)
     figures.pop("longest_context", None)
-    figures.update(context=config.model_config.max_model_len, held_bytes=held_bytes, working_bytes=working_bytes)
-    figures["weight_bytes"] = int(worker.model_runner.model_memory_usage)
+    figures.update(context=config.model_config.max_model_len, weight_bytes=int(worker.model_runner.model_memory_usage))
     if not cache.kv_cache_groups:  # an encoder has no cache
         return
     if (tokens := getattr(config.cache_config, "kv_cache_size_tokens", None)) is None:
@@ -200,11 +229,25 @@ def _report(hooks: Hooks, config: Any, worker: Any, cache: Any) -> None:
         return
     hooks.figures["kv_cache_tokens"] = tokens
     mapped = getattr(worker.model_runner, "extensible_kv_cache", None)
-    fixed_bytes = config.cache_config.kv_cache_memory_bytes
-    figures["kv_bytes"] = mapped.physical_bytes if mapped else fixed_bytes or worker.available_kv_cache_memory_bytes
-    figures["maps_kv"] = mapped is not None
-    if not fixed_bytes:
-        model, has_graphs = config.model_config, bool(config.compilation_config.cudagraph_mode)
-        graph_layers = model.get_num_layers(config.parallel_config) if has_graphs else 0
-        sizes = {key: figures[key] for key in ("context", "kv_bytes", "cards")}
-        hooks.found("vllm_near", tokens=tokens, graph_layers=graph_layers, **sizes)
+    tensors = worker.model_runner.kv_cache_config.kv_cache_tensors  # all view one buffer, and have its size
+    planned_bytes = worker.available_kv_cache_memory_bytes if fills_its_share else tensors[0].size
+    figures.update(kv_bytes=mapped.physical_bytes if mapped else planned_bytes, maps_kv=mapped is not None)
+    if fills_its_share:
+        sizes = {key: figures[key] for key in ("context", "kv_bytes")}
+        hooks.found("vllm_near", tokens=tokens, **sizes, **_driver_sizes(config))
+
+
+def _hold(hooks: Hooks, config: Any, worker: Any, fills_its_share: bool) -> None:
+    """Takes off the cards what vLLM holds during its largest batch."""
+    neighbours, card, figures = Neighbours(hooks.measurement), worker.device.index, hooks.figures["vllm"]
+    if not fills_its_share:
+        torch.cuda.empty_cache()  # the batch can use what is only cached
+    idle_bytes, (spare_bytes, _) = neighbours.held_bytes(card), torch.cuda.mem_get_info(card)
+    held_bytes: int = idle_bytes + min(figures["working_bytes"], spare_bytes)
+    if fills_its_share:
+        held_bytes = min(held_bytes, max(idle_bytes, worker.init_snapshot.cuda_memory + worker.requested_memory))
+    else:
+        sizes = _driver_sizes(config)
+        hooks.found("vllm_full_card", spare_bytes=spare_bytes, batch_bytes=figures["working_bytes"], **sizes)
+    figures["held_bytes"] = held_bytes
+    neighbours.tell(dict.fromkeys(range(card, card + config.parallel_config.local_world_size), held_bytes))

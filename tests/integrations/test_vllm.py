@@ -96,7 +96,38 @@ def test_a_script_goes_on_beside_what_vllm_holds(start, card, status):
 def test_vllm_gets_what_the_script_left_and_gives_it_back(start):
     then = "llm.llm_engine.engine_core.shutdown(); more = hold(9000)"
     result = start(f"gpu_memory_utilization=0.45, {SMALL}", first="kept = hold(12000)", then=then)
-    assert result["peak_live_bytes"] == 21000 * MIB and result["vllm"]["starts"]
+    assert result["peak_live_bytes"] == 21000 * MIB and result["vllm"]["starts"] and "doubts" not in result
+
+
+@pytest.mark.parametrize("last", ["pass", "llm.llm_engine.engine_core.shutdown()"], ids=["kept", "shut_down"])
+def test_a_script_that_fills_what_vllm_leaves_is_doubted(start, last):
+    then = f"hold(1); hold((torch.cuda.mem_get_info()[0] >> 20) - 100); {last}"
+    assert start(f"gpu_memory_utilization=0.5, {SMALL}", then=then)["doubt_codes"] == ["vllm_full_card"]
+
+
+@pytest.mark.parametrize(
+    ("size", "kv_gib", "doubts"),
+    [
+        (f"kv_cache_memory_bytes={10 * GIB}", 10, None),
+        (f"kv_cache_memory_bytes={int(19.5 * GIB)}", 19.5, ["vllm_full_card"]),
+        (f"block_size=16, num_gpu_blocks_override={int(19.5 * GIB) // (16 * TOKEN_BYTES)}", 19.5, ["vllm_full_card"]),
+    ],
+)
+def test_a_cache_of_a_given_size_must_leave_room_for_the_largest_batch(start, size, kv_gib, doubts):
+    tokens = 16384
+    result = start(f"{size}, max_num_seqs=4, max_num_batched_tokens={tokens}, enforce_eager=True", **WIDE)
+    assert result.get("doubt_codes") == doubts
+    assert result["vllm"]["kv_bytes"] == pytest.approx(kv_gib * GIB, rel=0.01)
+    assert result["vllm"]["working_bytes"] > 2 * tokens * 2 * WIDE["intermediate_size"]  # gate and up, in bfloat16
+
+
+def test_an_encoder_has_no_cache_and_its_largest_batch_is_counted(run, tmp_path):
+    write_config(tmp_path / "model", model_type="bert", architectures=["BertModel"], max_position_embeddings=512)
+    (tmp_path / "model/vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nword\n")
+    llm = "vllm.LLM('model', max_num_batched_tokens=32768, enforce_eager=True)"
+    vllm = run(f"import vllm\nif __name__ == '__main__':\n    {llm}", "device=rtx3090")["vllm"]
+    assert vllm["starts"] and "kv_bytes" not in vllm
+    assert vllm["held_bytes"] > vllm["working_bytes"] > 2 * 32768 * 2048  # what the MLP widens it to
 
 
 def test_vllm_does_not_get_what_the_script_holds(start):

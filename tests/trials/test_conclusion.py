@@ -231,6 +231,7 @@ def test_vllm_starts_plainly_only_with_room_for_what_a_card_takes_more(tokens, l
     assert of(run(FINISHED, *near, kv_cache_tokens=tokens, vllm=sizes | {"starts": True})).headline.startswith(headline)
 
 
+FULL_CARD = {"code": "vllm_full_card", "cards": 1, "graph_layers": 0}
 CONVOLUTION = {"code": "operators", "names": ["aten::convolution"]}
 
 
@@ -247,6 +248,9 @@ CONVOLUTION = {"code": "operators", "names": ["aten::convolution"]}
         ({"code": "nccl", "size_bytes": 100 * MIB, "kept_bytes": 100 * MIB}, 801, ["nccl_buffers"]),
         ({"code": "managed_memory", "size_bytes": 100 * MIB, "room_bytes": 1000 * MIB}, 901, ["managed_memory"]),
         ({"code": "managed_memory", "size_bytes": 100 * MIB, "room_bytes": 1000 * MIB}, 900, []),
+        (FULL_CARD | {"spare_bytes": 255 * MIB}, 0, ["vllm_full_card"]),
+        (FULL_CARD | {"spare_bytes": 256 * MIB}, 0, []),
+        (FULL_CARD | {"spare_bytes": 256 * MIB, "batch_bytes": MIB}, 0, ["vllm_full_card"]),
         ({"code": "bytes_at_stake", "lines": [("a.py:1", 10 * MIB)]}, 500, ["guessed_size"]),
         ({"code": "bytes_at_stake", "lines": [("a.py:1", 10 * MIB)]}, 501, []),
     ],

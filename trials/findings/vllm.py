@@ -12,6 +12,10 @@ from .unseen import FailedAfterShortening
 _KERNELS_BYTES, _GRAPHS_BYTES_A_LAYER, _RANKS_BYTES = 256 * MIB, 16 * MIB, 1024 * MIB
 
 
+def _unseen_bytes(cards: int, graph_layers: int) -> int:
+    return _KERNELS_BYTES + _GRAPHS_BYTES_A_LAYER * graph_layers + _RANKS_BYTES * (cards > 1)
+
+
 class VllmNear(Doubt):
     """vLLM starts, with so little to spare beyond one request that a card may leave it less. Lower `max_model_len`."""
 
@@ -22,7 +26,7 @@ class VllmNear(Doubt):
     def read(
         cls, room: Room, tokens: int, context: int, kv_bytes: int, cards: int, graph_layers: int
     ) -> Iterator[Finding]:
-        unseen_bytes = _KERNELS_BYTES + _GRAPHS_BYTES_A_LAYER * graph_layers + _RANKS_BYTES * (cards > 1)
+        unseen_bytes = _unseen_bytes(cards, graph_layers)
         if (safe_context := max(int(tokens * (1 - unseen_bytes / kv_bytes)), 0)) < context:
             yield cls(unseen_bytes, safe_context)
 
@@ -31,6 +35,22 @@ class VllmNear(Doubt):
         return (
             f"on a card vLLM may have up to {format_bytes(self.size_bytes)} less for KV, and then would not start{safe}"
         )
+
+
+class VllmFullCard(Doubt):
+    """Too little is spare for what vLLM may take more on a card: the driver's memory, and its largest batch if the size
+    of its cache was given. Lower `gpu_memory_utilization` or that size, or keep less beside vLLM."""
+
+    size_bytes: int
+    spare_bytes: int
+    says = "on a card vLLM may take up to {size_bytes:bytes} more, and as little as {spare_bytes:bytes} is spare"
+
+    @classmethod
+    def read(
+        cls, room: Room, spare_bytes: int, cards: int, graph_layers: int, batch_bytes: int = 0
+    ) -> Iterator[Finding]:
+        if (size_bytes := _unseen_bytes(cards, graph_layers) + batch_bytes) > spare_bytes and not room.has_failed:
+            yield cls(size_bytes, max(spare_bytes, 0))
 
 
 class FailedOnAnswers(FailedAfterShortening, code="failed_after_shortening"):
