@@ -213,6 +213,15 @@ def _start(hooks: Hooks, start: Original, engine: Any, vllm_config: Any, *args: 
     hooks.settings_are_the_jobs = type(engine).__name__ == "EngineCore"  # and not a process that is all the engine's
     figures["starts"] = True
     _report(hooks, vllm_config, engine.model_executor.driver_worker.worker, engine.scheduler.kv_cache_config)
+    if hooks.settings_are_the_jobs:
+        hooks.at_end.append(functools.partial(_weigh_own_process, hooks, _driver_sizes(vllm_config)))
+
+
+def _weigh_own_process(hooks: Hooks, sizes: dict[str, int]) -> None:
+    """For an engine in the script's process, as in TRL's colocate mode. Their tensors have one peak."""
+    card, figures = hooks.measurement.fullest(), hooks.figures["vllm"]
+    held_bytes = card.stats().peak_live_bytes + (figures["kv_bytes"] if figures.get("maps_kv") else 0)
+    hooks.found("vllm_full_card", spare_bytes=card.room.card_bytes - held_bytes, **sizes)
 
 
 def _report(hooks: Hooks, config: Any, worker: Any, cache: Any) -> None:

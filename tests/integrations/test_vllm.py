@@ -105,6 +105,13 @@ def test_a_script_that_fills_what_vllm_leaves_is_doubted(start, last):
     assert start(f"gpu_memory_utilization=0.5, {SMALL}", then=then)["doubt_codes"] == ["vllm_full_card"]
 
 
+@pytest.mark.parametrize(("left_mib", "doubts"), [(100, ["vllm_full_card"]), (2000, None)])
+def test_an_engine_in_the_scripts_process_needs_room_too(start, left_mib, doubts):
+    first = "os.environ['VLLM_ENABLE_V1_MULTIPROCESSING'] = '0'"
+    then = f"torch.cuda.empty_cache(); hold((torch.cuda.mem_get_info()[0] >> 20) - {left_mib})"
+    assert start(f"gpu_memory_utilization=0.5, {SMALL}", first=first, then=then).get("doubt_codes") == doubts
+
+
 @pytest.mark.parametrize(
     ("size", "kv_gib", "doubts"),
     [
