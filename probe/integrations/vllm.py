@@ -39,6 +39,7 @@ _CACHE_VARIABLES = ("VLLM_CACHE_ROOT", "FLASHINFER_WORKSPACE_BASE", "CUTE_DSL_CA
 _USE_VARIABLE = "ALLOCLAB_VLLM_USE"  # tells the engine's process who started it
 _REPORT_S = 60  # for an engine that is ended, to write its trace
 _OTHER_SPLITS = ("pipeline_parallel_size", "data_parallel_size")
+_KV_SIZES = ("num_gpu_blocks_override", "kv_cache_memory_bytes")  # the first that is given decides
 _PLANNERS = ("vllm.v1.core.kv_cache_planning", "vllm.v1.core.kv_cache_utils")  # the second in earlier releases
 _ESTIMATE = "_estimate_max_model_len_from_groups"
 # How vLLM's ValueErrors begin when memory is what it lacks.
@@ -98,6 +99,8 @@ def _describe(hooks: Hooks, config: Any) -> dict[str, Any]:
         "context": config.model_config.max_model_len,
         "trained_context": config.model_config.get_and_verify_max_len(None),
     }
+    if given := next((key for key in _KV_SIZES if getattr(config.cache_config, key)), None):
+        hooks.figures["vllm"]["kv_given_by"] = given
     return hooks.figures["vllm"]
 
 
@@ -226,8 +229,7 @@ def _weigh_own_process(hooks: Hooks, sizes: dict[str, int]) -> None:
 
 def _report(hooks: Hooks, config: Any, worker: Any, cache: Any) -> None:
     figures = hooks.figures["vllm"]
-    is_given = config.cache_config.kv_cache_memory_bytes or config.cache_config.num_gpu_blocks_override
-    fills_its_share = bool(cache.kv_cache_groups) and not is_given
+    fills_its_share = bool(cache.kv_cache_groups) and "kv_given_by" not in figures
     _hold(hooks, config, worker, fills_its_share)
     figures.pop("longest_context", None)
     figures.update(context=config.model_config.max_model_len, weight_bytes=int(worker.model_runner.model_memory_usage))

@@ -1,6 +1,7 @@
 """vLLM itself: `make vllm-check`."""
 
 import json
+import re
 import socket
 
 import pytest
@@ -126,6 +127,14 @@ def test_a_cache_of_a_given_size_must_leave_room_for_the_largest_batch(start, si
     assert result.get("doubt_codes") == doubts
     assert result["vllm"]["kv_bytes"] == pytest.approx(kv_gib * GIB, rel=0.01)
     assert result["vllm"]["working_bytes"] > 2 * tokens * 2 * WIDE["intermediate_size"]  # gate and up, in bfloat16
+
+
+def test_the_advice_names_the_setting_that_gave_the_cache_its_size_and_cures_the_oom(start):
+    assert start(f"kv_cache_memory_bytes={30 * GIB}, {SMALL}", "oom")["remedy"].startswith("lower kv_cache_memory_b")
+    remedy = start(f"kv_cache_memory_bytes={20 * GIB}, {SMALL}", "oom", then="hold(6000)")["remedy"]
+    percent = int(re.search(r"Try lowering kv_cache_memory_bytes by (\d+)%", remedy)[1])
+    assert percent < 25
+    start(f"kv_cache_memory_bytes={20 * GIB * (100 - percent) // 100}, {SMALL}", then="hold(6000)")
 
 
 def test_an_encoder_has_no_cache_and_its_largest_batch_is_counted(run, tmp_path):

@@ -52,6 +52,7 @@ class Vllm(TypedDict, total=False):
     longest_context: int  # that it has room for, by its own estimate, if it does not start
     weight_bytes: int
     kv_bytes: int
+    kv_given_by: str  # the setting that sizes the cache in place of gpu_memory_utilization
     maps_kv: bool  # outside PyTorch's allocator
     working_bytes: int  # that it keeps for activations and graphs
     held_bytes: int  # in all
